@@ -26,7 +26,7 @@ def apply_plan(module: "nn.Module", plan: PlanReport | StrPath) -> "nn.Module":
     """
     if is_function_reference(module) or not is_module(module):
         raise InputError(f"A plan is applied to a torch.nn.Module, not to a {type(module).__name__}.")
-    from tracer.torch_planning import apply_checked
+    from tracer.workshops.by_casting import apply_checked
 
     if not isinstance(plan, PlanReport):
         return apply_checked(module, read_recipe(plan))

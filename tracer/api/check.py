@@ -12,7 +12,7 @@ from tracer.building import read_recipe
 from tracer.checking.checker import Check, Checker
 from tracer.checking.suites import SuiteModel, is_suite, read_suite
 from tracer.errors import InputError
-from tracer.goals import parse_goals
+from tracer.scoring.goals import parse_goals
 from tracer.sweeping.bench import Given, Progress, label_of, provenance_of
 
 

@@ -12,11 +12,11 @@ from tracer.cases import Request
 from tracer.data import Dataset, labels_for
 from tracer.errors import InputError
 from tracer.files import StrPath, check_output
-from tracer.goals import parse_goals, require_means
 from tracer.planning.arguments import read_cost, read_remedies, read_seconds
 from tracer.planning.planner import Planner, Wishes
-from tracer.scores import Scorer, load_metric
-from tracer.workshops import open_workshop, write_recipe
+from tracer.scoring.goals import parse_goals, require_means
+from tracer.scoring.scores import Scorer, load_metric
+from tracer.workshops.opening import open_workshop, write_recipe
 
 
 def plan(

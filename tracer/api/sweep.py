@@ -10,7 +10,7 @@ from reports.sweep import SweepReport
 from tracer.building import read_recipe
 from tracer.errors import InputError
 from tracer.files import StrPath, check_output
-from tracer.goals import parse_goals, require_means
+from tracer.scoring.goals import parse_goals, require_means
 from tracer.sweeping.audio import Recorder
 from tracer.sweeping.bench import Bench, Given, is_onnx, label_of, require_present
 from tracer.sweeping.ladder import ladder

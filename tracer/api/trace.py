@@ -24,9 +24,9 @@ from tracer.data.datasets import check_sample_count
 from tracer.errors import InputError
 from tracer.onnx_frontend.sessions import use_custom_ops
 from tracer.onnx_frontend.state import roll_out
-from tracer.plan_commands import with_commands
 from tracer.targets.dump_target import DumpTarget
 from tracer.targets.stored import is_capture, trace_stored
+from tracer.workshops.commands import with_commands
 
 MAX_CONFIGURATIONS = 26
 

@@ -18,10 +18,10 @@ from tracer.cases import Request, is_module, open_case
 from tracer.checking.defaults import DefaultGoals
 from tracer.data import Dataset, labels_for
 from tracer.errors import CannotRun, InputError
-from tracer.goals import Goal, require_means
 from tracer.onnx_frontend.providers import runtime_of
 from tracer.onnx_frontend.sessions import OnnxRuntime
-from tracer.scores import Scorer, load_metric
+from tracer.scoring.goals import Goal, require_means
+from tracer.scoring.scores import Scorer, load_metric
 from tracer.sweeping.bench import (
     BATCH_SIZE,
     HIDDEN_OVERFLOW,

@@ -7,8 +7,8 @@ import numpy as np
 
 from reports.text import error
 from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.goals import Goal
-from tracer.scores import Scores
+from tracer.scoring.goals import Goal
+from tracer.scoring.scores import Scores
 from tracer.sweeping.bench import Pair
 
 REL_L2 = Goal("rel_l2", "<=", 0.05)

@@ -12,7 +12,7 @@ from tracer.building import read_recipe
 from tracer.checking.checker import Check
 from tracer.errors import InputError
 from tracer.files import StrPath, require_file
-from tracer.goals import Goal, parse_goals, require_means
+from tracer.scoring.goals import Goal, parse_goals, require_means
 from tracer.sweeping.bench import Given
 
 VERSION = 1

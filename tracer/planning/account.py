@@ -11,11 +11,11 @@ from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe
 from reports.plan import Change, CurvePoint, PartResult, Remedy
 from reports.trace import Cause
-from tracer.goals import Goal, judged_outputs, standing
 from tracer.planning.bench import Bench, Outcome, Samples
 from tracer.planning.costs import Costs
 from tracer.planning.margins import ideal
 from tracer.planning.spots import Fix, Layout, Plan, Spot
+from tracer.scoring.goals import Goal, judged_outputs, standing
 
 _NAMED = 3
 

@@ -11,11 +11,11 @@ from tracer.analysis.outputs import as_array
 from tracer.analysis.survey import unusable_data
 from tracer.analysis.workers import Case, Workers
 from tracer.errors import CannotRun
-from tracer.goals import Goal, judged_outputs, standing
 from tracer.planning import margins
 from tracer.planning.spots import Fix
 from tracer.protocols import Arrays, Batch
-from tracer.scores import Scorer, Scores
+from tracer.scoring.goals import Goal, judged_outputs, standing
+from tracer.scoring.scores import Scorer, Scores
 
 Runner = Callable[[Batch], Arrays]
 Samples = tuple[int, ...]

@@ -6,8 +6,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from tracer.goals import Goal, judged_outputs, standing
-from tracer.scores import Scores
+from tracer.scoring.goals import Goal, judged_outputs, standing
+from tracer.scoring.scores import Scores
 
 # Flips are rare, so counting them is noisy. With each error reversed and doubled as well there are six times as
 # many, and that near their rate grows about in step with the error.

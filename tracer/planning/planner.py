@@ -14,7 +14,6 @@ from tracer.analysis.trials import Lab
 from tracer.analysis.workers import Case, Progress, Threads
 from tracer.data import Dataset
 from tracer.errors import CannotRun, InputError
-from tracer.goals import Goal
 from tracer.planning import account, proof
 from tracer.planning.bench import Bench, Outcome, Runner
 from tracer.planning.costs import Costs, measure_sizes
@@ -24,7 +23,8 @@ from tracer.planning.route import Estimates, with_fixes
 from tracer.planning.search import Search
 from tracer.planning.spots import Fix, Layout, Plan, Spot
 from tracer.planning.workshop import Delivery, Workshop
-from tracer.scores import Scorer, Scores
+from tracer.scoring.goals import Goal
+from tracer.scoring.scores import Scorer, Scores
 
 # How many plans to run is worked out from the model's size and not from a clock, so that a plan can be repeated.
 _EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1e7

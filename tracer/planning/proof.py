@@ -6,11 +6,11 @@ from reports.plan import Figure, GoalResult, PartResult
 from tracer.analysis.outputs import GoldenOutputs, Harm
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
-from tracer.goals import Goal, standing
 from tracer.planning.bench import Bench, Runner, Samples
 from tracer.planning.margins import interval
 from tracer.planning.workshop import Delivery
-from tracer.scores import Scores
+from tracer.scoring.goals import Goal, standing
+from tracer.scoring.scores import Scores
 
 _CHANNEL_SAMPLES = 16
 _RUINED = 0.3

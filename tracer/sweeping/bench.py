@@ -27,7 +27,7 @@ from tracer.files import require_file
 from tracer.onnx_frontend.reference import onnx_source
 from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.protocols import Arrays, Batch
-from tracer.scores import Scorer, load_metric
+from tracer.scoring.scores import Scorer, load_metric
 from tracer.sweeping.files import ModelFile, Running, open_file
 
 BATCH_SIZE = 8

@@ -13,7 +13,7 @@ from tracer.data import Dataset, load_data
 from tracer.data.datasets import Store
 from tracer.errors import CannotRun, InputError
 from tracer.protocols import Arrays, InputSpec
-from tracer.scores import Scorer
+from tracer.scoring.scores import Scorer
 from tracer.sweeping.files import ModelFile, Running, open_file
 
 PARITY_BATCHES = (1, 2, 64)

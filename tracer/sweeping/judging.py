@@ -10,8 +10,8 @@ import numpy as np
 from reports.closeness import GoalResult, OutputFigures
 from tracer.analysis.outputs import as_array
 from tracer.errors import InputError
-from tracer.goals import Goal, standing
-from tracer.scores import Scorer, Scores
+from tracer.scoring.goals import Goal, standing
+from tracer.scoring.scores import Scorer, Scores
 from tracer.sweeping.bench import Failure, Pair
 
 _ERRORS = ("rel_l2", "mean_abs", "max_abs")

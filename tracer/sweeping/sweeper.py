@@ -17,7 +17,7 @@ from tracer.building.builder import file_stem
 from tracer.cases import Request, open_case
 from tracer.errors import InputError
 from tracer.files import check_output
-from tracer.goals import Goal
+from tracer.scoring.goals import Goal
 from tracer.sweeping import choosing
 from tracer.sweeping.audio import Recorder
 from tracer.sweeping.bench import BATCH_SIZE, HIDDEN_OVERFLOW, Bench, Failure, Pair, label_of, provenance_of

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tracer.goals import parse_goal
 from tracer.planning.margins import interval
-from tracer.scores import Scorer
+from tracer.scoring.goals import parse_goal
+from tracer.scoring.scores import Scorer
 
 
 def scores(golden, got, labels=None):

@@ -18,7 +18,7 @@ from tracer.cli import main
 from tracer.errors import CannotRun
 from tracer.onnx_editing.editor import edit
 from tracer.onnx_frontend.target import cpu_saturates
-from tracer.plan_commands import with_commands
+from tracer.workshops.commands import with_commands
 
 GOAL = "rel_l2<=0.05"
 
@@ -238,7 +238,7 @@ def test_one_unit_that_cannot_be_changed_does_not_spoil_the_others(monkeypatch):
             raise CannotRun("no such kernel")
         return edit(model, pairing, revision)
 
-    monkeypatch.setattr("tracer.onnx_editing.workshop.edit", picky)
+    monkeypatch.setattr("tracer.workshops.by_editing.edit", picky)
     model, data = models.mlp()
     given = {"target": models.four_bit(model), "samples": 16}
     assert tracer.plan(model, data, goal="rel_l2<=0.1", **given).kept == ("dense1", "dense2", "head")

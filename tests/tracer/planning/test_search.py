@@ -7,10 +7,10 @@ import pytest
 
 from tests.support import onnx_models as models
 from tracer.cases import Request
-from tracer.goals import parse_goal
 from tracer.planning.planner import Planner, Wishes
-from tracer.scores import Scorer
-from tracer.workshops import open_workshop
+from tracer.scoring.goals import parse_goal
+from tracer.scoring.scores import Scorer
+from tracer.workshops.opening import open_workshop
 
 
 def uneven_chain(seed, layers):

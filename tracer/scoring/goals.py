@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tracer.errors import InputError
-from tracer.scores import MEASURES, Scores
+from tracer.scoring.scores import MEASURES, Scores
 
 _AT_MOST = ("rel_l2", "max_abs", "mean_abs", "accuracy_drop", "metric_drop", "metric_rise")
 _SHARES = ("pcc", "cosine", "agreement", "top5_agreement", "accuracy", "accuracy_drop")

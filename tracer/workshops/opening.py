@@ -15,16 +15,16 @@ from tracer.cases import Request, is_device, is_module, open_case
 from tracer.errors import InputError
 from tracer.files import StrPath, atomic_output, check_output
 from tracer.onnx_editing.storing import weight_files, weights_file
-from tracer.onnx_editing.workshop import OnnxWorkshop, constant_shapes
 from tracer.onnx_frontend.model import OnnxModel
 from tracer.onnx_frontend.providers import runtime_of
 from tracer.onnx_frontend.target import OnnxTarget
 from tracer.planning.bench import Runner
-from tracer.planning.by_recipe import RecipeWorkshop
 from tracer.planning.costs import Shapes
 from tracer.planning.workshop import Workshop
 from tracer.protocols import Step
 from tracer.targets.dumps import is_dump
+from tracer.workshops.by_editing import OnnxWorkshop, constant_shapes
+from tracer.workshops.by_recipe import RecipeWorkshop
 
 _ALL_FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
 _LEAKED = "The target was calibrated on all of the data, the held-out samples too. --calibration-data keeps them apart."
@@ -55,7 +55,7 @@ def open_workshop(request: Request, scratch: Path, output: Path | None) -> Opene
             "The mended target is an ONNX model. Give --output fixed.onnx, and --save-recipe for a recipe."
         )
     if is_module(request.model):
-        from tracer.torch_planning import is_cast
+        from tracer.workshops.by_casting import is_cast
 
         request = replace(request, emulate=request.target is None and recipe is not None and not is_cast(recipe))
     elif wants_recipe and request.target is None:
@@ -93,7 +93,7 @@ def _editing(
 def _hooks(case: Case, request: Request) -> tuple[Callable[[Step], Shapes], Callable[[Recipe], Runner] | None]:
     if isinstance(case.model, OnnxModel):
         return partial(constant_shapes, case.model), None
-    from tracer.torch_planning import cast_runner, weight_shapes
+    from tracer.workshops.by_casting import cast_runner, weight_shapes
 
     is_cast = request.target is None and case.setup.target is not None
     return weight_shapes, partial(cast_runner, case.model) if is_cast else None

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracer.errors import InputError
-from tracer.goals import Goal, parse_goal, standing
-from tracer.scores import Scorer, Scores
+from tracer.scoring.goals import Goal, parse_goal, standing
+from tracer.scoring.scores import Scorer, Scores
 
 
 def scores(golden, got, **means):
