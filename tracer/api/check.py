@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from tracer.building import read_recipe
 from tracer.checking.checker import Check, Checker
 from tracer.checking.suites import SuiteModel, is_suite, read_suite
 from tracer.errors import InputError
+from tracer.progress import Progress, silent
 from tracer.scoring.goals import parse_goals
-from tracer.sweeping.bench import Given, Progress, label_of, provenance_of
+from tracer.sweeping.bench import Given, label_of, provenance_of
 
 
 def check(
@@ -34,7 +35,7 @@ def check(
     device: str | None = None,
     strict: bool = False,
     explain: bool = True,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> CheckReport:
     """Holds one low-precision model, or each of a suite, to its goals. The report's `passed` tells the outcome.
 
@@ -57,7 +58,7 @@ def check(
     Raises:
         InputError: Something given cannot be used. In a suite, that is an ERROR of one check, and the others run.
     """
-    progress = progress or (lambda stage, done, total: None)
+    progress = progress or silent
     given = Given(
         model=model,
         data=data,

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,15 +11,14 @@ from tracer.api.plan import plan
 from tracer.api.trace import trace
 from tracer.demo_model import build
 from tracer.files import StrPath
+from tracer.progress import Progress
 
 Record = TypeVar("Record", TraceReport, PlanReport)
 
 GOALS = ("agreement>=0.97", "accuracy_drop<=0.02")
 
 
-def demo(
-    folder: StrPath | None = None, *, progress: Callable[[str, int, int], None] | None = None
-) -> tuple[TraceReport, PlanReport]:
+def demo(folder: StrPath | None = None, *, progress: Progress | None = None) -> tuple[TraceReport, PlanReport]:
     """Quantizes a small trained model with ONNX Runtime, traces why that breaks it, and mends it. Works offline.
 
     Args:

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from tracer.errors import InputError
 from tracer.files import StrPath, check_output
 from tracer.planning.arguments import read_cost, read_remedies, read_seconds
 from tracer.planning.planner import Planner, Wishes
+from tracer.progress import Progress
 from tracer.scoring.goals import parse_goals, require_means
 from tracer.scoring.scores import Scorer, load_metric
 from tracer.workshops.opening import open_workshop, write_recipe
@@ -41,7 +42,7 @@ def plan(
     provider: str | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> PlanReport:
     """Finds the cheapest changes that make a low-precision model meet its goals, writes it, and proves it.
 

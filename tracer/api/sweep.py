@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from reports.sweep import SweepReport
 from tracer.building import read_recipe
 from tracer.errors import InputError
 from tracer.files import StrPath, check_output
+from tracer.progress import Progress, silent
 from tracer.scoring.goals import parse_goals, require_means
 from tracer.sweeping.audio import Recorder
 from tracer.sweeping.bench import Bench, Given, is_onnx, label_of, require_present
@@ -37,7 +38,7 @@ def sweep(
     keep: StrPath | None = None,
     wav: StrPath | None = None,
     sample_rate: int | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> SweepReport:
     """Compares recipes and targets with FP32 for size, speed and accuracy.
 
@@ -84,7 +85,7 @@ def sweep(
     sources = (model, data, labels, metric, calibration_data, *targets, *_listed(recipe))
     inputs = [source for source in sources if isinstance(source, str | os.PathLike)]
     with tempfile.TemporaryDirectory(prefix="tracer-") as scratch:
-        bench = Bench(given, Path(scratch), progress or (lambda stage, done, total: None))
+        bench = Bench(given, Path(scratch), progress or silent)
         sweeper = Sweeper(
             bench=bench,
             goals=goals,

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from tracer.errors import CannotRun, InputError
 from tracer.onnx_frontend.graph import nested_nodes
 from tracer.onnx_frontend.loading import OnnxSource
 from tracer.onnx_frontend.ops import is_quantizing
+from tracer.progress import Progress, silent
 
 _BATCH_SIZE = 8
 
@@ -42,10 +43,10 @@ class Builder:
         model: OnnxSource,
         calibration: Dataset,
         batch_size: int | None = None,
-        progress: Callable[[str, int, int], None] | None = None,
+        progress: Progress = silent,
     ) -> None:
         self._model, self._calibration, self._batch_size = model, calibration, batch_size or _BATCH_SIZE
-        self._progress = progress or (lambda stage, done, total: None)
+        self._progress = progress
         self._ranges: dict[Wanted, Range] = {}
 
     def build(self, recipe: Recipe, path: Path) -> Path:

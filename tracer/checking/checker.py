@@ -20,6 +20,7 @@ from tracer.data import Dataset, labels_for
 from tracer.errors import CannotRun, InputError
 from tracer.onnx_frontend.providers import runtime_of
 from tracer.onnx_frontend.sessions import OnnxRuntime
+from tracer.progress import Progress
 from tracer.scoring.goals import Goal, require_means
 from tracer.scoring.scores import Scorer, load_metric
 from tracer.sweeping.bench import (
@@ -30,7 +31,6 @@ from tracer.sweeping.bench import (
     Failure,
     Given,
     Pair,
-    Progress,
     is_onnx,
     require_present,
 )

@@ -1,9 +1,11 @@
 """Results go to stdout; progress and errors go to stderr."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from tracer.progress import Progress
 
 if TYPE_CHECKING:
     from reports.record import Report
@@ -28,7 +30,7 @@ def say_error(message: str) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bar() -> Iterator[Progress | None]:
     """Yields a `progress(stage, done, total)` that any thread may call, or None where stderr is no terminal."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
@@ -36,12 +38,13 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
     import threading
 
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as Bar
 
     from reports.text import printable
 
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False)
+    bar = Bar(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False)
     task = bar.add_task("loading", total=None)
     starter = threading.Timer(_QUIET_SECONDS, bar.start)
     starter.start()

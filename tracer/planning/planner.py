@@ -11,7 +11,7 @@ from reports.plan import CostKind, Footprint, PartResult, PlanReport, Remedy
 from reports.provenance import Provenance
 from tracer.analysis.survey import take_survey
 from tracer.analysis.trials import Lab
-from tracer.analysis.workers import Case, Progress, Threads
+from tracer.analysis.workers import Case, Threads
 from tracer.data import Dataset
 from tracer.errors import CannotRun, InputError
 from tracer.planning import account, proof
@@ -23,6 +23,7 @@ from tracer.planning.route import Estimates, with_fixes
 from tracer.planning.search import Search
 from tracer.planning.spots import Fix, Layout, Plan, Spot
 from tracer.planning.workshop import Delivery, Workshop
+from tracer.progress import Progress, silent
 from tracer.scoring.goals import Goal
 from tracer.scoring.scores import Scorer, Scores
 
@@ -54,7 +55,7 @@ class _OutOfTime(Exception):
 class Planner:
     def __init__(self, case: Case, workshop: Workshop, wishes: Wishes, progress: Progress | None = None) -> None:
         self._case, self._workshop, self._wishes = case, workshop, wishes
-        self._progress = progress or (lambda stage, done, total: None)
+        self._progress = progress or silent
         self._deadline: float | None = None
         self._refused: dict[str, str] = {}
         self._stopped: Literal["time_budget", "interrupted"] | None = None

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,7 @@ from tracer.errors import CannotRun, InputError
 from tracer.files import require_file
 from tracer.onnx_frontend.reference import onnx_source
 from tracer.onnx_frontend.sessions import OnnxRuntime
+from tracer.progress import Progress
 from tracer.protocols import Arrays, Batch
 from tracer.scoring.scores import Scorer, load_metric
 from tracer.sweeping.files import ModelFile, Running, open_file
@@ -39,7 +40,6 @@ _NODE_IN_MESSAGE = re.compile(
     r"""[Nn]ame[: ]\s*'([^']+)'|In Node, \("([^"]+)"|[Nn]ode ?\(([^)]+)\)|[Nn]ode[: ]\s*'([^']+)'|Node:(\S+)"""
 )
 
-Progress = Callable[[str, int, int], None]
 # The samples of a batch, FP32's outputs and the other run's.
 Pair = tuple[tuple[int, ...], Arrays, Arrays]
 

@@ -10,8 +10,8 @@ import onnxruntime as ort
 
 from tracer.data import Dataset
 from tracer.errors import CannotRun
+from tracer.progress import Progress
 from tracer.protocols import Arrays, InputSpec
-from tracer.sweeping.bench import Progress
 from tracer.sweeping.files import ModelFile, Running, default_options
 
 DEFAULT_BATCHES = (1, 64)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
+from tracer.progress import Progress
 from tracer.protocols import Arrays, Batch, Step
-from tracer.sweeping.bench import Failure, Pair, Progress
+from tracer.sweeping.bench import Failure, Pair
 from tracer.targets.callback import SKIPPED, CallbackTarget
 
 
