@@ -8,8 +8,8 @@ from reports.errors import ReportError
 from reports.measures import Missing
 from reports.text import BROKEN, error_or_mark, printable
 from reports.trace import Finding, OutputReport, TraceReport, UnitReport
-from reports.verdict import severity
-from reports.wording import CAUSES
+from reports.wording.trace import CAUSES
+from reports.wording.verdict import severity
 
 DEFAULT_THRESHOLD = 0.1
 # Two FP32 runs can differ by this much, by the order of their sums alone.

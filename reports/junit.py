@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from reports.check import CheckReport, CheckResult
-from reports.check_wording import details
 from reports.text import printable
+from reports.wording.check import details
 
 
 def to_junit(report: CheckReport) -> str:

@@ -7,27 +7,27 @@ from typing import Any
 from rich.console import RenderableType
 
 from reports.check import CheckReport
-from reports.closeness_rows import check_rows, sweep_rows
 from reports.diff import DiffReport
 from reports.markdown.check import check_markdown
 from reports.markdown.diff import diff_markdown
 from reports.markdown.plan import plan_markdown
+from reports.markdown.side_by_side import side_by_side_markdown
 from reports.markdown.sweep import sweep_markdown
 from reports.markdown.trace import trace_markdown
 from reports.pages.check import check_page
 from reports.pages.plan import plan_page
+from reports.pages.side_by_side import side_by_side_page
 from reports.pages.sweep import sweep_page
 from reports.pages.trace import trace_page
 from reports.plan import PlanReport
-from reports.plan_wording import plan_rows
 from reports.record import Report
-from reports.rows import Row, diff_rows, trace_rows
+from reports.rows import Row, check_rows, diff_rows, plan_rows, side_by_side_rows, sweep_rows, trace_rows
 from reports.side_by_side import SideBySideReport
-from reports.side_by_side_forms import side_by_side_markdown, side_by_side_page, side_by_side_rows, side_by_side_screen
 from reports.sweep import SweepReport
 from reports.terminal.check import check_screen
 from reports.terminal.diff import diff_screen
 from reports.terminal.plan import plan_screen
+from reports.terminal.side_by_side import side_by_side_screen
 from reports.terminal.sweep import sweep_screen
 from reports.terminal.trace import trace_screen
 from reports.trace import TraceReport

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.errors import ReportError
-from reports.names import GAP
 from reports.text import count, printable
 from reports.trace import BlockReport, Measured, TraceReport, UnitReport
+from reports.wording.names import GAP
 
 DEFAULT_TOP = 10
 _SUGGESTIONS = 8

@@ -1,9 +1,9 @@
 """A check as Markdown."""
 
 from reports.check import CheckReport, CheckResult
-from reports.check_wording import check_notes, check_verdict, details, explained, result_grid
 from reports.markdown.parts import bullets, code, document, prose, table
 from reports.text import count
+from reports.wording.check import check_notes, check_verdict, details, explained, result_grid
 
 _MOST_EXPLAINED = 20
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from reports.diff import Change, DiffReport
-from reports.diff_wording import change_cells, diff_verdict, fate_and_cause
 from reports.markdown.parts import bullets, code, document, prose, table
 from reports.text import count
-from reports.wording import places
+from reports.wording.diff import change_cells, diff_verdict, fate_and_cause
+from reports.wording.trace import places
 
 _LIMIT = 20
 

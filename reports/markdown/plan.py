@@ -1,9 +1,9 @@
 """A plan as Markdown."""
 
-from reports import plan_wording as words
 from reports.markdown.parts import bullets, code, document, prose, table
 from reports.plan import PlanReport
 from reports.text import count, printable
+from reports.wording import plan as words
 
 _LIMIT = 40
 

@@ -1,9 +1,9 @@
 """A sweep as Markdown."""
 
-from reports.closeness_wording import made_from
 from reports.markdown.parts import bullets, code, document, prose, table
 from reports.sweep import SweepReport
-from reports.sweep_wording import (
+from reports.wording.closeness import made_from
+from reports.wording.sweep import (
     AUDIO_HEADINGS,
     AUDIO_KEY,
     Grid,

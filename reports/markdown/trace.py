@@ -3,9 +3,8 @@
 from reports.markdown.parts import bullets, code, document, prose, table
 from reports.text import count, error_or_mark, figure
 from reports.trace import Finding, TraceReport
-from reports.verdict import verdict_of
 from reports.view import View, leading
-from reports.wording import (
+from reports.wording.trace import (
     CAUSES,
     IMPACT,
     LOCAL_MEASURES,
@@ -22,6 +21,7 @@ from reports.wording import (
     step_table,
     unaligned_line,
 )
+from reports.wording.verdict import verdict_of
 
 # A comment on a pull request holds 65,536 characters.
 _LIMIT = 10

@@ -1,10 +1,10 @@
 """A check as a page."""
 
 from reports.check import CheckReport, CheckResult
-from reports.check_wording import LEVELS, check_notes, check_verdict, details, explained, result_grid
-from reports.closeness_wording import made_from
 from reports.pages.markup import Markup, tag
 from reports.pages.shell import banner, bullet_section, definitions, page, section, table
+from reports.wording.check import LEVELS, check_notes, check_verdict, details, explained, result_grid
+from reports.wording.closeness import made_from
 
 
 def check_page(report: CheckReport) -> str:

@@ -1,6 +1,5 @@
 """A plan as a page."""
 
-from reports import plan_wording as words
 from reports.pages.charts import Mark, Series, chart, linear_axis, log_axis
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import (
@@ -17,7 +16,8 @@ from reports.pages.shell import (
 )
 from reports.plan import Change, CurvePoint, PlanReport
 from reports.text import count
-from reports.wording import origin
+from reports.wording import plan as words
+from reports.wording.trace import origin
 
 _COLUMNS = (
     *(Column(heading, words=at < 3) for at, heading in enumerate(words.CHANGE_HEADINGS)),

@@ -10,7 +10,7 @@ from importlib.resources import files
 from itertools import groupby
 
 from reports.pages.markup import Child, Markup, tag
-from reports.verdict import Level
+from reports.wording.verdict import Level
 
 # Each level has a sign of its own, so that colour is never the only cue.
 _SIGNS: dict[Level, str] = {"good": "✓", "warn": "!", "bad": "✕"}

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from reports.closeness_wording import made_from
 from reports.pages.charts import Axis, Mark, Series, Shape, chart, linear_axis, log_axis
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import banner, bullet_section, definitions, page, remark, section, table
 from reports.sweep import SweepReport, SweepRow
-from reports.sweep_wording import (
+from reports.text import count
+from reports.wording.closeness import made_from
+from reports.wording.sweep import (
     AUDIO_HEADINGS,
     AUDIO_KEY,
     Grid,
@@ -25,7 +26,6 @@ from reports.sweep_wording import (
     remarks,
     sweep_verdict,
 )
-from reports.text import count
 
 _MOST_AUDIO_BYTES = 24 << 20
 _MOST_SAMPLES = 20

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from reports.names import shorten
 from reports.pages.charts import Mark, Series, Shape, bar, chart, linear_axis, log_axis
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import (
@@ -21,8 +20,8 @@ from reports.pages.shell import (
 from reports.pages.unit import unit_details
 from reports.text import BROKEN, count, error_or_mark, figure, number
 from reports.trace import Finding, Measured, TraceReport, UnitReport
-from reports.verdict import severity, verdict_of
-from reports.wording import (
+from reports.wording.names import shorten
+from reports.wording.trace import (
     CAUSES,
     IMPACT,
     LOCAL_MEASURES,
@@ -39,6 +38,7 @@ from reports.wording import (
     step_table,
     unaligned_line,
 )
+from reports.wording.verdict import severity, verdict_of
 
 _DEPTH_SERIES: dict[str, Shape] = {"emulated": "ring", "target": "dot", "cumulative": "line"}
 _UNIT_COLUMNS = (

@@ -6,7 +6,7 @@ from typing import Literal
 from reports.measures import Bin, Distribution, Worst
 from reports.text import error_or_mark, number, percent, printable
 from reports.trace import PointReport, TraceReport, UnitReport
-from reports.unit_wording import facts, figure_table, measures_of, point_lines, value_summary
+from reports.wording.unit import facts, figure_table, measures_of, point_lines, value_summary
 
 Fate = Literal["held", "zero", "outside"]
 

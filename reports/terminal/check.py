@@ -6,12 +6,12 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from reports.check import CheckReport, CheckResult
-from reports.check_wording import LEVELS, check_notes, check_verdict, details, explained, result_grid
-from reports.closeness_wording import made_from
 from reports.terminal.parts import LEVEL_STYLES, bullets, headline, indented, labelled, plain, sections
 from reports.terminal.wide import command, wide_table
 from reports.view import View
-from reports.wording import legend
+from reports.wording.check import LEVELS, check_notes, check_verdict, details, explained, result_grid
+from reports.wording.closeness import made_from
+from reports.wording.trace import legend
 
 
 def check_screen(report: CheckReport, view: View) -> RenderableType:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 
 from reports.diff import Change, DiffReport
-from reports.diff_wording import change_cells, diff_verdict, fate_and_cause
-from reports.names import shorten
 from reports.terminal.findings import place_lines
 from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
 from reports.text import count
 from reports.view import View
-from reports.wording import legend
+from reports.wording.diff import change_cells, diff_verdict, fate_and_cause
+from reports.wording.names import shorten
+from reports.wording.trace import legend
 
 _STYLES = {"worse": "bold red", "new": "yellow", "better": "green", "mended": "bold green", "partly mended": "green"}
 _FIGURES_WIDTH = 24

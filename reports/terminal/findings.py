@@ -7,11 +7,11 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
 from reports.diff import FindingChange
-from reports.names import shorten
 from reports.terminal.parts import indented, labelled, plain
 from reports.text import count, printable
 from reports.trace import RUN, Finding
-from reports.wording import CAUSES, finding_tags, places
+from reports.wording.names import shorten
+from reports.wording.trace import CAUSES, finding_tags, places
 
 _PLACES = 3
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reports.text import printable
-from reports.verdict import Level
+from reports.wording.verdict import Level
 
 LEVEL_STYLES: dict[Level, str] = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
-from reports import plan_wording as words
-from reports.names import shorten
 from reports.plan import Change, PlanReport, Settings
 from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
 from reports.text import count, printable
 from reports.view import View
-from reports.wording import origin
+from reports.wording import plan as words
+from reports.wording.names import shorten
+from reports.wording.trace import origin
 
 _FIGURES_WIDTH = 60
 _REASONS = 3

@@ -8,11 +8,19 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
-from reports.names import shorten
 from reports.terminal.parts import plain
 from reports.text import MISSING_MARKS, error_or_mark, figure
 from reports.trace import Measured, TraceReport, UnitReport
-from reports.wording import IMPACT, LOCAL_MEASURES, finding_numbers, gain_remark, impact_basis, legend, pooling_remark
+from reports.wording.names import shorten
+from reports.wording.trace import (
+    IMPACT,
+    LOCAL_MEASURES,
+    finding_numbers,
+    gain_remark,
+    impact_basis,
+    legend,
+    pooling_remark,
+)
 
 _FIGURE_WIDTH = 6
 _ALARMS = (MISSING_MARKS["not_finite"], MISSING_MARKS["shape_mismatch"])

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from reports.closeness_wording import made_from
 from reports.sweep import SweepReport
-from reports.sweep_wording import (
+from reports.terminal.parts import bullets, headline, indented, labelled, plain, sections, table
+from reports.terminal.wide import command, wide_table
+from reports.view import View
+from reports.wording.closeness import made_from
+from reports.wording.sweep import (
     AUDIO_HEADINGS,
     AUDIO_KEY,
     Grid,
@@ -19,9 +22,6 @@ from reports.sweep_wording import (
     remarks,
     sweep_verdict,
 )
-from reports.terminal.parts import bullets, headline, indented, labelled, plain, sections, table
-from reports.terminal.wide import command, wide_table
-from reports.view import View
 
 _STYLES = {"met": "green", "no": "red", "failed": "bold red"}
 

@@ -2,16 +2,16 @@
 
 from rich.console import Group, RenderableType
 
-from reports.names import shorten
 from reports.terminal.findings import finding_block
 from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
 from reports.terminal.ranking import Ranking
 from reports.terminal.unit import unit_screen
 from reports.text import count, error_or_mark
 from reports.trace import Finding, TraceReport
-from reports.verdict import verdict_of
 from reports.view import View, find_unit, leading, matching
-from reports.wording import STEPS_TITLE, no_findings, origin, output_table, step_table, unaligned_line
+from reports.wording.names import shorten
+from reports.wording.trace import STEPS_TITLE, no_findings, origin, output_table, step_table, unaligned_line
+from reports.wording.verdict import verdict_of
 
 # What the first screen holds; --all lifts these.
 _OUTPUTS = 4

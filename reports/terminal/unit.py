@@ -10,7 +10,7 @@ from reports.terminal.findings import finding_block
 from reports.terminal.parts import bullets, indented, labelled, plain, sections, table
 from reports.text import error_or_mark, number, percent
 from reports.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
-from reports.unit_wording import facts, figure_table, measures_of, point_lines, value_summary
+from reports.wording.unit import facts, figure_table, measures_of, point_lines, value_summary
 
 _BAR = 30
 _HISTOGRAM_ROWS = 20

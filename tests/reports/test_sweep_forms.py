@@ -4,12 +4,12 @@ import pytest
 
 from reports import stored
 from reports.closeness import GoalResult
-from reports.closeness_wording import goal_line
 from reports.provenance import Provenance
 from reports.sweep import Clip, SlowKernel, SweepReport, SweepRow
 from reports.terminal.console import plain_text
 from reports.terminal.sweep import sweep_screen
 from reports.view import View
+from reports.wording.closeness import goal_line
 
 ODD = "=<script>|[red]\x1b"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from reports.trace import OutputReport
-from reports.verdict import verdict_of
+from reports.wording.verdict import verdict_of
 from tests.support.records import finding, output, report
 
 NAN = OutputReport(name="y", nan_count=3, missing={"rel_l2": "not_finite"})

@@ -10,8 +10,8 @@ from typing import Any
 
 from emulators.recipes import Recipe
 from reports.check import CheckResult, Status
-from reports.closeness_wording import faults, goal_line
 from reports.trace import Finding
+from reports.wording.closeness import faults, goal_line
 from tracer.api.trace import trace
 from tracer.building import is_buildable, needs_calibration, read_recipe
 from tracer.cases import Request, is_module, open_case

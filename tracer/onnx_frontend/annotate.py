@@ -7,7 +7,7 @@ import onnx
 
 from reports.text import MISSING_WORDS, number, printable
 from reports.trace import FLAT_FIELDS, TraceReport, UnitReport
-from reports.wording import CAUSES, finding_numbers
+from reports.wording.trace import CAUSES, finding_numbers
 from tracer.errors import InputError
 from tracer.files import StrPath, atomic_output, check_output, require_file
 from tracer.onnx_frontend.loading import read_proto

@@ -3,7 +3,7 @@
 from reports.measures import Comparison, Distribution
 from reports.text import MISSING_WORDS, count, error, figure, number
 from reports.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
-from reports.wording import FIGURES, MEASURES, legend
+from reports.wording.trace import FIGURES, MEASURES, legend
 
 
 def facts(report: TraceReport, row: UnitReport | BlockReport) -> list[tuple[str, str]]:

@@ -4,10 +4,10 @@ from collections import Counter
 from typing import get_args
 
 from reports.check import CheckReport, CheckResult, Status
-from reports.closeness_wording import HEADINGS, figure_cell, goal_line
 from reports.text import count
-from reports.verdict import Level
-from reports.wording import CAUSES, finding_tags, places
+from reports.wording.closeness import HEADINGS, figure_cell, goal_line
+from reports.wording.trace import CAUSES, finding_tags, places
+from reports.wording.verdict import Level
 
 LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "XFAIL": "warn", "XPASS": "warn", "ERROR": "bad"}
 _PLACES = 3

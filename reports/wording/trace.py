@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from reports.diff import FindingChange
 from reports.measures import Comparison
-from reports.names import join_numbered
 from reports.plan import PlanReport
 from reports.text import MISSING_MARKS, MISSING_WORDS, count, error_or_mark, figure, number, percent, printable
 from reports.trace import Cause, Finding, Measured, TraceReport, Unaligned
-from reports.verdict import small_channel, verdict_of, worst_first
+from reports.wording.names import join_numbered
+from reports.wording.verdict import small_channel, verdict_of, worst_first
 
 CAUSES: dict[Cause, str] = {
     "overflow": "Values overflow the format",

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reports.closeness_wording import HEADINGS, faults, figure_cell, goal_line
-from reports.names import join_numbered
 from reports.sweep import TIMING_NOISE, Clip, SlowKernel, SweepReport, SweepRow
 from reports.text import count, error, number, percent
-from reports.verdict import Level
-from reports.wording import legend
+from reports.wording.closeness import HEADINGS, faults, figure_cell, goal_line
+from reports.wording.names import join_numbered
+from reports.wording.trace import legend
+from reports.wording.verdict import Level
 
 _NOTABLE_ERROR = 0.1
 _NODES_NAMED = 2

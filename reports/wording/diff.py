@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from reports.diff import Change, DiffReport, FindingChange
 from reports.text import count, error_or_mark, number, printable
-from reports.verdict import Level
-from reports.wording import CAUSES
+from reports.wording.trace import CAUSES
+from reports.wording.verdict import Level
 
 
 def diff_verdict(report: DiffReport) -> tuple[Level, str, str]:

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from reports.plan import Change, CurvePoint, Figure, Judged, PartResult, PlanReport, Remedy
-from reports.rows import Row
 from reports.text import count, error, number, percent
-from reports.verdict import Level
+from reports.wording.verdict import Level
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -187,8 +185,3 @@ def curve_table(report: PlanReport, limit: int | None = None) -> Table:
         for point in points
     ]
     return ["units", "MACs in float", "bytes added", "error", *goals, ""], rows
-
-
-def plan_rows(report: PlanReport) -> list[Row]:
-    """One for each change, in execution order."""
-    return [asdict(change) | {"nodes": " ".join(change.nodes)} for change in report.changes]
