@@ -16,7 +16,7 @@ from tracer import environment
 from tracer.analysis.workers import Case
 from tracer.building import build_target, is_buildable, needs_calibration, read_recipe
 from tracer.data import Dataset, load_data
-from tracer.errors import InputError
+from tracer.errors import CannotWrite, InputError
 from tracer.files import StrPath, is_function_reference
 from tracer.onnx_frontend.loading import LoadedModel, OnnxSource, load_model
 from tracer.onnx_frontend.providers import choose_runtime
@@ -196,6 +196,8 @@ class _Opener:
         if self._is_built(recipe):
             try:
                 return self._built(recipe)
+            except CannotWrite:
+                raise
             except InputError as error:
                 # A cast means the same without a runtime. A quantizer's calibrated scales do not.
                 if not recipe.base.startswith("fp16") or self._runtime != OnnxRuntime():

@@ -10,15 +10,17 @@ import re
 import secrets
 import shutil
 import sys
+import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracer.errors import InputError
+from tracer.errors import CannotWrite, InputError
 
 StrPath = str | os.PathLike[str]
 
+_DESCRIPTORS = Path("/proc/self/fd")
 _LFS_POINTER = b"version https://git-lfs"
 _FUNCTION_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<function>[^:/\\]*)", re.IGNORECASE)
 _WRITE_FAULTS = {
@@ -75,23 +77,80 @@ def check_output(path: StrPath, inputs: Iterable[StrPath]) -> Path:
 
 @contextlib.contextmanager
 def atomic_output(path: StrPath) -> Iterator[Path]:
-    """Yields a temporary path with the same suffix, which replaces `path` only if the block ends without error."""
+    """Yields a temporary path, which replaces `path` only if the block ends without error. It has no suffix."""
     final = Path(os.path.realpath(check_output(path, ())))  # write through a link, and keep the link
-    temporary = final.with_name(f".tracer-{secrets.token_hex(6)}{final.suffix}")
+    temporary = final.with_name(f".tracer-{secrets.token_hex(6)}")
     try:
-        temporary.touch(exist_ok=False)
-        yield temporary
-        with temporary.open("r+b") as stream:
-            os.fsync(stream.fileno())
+        with _unnamed_until_whole(temporary) as draft:
+            yield draft
+            _flush(draft)
         if final.exists():
             shutil.copymode(final, temporary)
         temporary.replace(final)
     except OSError as error:
         cause = _WRITE_FAULTS.get(error.errno or 0, error.strerror or str(error))
-        raise InputError(f"Cannot write {path}: {cause}. Make room there, or choose another place.") from None
+        raise CannotWrite(f"Cannot write {path}: {cause}. Make room there, or choose another place.") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def _unnamed_until_whole(path: Path) -> Iterator[Path]:
+    """On Linux a file can be written before it has a name, so that not even a kill leaves a part of it behind."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, descriptors := os.open(_DESCRIPTORS, os.O_RDONLY))
+            stack.callback(os.close, file := os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666))
+        except (OSError, AttributeError):  # another system, or a file system without such files
+            file = None
+        if file is None:
+            path.touch(exist_ok=False)
+            yield path
+        else:
+            yield _DESCRIPTORS / str(file)
+            os.link(str(file), path, src_dir_fd=descriptors)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as stream:
+        os.fsync(stream.fileno())
+
+
+def copy_model(model: Path, weights: Sequence[Path], folder: Path) -> Path:
+    """Copies a model and the files that it reads into `folder`. If that fails, no model there has wrong weights."""
+    with contextlib.ExitStack() as stack:  # it names the last file first
+        for file in (model, *weights):
+            _flush(shutil.copyfile(file, stack.enter_context(atomic_output(folder / file.name))))
+        if weights:
+            Path(os.path.realpath(folder / model.name)).unlink(missing_ok=True)
+    return folder / model.name
+
+
+@contextlib.contextmanager
+def reporting_full_disk(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _WRITE_FAULTS:
+            raise
+        raise CannotWrite(
+            f"Cannot write {what}: {_WRITE_FAULTS[error.errno]}. Make room, or set TMPDIR to another place."
+        ) from None
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder that is gone after the block."""
+    try:
+        parent = tempfile.gettempdir()
+    except FileNotFoundError:  # it tries to write to each place that it knows
+        raise CannotWrite("No folder takes temporary files. Make room, or set TMPDIR to another place.") from None
+    with (
+        reporting_full_disk(f"temporary files in {parent}"),
+        tempfile.TemporaryDirectory(prefix="tracer-", ignore_cleanup_errors=True) as folder,
+    ):
+        yield Path(folder)
 
 
 def check_new_folder(output: StrPath, data: object) -> Path:

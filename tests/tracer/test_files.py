@@ -36,7 +36,7 @@ def test_an_output_appears_only_when_it_is_whole_and_keeps_its_mode(tmp_path):
     output.chmod(0o640)
     with atomic_output(output) as temporary:
         temporary.write_text("new")
-        assert (temporary.suffix, output.read_text()) == (".json", "old")
+        assert output.read_text() == "old"
     assert (output.read_text(), output.stat().st_mode & 0o777) == ("new", 0o640)
     assert list(tmp_path.iterdir()) == [output]
 

@@ -1,10 +1,8 @@
 """`tracer.check`."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from reports.check import CheckReport, CheckResult
@@ -12,6 +10,8 @@ from tracer.building import read_recipe
 from tracer.checking.checker import Check, Checker
 from tracer.checking.suites import SuiteModel, is_suite, read_suite
 from tracer.errors import InputError
+from tracer.files import StrPath, scratch_folder
+from tracer.onnx_frontend.sessions import use_custom_ops
 from tracer.progress import Progress, silent
 from tracer.scoring.goals import parse_goals
 from tracer.sweeping.bench import Given, label_of, provenance_of
@@ -35,6 +35,7 @@ def check(
     device: str | None = None,
     strict: bool = False,
     explain: bool = True,
+    custom_ops: Sequence[StrPath] = (),
     progress: Progress | None = None,
 ) -> CheckReport:
     """Holds one low-precision model, or each of a suite, to its goals. The report's `passed` tells the outcome.
@@ -53,6 +54,7 @@ def check(
         dump_mode, provider, session_options, device: As in `trace`. A dump must be free-running.
         strict: Fail if a known limit of a suite now passes.
         explain: Trace each failure, and give its top finding.
+        custom_ops: Shared libraries with ONNX Runtime operators.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
 
     Raises:
@@ -68,6 +70,7 @@ def check(
         samples=samples,
         batch_size=batch_size,
     )
+    use_custom_ops(custom_ops)
     one = Check(
         name="",
         target=target,
@@ -80,10 +83,10 @@ def check(
     )
     if is_suite(model):
         others = vars(given) | {"model": None, "target": target, "recipe": recipe, "goal": goal or None} | one.placement
-        if extra := [name for name, value in others.items() if value is not None]:
+        if extra := [name for name, value in others.items() if value is not None and name != "custom_ops"]:
             raise InputError(f"A suite names all that it needs. Put --{extra[0].replace('_', '-')} in {model} instead.")
         suite = read_suite(model)
-        results = tuple(result for entry in suite.models for result in _run_model(entry, progress, explain))
+        results = tuple(result for entry in suite.models for result in _run_model(entry, custom_ops, progress, explain))
         provenance = provenance_of(os.fspath(model), "", "")
         return CheckReport(
             results=results, suite=os.fspath(model), strict=strict or suite.strict, provenance=provenance
@@ -94,16 +97,19 @@ def check(
         raise InputError("There is nothing to check. Give a low-precision model with --target, or a --recipe.")
     recipe_name = "" if recipe is None else read_recipe(recipe).name
     name = recipe_name if target is None else label_of(target, "target")
-    with tempfile.TemporaryDirectory(prefix="tracer-") as scratch:
-        result = Checker(label_of(model, "model"), given, Path(scratch), progress, explain).run(replace(one, name=name))
+    with scratch_folder() as scratch:
+        checker = Checker(label_of(model, "model"), replace(given, custom_ops=custom_ops), scratch, progress, explain)
+        result = checker.run(replace(one, name=name))
     provenance = provenance_of(result.model, getattr(data, "label", None) or label_of(data, "data"), recipe_name)
     provenance = replace(provenance, target=None if target is None else name, runtime=result.runtime or "")
     return CheckReport(results=(result,), provenance=provenance)
 
 
-def _run_model(model: SuiteModel, progress: Progress, explain: bool) -> Iterator[CheckResult]:
-    with tempfile.TemporaryDirectory(prefix="tracer-") as scratch:
-        checker = Checker(model.name, model.given, Path(scratch), progress, explain)
+def _run_model(
+    model: SuiteModel, custom_ops: Sequence[StrPath], progress: Progress, explain: bool
+) -> Iterator[CheckResult]:
+    with scratch_folder() as scratch:
+        checker = Checker(model.name, replace(model.given, custom_ops=custom_ops), scratch, progress, explain)
         for one in model.checks:
             try:
                 yield checker.run(one)

@@ -1,7 +1,6 @@
 """`tracer.demo`."""
 
 import os
-import tempfile
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,7 +9,7 @@ from reports.trace import TraceReport
 from tracer.api.plan import plan
 from tracer.api.trace import trace
 from tracer.demo_model import build
-from tracer.files import StrPath
+from tracer.files import StrPath, scratch_folder
 from tracer.progress import Progress
 
 Record = TypeVar("Record", TraceReport, PlanReport)
@@ -25,7 +24,7 @@ def demo(folder: StrPath | None = None, *, progress: Progress | None = None) -> 
         folder: Where to leave the models, the data and the labels. By default nothing is left.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
     """
-    with tempfile.TemporaryDirectory(prefix="tracer-demo-") as scratch:
+    with scratch_folder() as scratch:
         files = build(scratch if folder is None else folder)
         traced = trace(files.model, files.data, target=files.target, progress=progress)
         planned = plan(

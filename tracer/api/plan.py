@@ -1,6 +1,5 @@
 """`tracer.plan`."""
 
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from reports.plan import PlanReport
+from tracer.building.storing import check_model_output
 from tracer.cases import Request
 from tracer.data import Dataset, labels_for
 from tracer.errors import InputError
-from tracer.files import StrPath, check_output
+from tracer.files import StrPath, check_output, scratch_folder
 from tracer.planning.arguments import read_cost, read_remedies, read_seconds
 from tracer.planning.planner import Planner, Wishes
 from tracer.progress import Progress
@@ -42,6 +42,7 @@ def plan(
     provider: str | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
+    custom_ops: Sequence[StrPath] = (),
     progress: Progress | None = None,
 ) -> PlanReport:
     """Finds the cheapest changes that make a low-precision model meet its goals, writes it, and proves it.
@@ -70,6 +71,7 @@ def plan(
         provider: ONNX Runtime's execution provider.
         session_options: ONNX Runtime's session entries.
         device: Where a PyTorch module runs.
+        custom_ops: Shared libraries with ONNX Runtime operators.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
 
     Raises:
@@ -97,17 +99,20 @@ def plan(
     given = (model, target, recipe, data, labels, metric, calibration_data)
     inputs = [path for path in given if isinstance(path, str | Path)]
     written = None if output is None else check_output(output, inputs)
+    if written is not None:
+        check_model_output(written, inputs)
     if save_recipe is not None and check_output(save_recipe, inputs).resolve() == (written and written.resolve()):
         raise InputError(f"--output and --save-recipe both name {output}. Give each a file of its own.")
 
-    with tempfile.TemporaryDirectory(prefix="tracer-plan-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         request = Request(
             *(model, data, target, recipe, samples, calibration_data, batch_size),
             provider=provider,
             session_options=session_options,
             device=device,
+            custom_ops=custom_ops,
         )
-        opened = open_workshop(request, Path(scratch), written)
+        opened = open_workshop(request, scratch, written)
         if not opened.workshop.divisible and "float" not in wishes.remedies:
             raise InputError("Only an integer ONNX model takes other remedies than float. Leave --remedies out.")
         if labels is not None:

@@ -1,7 +1,6 @@
 """`tracer.sweep`."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from reports.sweep import SweepReport
 from tracer.building import read_recipe
 from tracer.errors import InputError
-from tracer.files import StrPath, check_output
+from tracer.files import StrPath, check_output, scratch_folder
+from tracer.onnx_frontend.sessions import use_custom_ops
 from tracer.progress import Progress, silent
 from tracer.scoring.goals import parse_goals, require_means
 from tracer.sweeping.audio import Recorder
@@ -38,6 +38,7 @@ def sweep(
     keep: StrPath | None = None,
     wav: StrPath | None = None,
     sample_rate: int | None = None,
+    custom_ops: Sequence[StrPath] = (),
     progress: Progress | None = None,
 ) -> SweepReport:
     """Compares recipes and targets with FP32 for size, speed and accuracy.
@@ -57,6 +58,7 @@ def sweep(
         latency_batches: The batch sizes to time. By default 1 and 64, or what the model allows.
         keep: A folder to save the built models in.
         wav: A folder for each row's audio, which needs `sample_rate`.
+        custom_ops: Shared libraries with ONNX Runtime operators.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
 
     Raises:
@@ -81,11 +83,13 @@ def sweep(
         calibration_data=calibration_data,
         samples=samples,
         batch_size=batch_size,
+        custom_ops=custom_ops,
     )
+    use_custom_ops(custom_ops)
     sources = (model, data, labels, metric, calibration_data, *targets, *_listed(recipe))
     inputs = [source for source in sources if isinstance(source, str | os.PathLike)]
-    with tempfile.TemporaryDirectory(prefix="tracer-") as scratch:
-        bench = Bench(given, Path(scratch), progress or silent)
+    with scratch_folder() as scratch:
+        bench = Bench(given, scratch, progress or silent)
         sweeper = Sweeper(
             bench=bench,
             goals=goals,

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from emulators.recipes import Recipe
-from tracer.building import preparing, protos
+from tracer.building import preparing, protos, storing
 from tracer.building.half import convert_to_half
 from tracer.building.ranges import Range, Wanted, measure_ranges
 from tracer.building.recipes import obstacle, settings_of
@@ -18,6 +18,7 @@ from tracer.building.selecting import Selection, check_rules
 from tracer.building.weights import quantize_weights
 from tracer.data import Dataset
 from tracer.errors import CannotRun, InputError
+from tracer.files import reporting_full_disk
 from tracer.onnx_frontend.graph import nested_nodes
 from tracer.onnx_frontend.loading import OnnxSource
 from tracer.onnx_frontend.ops import is_quantizing
@@ -54,9 +55,9 @@ class Builder:
             raise InputError(f"The recipe {recipe.name} cannot be built: {reason}. `tracer trace` can emulate it.")
         model = preparing.open_model(self._model)
         check_rules(model, recipe)
-        before = _count_roundings(model)
+        before, apart = _count_roundings(model), storing.has_external_weights(model)
         try:
-            with _quiet():
+            with quiet_quantizers():
                 model = self._convert(model, recipe)
             protos.tidy(model)
         except InputError:
@@ -74,10 +75,8 @@ class Builder:
                 f"The recipe {recipe.name} changes nothing in this model: it has no FP32 node that the recipe takes. "
                 "Check its ops, keep and min_weight_size, or choose another recipe."
             )
-        try:
-            protos.save(model, path)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Make room there, or set TMPDIR.") from None
+        with reporting_full_disk(f"the built model in {path.parent}"):
+            storing.save(model, path, apart)
         return path
 
     def _convert(self, model: ModelProto, recipe: Recipe) -> ModelProto:
@@ -117,14 +116,13 @@ def _count_roundings(model: ModelProto) -> int:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_quantizers() -> Iterator[None]:
     """The quantizers log to the root logger, which would also give the user's program a handler."""
     root, idle, level = logging.getLogger(), logging.NullHandler(), logging.root.manager.disable
     root.addHandler(idle)
-    logging.disable(logging.WARNING)
+    logging.disable(max(level, logging.WARNING))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)

@@ -4,11 +4,12 @@ from collections import defaultdict
 
 from onnx import ModelProto, NodeProto, TensorProto
 from onnxruntime.quantization import QuantType
+from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 from onnxruntime.quantization.quant_utils import QuantizationMode, add_infer_metadata
 
 from emulators.affine import DynamicAffine
-from tracer.building import preparing, protos
+from tracer.building import preparing, protos, storing
 from tracer.building.recipes import DYNAMIC_OPS, REDUCED
 from tracer.building.selecting import Selection
 from tracer.building.static import quant_type
@@ -43,14 +44,20 @@ def quantize_dynamic(model: ModelProto, selection: Selection) -> ModelProto:
     ):
         if (format := pass_of(node)) is not None:
             passes[format].add(f"{node.name}_MatMul" if node.op_type == "Gemm" else node.name)
+    if not passes:
+        return model
+    protos.tidy(model)
+    storing.embed(model)
+    ONNXModel(model).replace_gemm_with_matmul()
     for format, names in passes.items():
+        preparing.upgrade(model)
         add_infer_metadata(model)
-        model = ONNXQuantizer(
+        quantizer = ONNXQuantizer(
             model,
             per_channel=format.axis is not None,
             reduce_range=format.format == REDUCED,
             mode=QuantizationMode.IntegerOps,
-            static=False,
+            static=True,  # only to skip the steps above, for which it would copy all weights twice
             weight_qType=quant_type(format.format),
             activation_qType=QuantType.QUInt8,
             tensors_range=None,
@@ -58,6 +65,8 @@ def quantize_dynamic(model: ModelProto, selection: Selection) -> ModelProto:
             nodes_to_exclude=[],
             op_types_to_quantize=DYNAMIC_OPS,
             extra_options={"MatMulConstBOnly": True, "EnableSubgraph": True, "DefaultTensorType": TensorProto.FLOAT},
-        ).quantize_model()
+        )
+        quantizer.static = False
+        model = quantizer.quantize_model()
         protos.tidy(model)
     return model

@@ -8,7 +8,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from onnx.numpy_helper import from_array, to_array
 
-from tracer.building import preparing, protos
+from tracer.building import preparing, protos, storing
 from tracer.building.selecting import Selection
 from tracer.onnx_frontend.graph import subgraphs
 from tracer.onnx_frontend.ops import RANDOM, READS_ONLY_SHAPE
@@ -58,7 +58,7 @@ class _Converter:
             if wanted not in known:
                 known[wanted] = new = self.names.new(f"{name}_{'fp16' if wanted == HALF else 'fp32'}")
                 if name in self.weights:
-                    protos.add_weight(graph, new, _narrowed(to_array(self.weights[name])))
+                    protos.add_weight(graph, new, _narrowed(storing.values_of(self.weights[name])))
                 else:
                     nodes.append(helper.make_node("Cast", [next(iter(known.values()))], [new], new, to=wanted))
             return known[wanted]

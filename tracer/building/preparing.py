@@ -10,20 +10,19 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
-from onnx.numpy_helper import to_array
 from onnx.shape_inference import InferenceError
 
-from tracer.building import protos
-from tracer.errors import CannotRun, InputError
+from tracer.building import protos, storing
+from tracer.errors import CannotRun
 from tracer.onnx_frontend.graph import nested_nodes
-from tracer.onnx_frontend.loading import OnnxSource, name_nodes, read_proto
+from tracer.onnx_frontend.loading import OnnxSource, name_nodes
+from tracer.onnx_frontend.reading import read_proto
 
 _IR_VERSION = 7  # weights need not be inputs, and opset 13 is allowed
-_SMALL_TENSOR = 1024
 
 
 def open_model(source: OnnxSource) -> ModelProto:
-    """A copy of our own, with its weights in memory, every node named, and constants as initializers."""
+    """A copy of our own, with functions inlined, every node named, and no weight among the inputs."""
     if isinstance(source, ModelProto):
         model, folder = ModelProto(), Path()
         model.CopyFrom(source)
@@ -31,13 +30,7 @@ def open_model(source: OnnxSource) -> ModelProto:
         model, folder = read_proto(source, "model"), Path(source).expanduser().parent
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    try:
-        onnx.load_external_data_for_model(model, str(folder))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(
-            f"The model has a weight that cannot be read: {error}. "
-            "Weights kept in external files must lie, whole, in the model's own folder."
-        ) from None
+    storing.attach(model, folder)
     name_nodes(model.graph)
     model.ir_version = max(model.ir_version, _IR_VERSION)
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -79,7 +72,7 @@ def _skeleton(model: ModelProto) -> ModelProto:
         name="light", node=graph.node, input=graph.input, output=graph.output, value_info=graph.value_info
     )
     for tensor in graph.initializer:
-        if math.prod(tensor.dims) > _SMALL_TENSOR:
+        if math.prod(tensor.dims) > storing.SMALL_TENSOR:
             light.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         else:
             light.initializer.append(tensor)
@@ -103,7 +96,7 @@ def _lift_constants(model: ModelProto) -> None:
                 weights[name].CopyFrom(node.attribute[0].t)
                 weights[name].name = name
             elif node.op_type == "Transpose" and weight is not None:
-                protos.add_weight(graph, name, to_array(weight).transpose(protos.attribute(node, "perm")))  # type: ignore[call-overload]
+                protos.add_weight(graph, name, storing.values_of(weight).transpose(protos.attribute(node, "perm")))  # type: ignore[call-overload]
                 weights[name] = graph.initializer[-1]
             elif node.op_type == "Identity" and weight is not None:
                 same[name] = weight.name
@@ -125,7 +118,7 @@ def unshare(model: ModelProto, treatment: Callable[[NodeProto, int], Hashable]) 
                     continue
                 key, known = treatment(node, slot), copies[name]
                 if known and key not in known:
-                    known[key] = protos.add_weight(graph, names.new(name), to_array(weights[name]))
+                    known[key] = protos.add_weight(graph, names.new(name), storing.values_of(weights[name]))
                 node.input[slot] = known.setdefault(key, name)
 
 
@@ -143,7 +136,9 @@ def fold_batch_norms(graph: GraphProto, may_fold: Callable[[NodeProto], bool]) -
         operands = [*norm.input[1:], *filter(None, conv.input[1:])]
         if not all(name in weights for name in operands):
             continue
-        scale, shift, mean, variance, weight, *bias = (to_array(weights[n]).astype(np.float64) for n in operands)
+        scale, shift, mean, variance, weight, *bias = (
+            storing.values_of(weights[n]).astype(np.float64) for n in operands
+        )
         gain = scale / np.sqrt(variance + protos.attribute(norm, "epsilon", 1e-5))  # type: ignore[operator]
         folded = weight * gain.reshape(-1, *[1] * (weight.ndim - 1)), (sum(bias) - mean) * gain + shift
         conv.input[1:] = [

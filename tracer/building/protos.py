@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +10,6 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from tracer.onnx_frontend.graph import nested_nodes, subgraphs
 
 MICROSOFT = "com.microsoft"
-_MOST_BYTES_IN_ONE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
 _IR_VERSION_OF_4_BITS = 10
 
 
@@ -118,11 +116,3 @@ def tidy(model: ModelProto) -> None:
             for position in reversed(range(len(values))):
                 if values[position].name not in used:
                     del values[position]
-
-
-def save(model: ModelProto, path: Path) -> None:
-    """Weights go to a second file only where one cannot hold them."""
-    size = sum(tensor.ByteSize() for graph in graphs(model.graph) for tensor in graph.initializer)
-    weights = path.with_name(f"{path.name}.data")
-    weights.unlink(missing_ok=True)  # onnx would append to it
-    onnx.save(model, path, "protobuf", save_as_external_data=size > _MOST_BYTES_IN_ONE_FILE, location=weights.name)

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto
+from onnx.external_data_helper import uses_external_data
 
 from emulators.calibration import Calibrator, Method
-from tracer.building import protos
+from tracer.building import protos, storing
 from tracer.data import Dataset
 from tracer.onnx_frontend.noise import pin_noise
 from tracer.onnx_frontend.sessions import OnnxRuntime, Session, make_model
@@ -76,7 +77,9 @@ class _Stages:
         self._stages = [nodes[start : start + _NODES_AT_ONCE] for start in range(0, len(nodes), _NODES_AT_ONCE)]
         self._reads = [dict.fromkeys(n for node in stage for n in protos.reads(node)) for stage in self._stages]
         self._last_read = {name: index for index, names in enumerate(self._reads) for name in names}
-        self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._weights = {t.name: t for t in model.graph.initializer if not uses_external_data(t)}
+        # These are fed, or the sessions together would hold a copy of the whole model.
+        self._external = {t.name: t for t in model.graph.initializer if uses_external_data(t)}
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         self._watched = watched
         self._sessions: dict[tuple[int, ...], Session] = {}
@@ -90,6 +93,7 @@ class _Stages:
             written = (name for node in stage for name in node.output if name)
             outputs = [name for name in written if name in self._watched or self._last_read.get(name, -1) > index]
             if outputs:
+                inputs |= {n: storing.values_of(self._external[n]) for n in self._reads[index] if n in self._external}
                 results = self._session(index, stage, inputs, outputs).run(inputs)
                 see(results)
                 live |= results

@@ -12,7 +12,7 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from emulators.affine import INT8, UINT8, DynamicAffine, IntFormat
-from tracer.building import preparing, protos
+from tracer.building import preparing, protos, storing
 from tracer.building.ranges import Range, Wanted
 from tracer.building.recipes import REDUCED, Settings
 from tracer.building.selecting import PRODUCTS, Selection
@@ -108,6 +108,7 @@ def _run_quantizer(
     for node in nodes:
         if (slot := selection.weight_slot(node)) is not None and (override := _weight_override(node, selection)):
             overrides[node.input[slot]] = [override]
+    storing.embed(model)
     add_infer_metadata(model)  # or the quantizer would copy the model to disk and back
     quantizer = QDQQuantizer(
         model,

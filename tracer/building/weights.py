@@ -3,10 +3,9 @@
 import ml_dtypes
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
-from onnx.numpy_helper import to_array
 
 from emulators.affine import DynamicAffine
-from tracer.building import preparing, protos
+from tracer.building import preparing, protos, storing
 from tracer.building.selecting import Selection
 from tracer.onnx_frontend.graph import nested_nodes
 
@@ -62,7 +61,7 @@ class _Writer:
     def dequantized(self, weight: TensorProto, format: DynamicAffine) -> str:
         key = weight.name, format, False
         if key not in self._stored:
-            values, codes = to_array(weight), _CODES[format.format.name]
+            values, codes = storing.values_of(weight), _CODES[format.format.name]
             grid = format.fit(values)
             inputs = self._store(weight, grid.quantize(values).astype(codes), grid.scale, grid.zero_point.astype(codes))
             name = self.names.new(f"{weight.name}_DequantizeLinear")
@@ -80,7 +79,7 @@ class _Writer:
         block = format.block_size or next((size for size in _KERNEL_BLOCKS[:3] if size >= depth), 128)
         key = weight.name, format, True
         if key not in self._stored:
-            values, bits = to_array(weight), format.format.bits
+            values, bits = storing.values_of(weight), format.format.bits
             grid, lift = format.fit(values), -format.format.low
 
             def by_column(array: np.ndarray) -> np.ndarray:

@@ -118,8 +118,8 @@ class Checker:
         result = replace(result, reasons=tuple(reasons), status=_status(bool(reasons), has_strays, check.known_limit))
         if result.status != "FAIL":
             return result
-        option = ("--recipe", check.recipe) if check.target is None else ("--target", check.target)
-        result = replace(result, trace_command=self._given.trace_command(*option, *_more_options(check)))
+        command = self._given.trace_command(target=check.target, recipe=check.recipe, **check.placement)
+        result = replace(result, trace_command=command)
         if not self._explain:
             return result
         finding, note = self._top_finding(run, judged)
@@ -189,16 +189,6 @@ class Checker:
             f"The finding is from a trace of the {len(data)} samples with most error." if data is not run.data else None
         )
         return report.findings[0], some
-
-
-def _more_options(check: Check) -> list[Any]:
-    words = ["--recipe", check.recipe] if check.target is not None and check.recipe is not None else []
-    for name, value in check.placement.items():
-        if isinstance(value, Mapping):
-            words += [word for key, entry in value.items() for word in ("--session-option", f"{key}={entry}")]
-        else:
-            words += [f"--{name.replace('_', '-')}", value]
-    return words
 
 
 def _worst_samples(judged: Judged) -> list[int]:

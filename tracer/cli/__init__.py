@@ -8,8 +8,11 @@ import typer
 
 from reports.errors import ReportError
 from tracer.cli import capture, check, demo, diff, extract, plan, recipes, show, sweep, trace
+from tracer.cli.groups import with_groups
+from tracer.cli.stopping import stopping_cleanly
 from tracer.cli.streams import say_error
 from tracer.errors import InputError
+from tracer.files import reporting_full_disk
 
 COMMANDS = (
     trace.trace,
@@ -31,7 +34,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,10 +63,9 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
-        app(args=arguments, prog_name="tracer")
+        with stopping_cleanly(), reporting_full_disk("the output, or a temporary file"):
+            app(args=arguments, prog_name="tracer")
     except (InputError, ReportError) as problem:
         say_error(str(problem))
         sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
     sys.exit(0)

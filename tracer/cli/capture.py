@@ -6,21 +6,18 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import options
+from tracer.cli import groups, options
 from tracer.cli.streams import progress_bar
 
 
 def capture(
     model: options.Model,
+    *,
     output: Annotated[str, typer.Option("--output", metavar="DIR", help="A folder that is new or empty.")],
-    data: options.Data = None,
+    inputs: groups.Inputs,
     recipe: Annotated[
         str | None, typer.Option("--recipe", metavar="RECIPE", help="Also save this recipe's emulation of each unit.")
     ] = None,
-    random: options.Random = False,
-    shape: options.Shape = None,
-    seed: options.Seed = None,
-    samples: options.Samples = None,
     device: options.Device = None,
 ) -> None:
     """Save each unit's golden inputs and outputs, for a device on another machine.
@@ -36,8 +33,9 @@ def capture(
     from tracer.targets.manifest import read_manifest
 
     with progress_bar() as progress:
-        source = options.data_of(model, data, random, shape, seed, samples)
-        folder = tracer.capture(model, source, output, recipe=recipe, samples=samples, device=device, progress=progress)
+        folder = tracer.capture(
+            model, inputs.source(model), output, recipe=recipe, samples=inputs.samples, device=device, progress=progress
+        )
     manifest = read_manifest(folder.expanduser())
     size = sum(file.stat().st_size for file in folder.expanduser().rglob("*.npy"))
     example = next(name for unit in manifest.units for name in unit.outputs.values())

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import judging_options, options
-from tracer.cli.streams import progress_bar, say_report
+from tracer.cli import groups, options
+from tracer.cli.streams import progress_bar, shown_after
 from tracer.errors import InputError
 
 
@@ -15,29 +15,20 @@ def check(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="The FP32 model, or a suite's .toml file.", show_default=False)
     ],
+    *,
     target: options.Target = None,
     recipe: options.Recipe = None,
-    data: options.Data = None,
-    random: options.Random = False,
-    shape: options.Shape = None,
-    seed: options.Seed = None,
-    samples: options.Samples = None,
+    inputs: groups.Inputs,
     batch_size: options.BatchSize = None,
-    calibration_data: judging_options.CalibrationData = None,
-    labels: judging_options.Labels = None,
-    metric: judging_options.Metric = None,
-    goal: judging_options.Goals = None,
+    calibration_data: options.CalibrationData = None,
+    judging: groups.Judging,
     dump_mode: options.DumpMode = None,
-    provider: options.Provider = None,
-    session_option: options.SessionOption = None,
+    sessions: groups.Sessions,
     device: options.Device = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a suite's known limit now passes.")] = False,
     no_trace: Annotated[bool, typer.Option("--no-trace", help="Do not trace a failure for its cause.")] = False,
     junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Save JUnit XML, for CI.")] = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    csv: options.Csv = None,
+    saving: groups.Saving,
     everything: Annotated[bool, typer.Option("--all", help="Show the goals of checks that pass, too.")] = False,
 ) -> None:
     """Fail a build if a low-precision model misses its goals.
@@ -49,46 +40,39 @@ def check(
       tracer check float.onnx --target int8.onnx --data inputs.npz --goal "agreement>=0.99"
       tracer check suite.toml --junit results.xml
     """
-    from tracer.api.show import ReportFiles
     from tracer.checking.suites import is_suite, read_suite
     from tracer.files import atomic_output, check_output
 
-    inputs = [model, target, recipe, data, calibration_data, labels, metric]
+    sources = [model, target, recipe, inputs.data, *judging.paths, calibration_data, *(sessions.custom_ops or ())]
     if is_suite(model):
-        if random or shape or seed is not None:
+        if inputs.random or inputs.shape or inputs.seed is not None:
             raise InputError(f"A suite names its own data. Leave out --random, --shape and --seed with {model}.")
-        inputs += read_suite(model).paths
-    files = ReportFiles(json=json, html=html, markdown=markdown, csv=csv)
-    files.check(inputs)
+        sources += read_suite(model).paths
+    files = saving.checked(sources)
     if junit is not None:
-        if os.path.realpath(junit) in (os.path.realpath(path) for path in (json, html, markdown, csv) if path):
+        if os.path.realpath(junit) in (os.path.realpath(path) for path in vars(saving).values() if path):
             raise InputError(f"--junit and another option both name {junit}. Give each a file of its own.")
-        check_output(junit, filter(None, inputs))
+        check_output(junit, filter(None, sources))
     with progress_bar() as progress:
         report = tracer.check(
             model,
-            data if is_suite(model) else options.data_of(model, data, random, shape, seed, samples),
+            inputs.data if is_suite(model) else inputs.source(model),
             target=target,
             recipe=recipe,
-            goal=goal or (),
-            labels=labels,
-            metric=metric,
+            **judging.keywords,
             calibration_data=calibration_data,
-            samples=samples,
+            samples=inputs.samples,
             batch_size=batch_size,
             dump_mode=dump_mode,
-            provider=provider,
-            session_options=options.entries_of(session_option),
+            **sessions.keywords,
             device=device,
             strict=strict,
             explain=not no_trace,
             progress=progress,
         )
-    try:
+    with shown_after(report, options.view_of(everything, None)):
         files.write(report)
         if junit is not None:
             with atomic_output(junit) as temporary:
                 temporary.write_bytes(report.to_junit().encode())
-    finally:
-        say_report(report, options.view_of(everything, None))
     raise typer.Exit(report.exit_status)

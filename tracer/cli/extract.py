@@ -6,23 +6,18 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import options
+from tracer.cli import groups, options
 
 
 def extract(
     model: options.Model,
+    *,
     unit: Annotated[str, typer.Option("--unit", metavar="NAME", help="The unit, as a trace names it.")],
     output: Annotated[str, typer.Option("--output", metavar="DIR", help="A folder that is new or empty.")],
     target: options.Target = None,
     recipe: options.Recipe = None,
-    data: options.Data = None,
-    random: options.Random = False,
-    shape: options.Shape = None,
-    seed: options.Seed = None,
-    samples: options.Samples = None,
-    provider: options.Provider = None,
-    session_option: options.SessionOption = None,
-    custom_ops: options.CustomOps = None,
+    inputs: groups.Inputs,
+    sessions: groups.Sessions,
 ) -> None:
     """Save one unit with its worst sample, for a bug report.
 
@@ -35,14 +30,12 @@ def extract(
 
     folder = tracer.extract(
         model,
-        options.data_of(model, data, random, shape, seed, samples),
+        inputs.source(model),
         output,
         unit=unit,
         target=target,
         recipe=recipe,
-        samples=samples,
-        provider=provider,
-        session_options=options.entries_of(session_option),
-        custom_ops=custom_ops or (),
+        samples=inputs.samples,
+        **sessions.keywords,
     )
     write_text(f"Wrote {printable(output)}\n\n{(folder / 'README.txt').read_text('utf-8')}", sys.stdout)

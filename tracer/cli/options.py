@@ -9,7 +9,6 @@ from tracer.errors import InputError
 
 if TYPE_CHECKING:
     from reports.view import View
-    from tracer.data import Dataset
 
 
 class Order(StrEnum):
@@ -28,18 +27,9 @@ Recipe = Annotated[
     str | None,
     typer.Option("--recipe", metavar="RECIPE", help="The formats to use, such as bf16 or fp16. Needs no target."),
 ]
-Data = Annotated[
+CalibrationData = Annotated[
     str | None,
-    typer.Option("--data", metavar="PATH", help="Inputs: arrays by input name, or a folder with one feed a file."),
-]
-Random = Annotated[bool, typer.Option("--random", help="Use random inputs in place of --data. They prove little.")]
-Shape = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x3x224x224", help="With --random: the shape of an input with free axes."),
-]
-Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="With --random: the seed (0).")]
-Samples = Annotated[
-    int | None, typer.Option("--samples", metavar="N", help="Use only the first N samples, in place of all.")
+    typer.Option("--calibration-data", metavar="PATH", help="Inputs for static int8's ranges, in place of --data."),
 ]
 BatchSize = Annotated[int | None, typer.Option("--batch-size", metavar="N", help="Samples in one run of the model.")]
 Device = Annotated[
@@ -48,14 +38,6 @@ Device = Annotated[
 DumpMode = Annotated[
     str | None,
     typer.Option("--dump-mode", metavar="MODE", help="How a dump was made: teacher-forced or free-running."),
-]
-Provider = Annotated[
-    str | None,
-    typer.Option("--provider", metavar="NAME", help="ONNX Runtime's execution provider for the target (CPU)."),
-]
-SessionOption = Annotated[
-    list[str] | None,
-    typer.Option("--session-option", metavar="KEY=VALUE", help="A session entry for the target. Can be repeated."),
 ]
 CustomOps = Annotated[
     list[str] | None,
@@ -80,25 +62,6 @@ Filter = Annotated[
     str | None,
     typer.Option("--filter", metavar="PATTERN", help="Show units whose name, op, node or tensor holds this; * is any."),
 ]
-
-
-def data_of(
-    model: str, data: str | None, random: bool, shapes: list[str] | None, seed: int | None, samples: int | None
-) -> "str | Dataset":
-    if not random:
-        if data is None:
-            raise InputError("There is no data. Give real inputs with --data inputs.npz, or use --random.")
-        if shapes or seed is not None:
-            raise InputError("--shape and --seed apply to --random only. Leave them out with --data.")
-        return data
-    if data is not None:
-        raise InputError("--random takes the place of --data. Give one of them.")
-    from tracer.data import parse_shapes, random_data
-    from tracer.files import is_function_reference
-    from tracer.onnx_frontend.loading import load_model
-
-    specs = () if is_function_reference(model) else load_model(model, "model").graph.inputs
-    return random_data(specs, parse_shapes(shapes or ()), samples, seed or 0)
 
 
 def entries_of(texts: list[str] | None) -> dict[str, str]:

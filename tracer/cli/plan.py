@@ -5,30 +5,21 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import options
-from tracer.cli.streams import progress_bar, say_report
+from tracer.cli import groups, options
+from tracer.cli.streams import progress_bar, shown_after
 from tracer.errors import InputError
 
 
 def plan(
     model: options.Model,
+    *,
     target: options.Target = None,
     recipe: options.Recipe = None,
-    data: options.Data = None,
-    goal: Annotated[
-        list[str] | None,
-        typer.Option("--goal", metavar="GOAL", help='What must hold, such as "agreement>=0.97". Can be repeated.'),
-    ] = None,
+    inputs: groups.Inputs,
+    judging: groups.Judging,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="The mended ONNX model; for PyTorch, the recipe (.toml)."),
-    ] = None,
-    labels: Annotated[
-        str | None, typer.Option("--labels", metavar="FILE", help="One label a sample: .npy, or a column of text.")
-    ] = None,
-    metric: Annotated[
-        str | None,
-        typer.Option("--metric", metavar="FILE.py:FUNCTION", help="Your own metric, for goals on metric_drop."),
     ] = None,
     remedies: Annotated[
         list[str] | None,
@@ -53,21 +44,11 @@ def plan(
     save_recipe: Annotated[
         str | None, typer.Option("--save-recipe", metavar="FILE", help="Save the plan as a recipe too.")
     ] = None,
-    calibration_data: Annotated[
-        str | None, typer.Option("--calibration-data", metavar="PATH", help="For a recipe that is built (--data).")
-    ] = None,
-    provider: options.Provider = None,
-    session_option: options.SessionOption = None,
-    device: options.Device = None,
-    random: options.Random = False,
-    shape: options.Shape = None,
-    seed: options.Seed = None,
-    samples: options.Samples = None,
+    calibration_data: options.CalibrationData = None,
     batch_size: options.BatchSize = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    csv: options.Csv = None,
+    sessions: groups.Sessions,
+    device: options.Device = None,
+    saving: groups.Saving,
     everything: Annotated[bool, typer.Option("--all", help="Show every change, its reason, and the settings.")] = False,
 ) -> None:
     """Mend a model at the least cost, and prove it.
@@ -80,39 +61,32 @@ def plan(
       tracer plan float.onnx --target int8.onnx --data inputs.npz --goal "agreement>=0.97" --output fixed.onnx
       tracer plan model.py:build --recipe fp16 --data inputs.npz --goal "rel_l2<=0.01" --output plan.toml
     """
-    from tracer.api.show import ReportFiles
-
     if output is None:
         raise InputError("There is nowhere to write the result. Give --output fixed.onnx, or for PyTorch plan.toml.")
-    files = ReportFiles(json=json, html=html, markdown=markdown, csv=csv)
-    files.check([model, target, recipe, data, labels, metric, calibration_data, output, save_recipe])
+    sources = [model, target, recipe, inputs.data, *judging.paths, calibration_data, *(sessions.custom_ops or ())]
+    files = saving.checked([*sources, output, save_recipe])
     with progress_bar() as progress:
         report = tracer.plan(
             model,
-            options.data_of(model, data, random, shape, seed, samples),
-            goal=goal or (),
+            inputs.source(model),
+            **judging.keywords,
             target=target,
             recipe=recipe,
             output=output,
             save_recipe=save_recipe,
-            labels=labels,
-            metric=metric,
             remedies=remedies or "float",
             cost=cost,
             keep=keep or (),
             keep_low=keep_low or (),
             time_budget=time_budget,
-            samples=samples,
+            samples=inputs.samples,
             batch_size=batch_size,
             calibration_data=calibration_data,
-            provider=provider,
-            session_options=options.entries_of(session_option),
+            **sessions.keywords,
             device=device,
             progress=progress,
         )
-    try:
+    with shown_after(report, options.view_of(everything, None)):
         files.write(report)
-    finally:  # a full disk must not cost the result of a long run
-        say_report(report, options.view_of(everything, None))
     if not report.met:
         raise typer.Exit(1)

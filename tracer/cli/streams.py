@@ -22,6 +22,15 @@ def say_report(report: "Report", view: "View") -> None:
     write(kind_of(report).terminal(report, view), sys.stdout)
 
 
+@contextmanager
+def shown_after(report: "Report", view: "View") -> Iterator[None]:
+    """Also if the block fails: a full disk must not cost the result of a long run."""
+    try:
+        yield
+    finally:
+        say_report(report, view)
+
+
 def say_error(message: str) -> None:
     from reports.terminal.console import write_text
     from reports.text import printable

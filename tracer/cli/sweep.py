@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import judging_options, options
-from tracer.cli.streams import progress_bar, say_report
+from tracer.cli import groups, options
+from tracer.cli.streams import progress_bar, shown_after
 from tracer.errors import InputError
 
 
 def sweep(
     model: options.Model,
+    *,
     target: Annotated[
         list[str] | None, typer.Option("--target", metavar="FILE", help="A low-precision ONNX model. Can be repeated.")
     ] = None,
@@ -24,16 +25,11 @@ def sweep(
             "--recipe", metavar="RECIPE", help="Such as int8:per=tensor. Can be repeated. By default, a ladder."
         ),
     ] = None,
-    data: options.Data = None,
-    random: options.Random = False,
-    shape: options.Shape = None,
-    seed: options.Seed = None,
-    samples: options.Samples = None,
+    inputs: groups.Inputs,
     batch_size: options.BatchSize = None,
-    calibration_data: judging_options.CalibrationData = None,
-    labels: judging_options.Labels = None,
-    metric: judging_options.Metric = None,
-    goal: judging_options.Goals = None,
+    calibration_data: options.CalibrationData = None,
+    judging: groups.Judging,
+    custom_ops: options.CustomOps = None,
     latency_batch: Annotated[
         list[str] | None, typer.Option("--latency-batch", metavar="N,N", help="The batch sizes to time (1,64).")
     ] = None,
@@ -45,13 +41,10 @@ def sweep(
     sample_rate: Annotated[
         int | None, typer.Option("--sample-rate", metavar="HZ", help="Of the audio, for --wav.")
     ] = None,
-    json: options.Json = None,
+    saving: groups.Saving,
     key: Annotated[
         str | None, typer.Option("--key", metavar="NAME", help="Merge into the --json file under this key.")
     ] = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    csv: options.Csv = None,
     everything: Annotated[bool, typer.Option("--all", help="Show every sample's audio figures.")] = False,
 ) -> None:
     """Compare recipes and targets for size, speed and accuracy.
@@ -63,11 +56,10 @@ def sweep(
       tracer sweep float.onnx --data inputs.npz --labels labels.npy --goal "accuracy_drop<=0.01"
       tracer sweep float.onnx --data feeds/ --recipe int8:ops=Conv --recipe fp16 --keep models/
     """
-    from tracer.api.show import ReportFiles
     from tracer.sweeping.merging import check_merge, holds_other_things, merge_report
 
-    files = ReportFiles(json=json, html=html, markdown=markdown, csv=csv)
-    files.check([model, data, calibration_data, labels, metric, *(target or ()), *(recipe or ())])
+    sources = [model, *(target or ()), *(recipe or ()), inputs.data, *judging.paths, calibration_data]
+    files, json = saving.checked([*sources, *(custom_ops or ())]), saving.json
     if key is not None and json is None:
         raise InputError("--key says where in the JSON file the results go. Give --json too.")
     if json is not None and key is None and holds_other_things(json):
@@ -78,14 +70,13 @@ def sweep(
     with progress_bar() as progress:
         report = tracer.sweep(
             model,
-            options.data_of(model, data, random, shape, seed, samples),
+            inputs.source(model),
             target=target or (),
             recipe=recipe or (),
-            goal=goal or (),
-            labels=labels,
-            metric=metric,
+            **judging.keywords,
             calibration_data=calibration_data,
-            samples=samples,
+            samples=inputs.samples,
+            custom_ops=custom_ops or (),
             batch_size=batch_size,
             latency=not no_latency,
             latency_batches=_sizes(latency_batch or []),
@@ -94,12 +85,10 @@ def sweep(
             sample_rate=sample_rate,
             progress=progress,
         )
-    try:
+    with shown_after(report, options.view_of(everything, None)):
         (files if key is None else replace(files, json=None)).write(report)
         if json is not None and key is not None:
             merge_report(report, json, key)
-    finally:
-        say_report(report, options.view_of(everything, None))
     if not report.met:
         raise typer.Exit(1)
 

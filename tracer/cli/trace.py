@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import options
-from tracer.cli.judging_options import CalibrationData
-from tracer.cli.streams import progress_bar, say_report
+from tracer.cli import groups, options
+from tracer.cli.streams import progress_bar, shown_after
 from tracer.errors import InputError
 
 
 def trace(
     model: options.Model,
+    *,
     target: Annotated[
         list[str] | None,
         typer.Option(
@@ -29,11 +29,7 @@ def trace(
             help="The formats: a name from `tracer recipes`, or a TOML file. Repeat it to compare several.",
         ),
     ] = None,
-    data: options.Data = None,
-    random: options.Random = False,
-    shape: options.Shape = None,
-    seed: options.Seed = None,
-    samples: options.Samples = None,
+    inputs: groups.Inputs,
     batch_size: options.BatchSize = None,
     exact: Annotated[bool, typer.Option("--exact", help="Measure every unit's impact on all samples. Slow.")] = False,
     block: Annotated[
@@ -51,11 +47,10 @@ def trace(
         float | None,
         typer.Option("--tolerance", metavar="REL_L2", help="The output error that counts as ordinary noise."),
     ] = None,
-    calibration_data: CalibrationData = None,
+    calibration_data: options.CalibrationData = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Only emulate the recipe, and build no target.")] = False,
     dump_mode: options.DumpMode = None,
-    provider: options.Provider = None,
-    session_option: options.SessionOption = None,
+    sessions: groups.Sessions,
     device: options.Device = None,
     runtime: Annotated[
         str | None, typer.Option("--runtime", metavar="NAME", help="What runs an ONNX target: onnxruntime or openvino.")
@@ -63,7 +58,6 @@ def trace(
     precision_hint: Annotated[
         str | None, typer.Option("--precision-hint", metavar="TYPE", help="For OpenVINO: f32 (default), bf16 or f16.")
     ] = None,
-    custom_ops: options.CustomOps = None,
     state: Annotated[
         list[str] | None,
         typer.Option(
@@ -73,10 +67,7 @@ def trace(
     scheduler: Annotated[
         str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread the work over this Dask cluster.")
     ] = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    csv: options.Csv = None,
+    saving: groups.Saving,
     netron: options.Netron = None,
     everything: options.All = False,
     top: options.Top = None,
@@ -94,21 +85,20 @@ def trace(
       tracer trace float.onnx --recipe fp16 --data feeds/ --json report.json
       tracer trace model.py:build --target device.py:run --recipe bf16 --data inputs.npz
     """
-    from tracer.api.show import ReportFiles
     from tracer.targets.stored import is_capture
 
     view = options.view_of(everything, top, order, blocks or bool(block) or depth is not None, pattern)
-    files = ReportFiles(json=json, html=html, markdown=markdown, csv=csv, netron=netron, model=model)
-    files.check([model, *(target or ()), *(recipe or ()), data, calibration_data])
+    sources = [model, *(target or ()), *(recipe or ()), inputs.data, calibration_data, *(sessions.custom_ops or ())]
+    files = saving.checked(sources, netron=netron, model=model)
     if netron is not None and max(len(target or ()), len(recipe or ())) > 1:
         raise InputError("--netron holds the figures of one configuration. Give one --target or --recipe.")
     with progress_bar() as progress:
         report = tracer.trace(
             model,
-            data if is_capture(model) else options.data_of(model, data, random, shape, seed, samples),
+            inputs.data if is_capture(model) else inputs.source(model),
             target=target[0] if target and len(target) == 1 else target or None,
             recipe=recipe[0] if recipe and len(recipe) == 1 else recipe or None,
-            samples=samples,
+            samples=inputs.samples,
             batch_size=batch_size,
             exact=exact,
             blocks=tuple(block or ()),
@@ -117,17 +107,13 @@ def trace(
             calibration_data=calibration_data,
             emulate=emulate,
             dump_mode=dump_mode,
-            provider=provider,
-            session_options=options.entries_of(session_option),
+            **sessions.keywords,
             device=device,
             runtime=runtime,
             precision_hint=precision_hint,
-            custom_ops=custom_ops or (),
             state=options.entries_of(state),
             scheduler=scheduler,
             progress=progress,
         )
-    try:
+    with shown_after(report, view):
         files.write(report)
-    finally:  # a full disk must not cost the result of a long run
-        say_report(report, view)

@@ -1,10 +1,6 @@
 """A small trained model with an int8 accuracy cliff. scripts/train_demo.py made it; CREDITS.md names its data."""
 
-import contextlib
-import logging
 import os
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,10 +32,10 @@ def build(folder: StrPath) -> DemoFiles:
     with np.load(_SHIPPED / "data.npz") as arrays:
         with atomic_output(files.model) as temporary:
             temporary.write_bytes((_SHIPPED / "float.onnx").read_bytes())
-        with atomic_output(files.data) as temporary:
-            np.savez(temporary, **{name: arrays[name] for name in _INPUTS})
-        with atomic_output(files.labels) as temporary:
-            np.save(temporary, arrays["labels"])
+        with atomic_output(files.data) as temporary, temporary.open("wb") as stream:
+            np.savez(stream, **{name: arrays[name] for name in _INPUTS})
+        with atomic_output(files.labels) as temporary, temporary.open("wb") as stream:
+            np.save(stream, arrays["labels"])
         with atomic_output(files.target) as temporary:
             _quantize(files.model, temporary, {name: arrays[f"calibration_{name}"] for name in _INPUTS})
     return files
@@ -57,22 +53,10 @@ def _quantize(model: Path, target: Path, calibration: dict[str, np.ndarray]) -> 
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read at import
     from onnxruntime.quantization import QuantType, quantize_static
 
+    from tracer.building.builder import quiet_quantizers
+
     # Unsigned weights: signed ones saturate on CPUs without VNNI, and the demo should be the same everywhere.
-    with _quiet():
+    with quiet_quantizers():
         quantize_static(
             model, target, _OneFeed(calibration), activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8
         )
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The quantizer gives advice through the root logger, and would leave a handler on it that has none."""
-    root, handler, disabled = logging.getLogger(), logging.NullHandler(), logging.root.manager.disable
-    root.addHandler(handler)
-    logging.disable(max(disabled, logging.WARNING))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)
-        root.removeHandler(handler)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
-from tracer.errors import CannotRun
+from tracer.onnx_frontend.default_sessions import default_session
 from tracer.onnx_frontend.graph import Graph, guard_holds
 from tracer.onnx_frontend.lifted_runner import LiftedRunner, round_through
 from tracer.onnx_frontend.lifting import lift
@@ -19,20 +18,11 @@ from tracer.protocols import Arrays
 
 Run = Callable[[Arrays], Arrays]
 
-_FATAL_ONLY = 4
 _FEWEST_TURNS, _MOST_TURNS, _TIMING_SECONDS = 3, 50, 0.5
 
 
-def default_session(path: Path, runtime: OnnxRuntime) -> Run:
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    # Threads that spin on after a run would take the cores of the next model's. This changes no result.
-    for key, value in {"session.force_spinning_stop": "1", **runtime.config}.items():
-        options.add_session_config_entry(key, value)
-    try:
-        session = ort.InferenceSession(path, options, [runtime.provider], enable_fallback=False)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise CannotRun(" ".join(str(error).split())) from None
+def as_users_do(path: Path, runtime: OnnxRuntime) -> Run:
+    session = default_session(path, runtime)
     return Session(session, tuple(output.name for output in session.get_outputs()), {}).run
 
 

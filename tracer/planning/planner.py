@@ -178,29 +178,34 @@ class Planner:
         except CannotRun as error:
             raise InputError(f"The changed model cannot be made: {error}. Pin that unit with --keep-low.") from None
 
-    def _can_be_safer(self, plan: Plan, holdout: PartResult) -> bool:
+    def _safer(self, plan: Plan, holdout: PartResult) -> Plan | None:
+        """The search learns one thing only from the held-out samples: that it must aim further inside the goal."""
+        search = self.search
         is_fp32_enough = not account.beyond_fp32(self.bench, holdout, self.bench.holdout, "held-out")
-        return self.search.holds(plan) and self.search.strain(plan) > 0 and is_fp32_enough
+        if not (search.holds(plan) and search.strain(plan) > 0 and is_fp32_enough):
+            return None
+        aim, search.aim = search.aim, _SAFER * search.strain(plan)
+        if (safer := self._find()) != plan and safer in search.tried and search.holds(safer):
+            return safer
+        search.aim = aim
+        return None
 
-    def run(self, provenance: Provenance, output: str | None) -> PlanReport:
+    def _settle(self) -> tuple[Plan, Delivery, PartResult, int]:
+        """The plan to hand over, its figures on the held-out samples, and how many plans were tried on those."""
         bench, plan, looks = self.bench, self._find(), 0
         while True:
             delivery, looks = self._deliver(plan), looks + 1
             held_out = bench.score("Proof on held-out samples", delivery.runner, bench.holdout)
             holdout = proof.judge(bench, bench.holdout, held_out, looks)
-            if (
-                holdout.met is not False
-                or looks == _MOST_LOOKS
-                or self._stopped
-                or not self._can_be_safer(plan, holdout)
-            ):
-                break
-            # The search learns one thing only from the held-out samples: that it must aim further inside the goal.
-            aim, self.search.aim = self.search.aim, _SAFER * self.search.strain(plan)
-            if (safer := self._find()) == plan or safer not in self.search.tried or not self.search.holds(safer):
-                self.search.aim = aim
-                break
+            is_last = holdout.met is not False or looks == _MOST_LOOKS or self._stopped
+            if is_last or (safer := self._safer(plan, holdout)) is None:
+                return plan, delivery, holdout, looks
             plan = safer
+            del delivery  # and its session, before the next is loaded
+
+    def run(self, provenance: Provenance, output: str | None) -> PlanReport:
+        bench = self.bench
+        plan, delivery, holdout, looks = self._settle()
         searched = bench.score("Proof on the search's samples", delivery.runner, bench.search)
         search = proof.judge(bench, bench.search, searched, 1)
         misses = proof.misses_as_users_run_it(bench, delivery)
@@ -218,7 +223,7 @@ class Planner:
         state = account.Ending(
             self._stopped, self._low, self._refused | blocked, self._wishes.remedies, self._evidence.impacts
         )
-        return PlanReport(
+        report = PlanReport(
             met=met,
             kept=tuple(dict.fromkeys(change.unit for change in changes)),
             float_mac_share=after.float_mac_share,
@@ -242,3 +247,5 @@ class Planner:
             settings=delivery.settings,
             provenance=provenance,
         )
+        delivery.publish()  # last, so that a run that is cut off leaves no model without its proof
+        return report

@@ -17,6 +17,7 @@ class Delivery:
     """A plan as it was written, loaded again."""
 
     runner: Runner
+    publish: Callable[[], None]  # copies what was written to the user's output
     recipe: Recipe | None = None
     settings: Settings | None = None
     as_users_run_it: Runner | None = None  # where `runner` is stricter than the runtime
@@ -43,4 +44,4 @@ class Workshop(Protocol):
         """Raises CannotRun."""
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
-        """Writes the output. Raises CannotRun."""
+        """Writes the plan to a temporary file. Raises CannotRun."""

@@ -3,9 +3,8 @@
 import inspect
 import os
 import re
-import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,12 +17,13 @@ from emulators.recipes import Recipe
 from reports.closeness import Stage
 from reports.provenance import Provenance
 from tracer import environment
+from tracer.api.spelling import command_line
 from tracer.building import Builder, needs_calibration, read_recipe
 from tracer.building.builder import file_stem
 from tracer.cases import is_device, is_module
 from tracer.data import Dataset, labels_for, load_data
-from tracer.errors import CannotRun, InputError
-from tracer.files import require_file
+from tracer.errors import CannotRun, CannotWrite, InputError
+from tracer.files import StrPath, require_file
 from tracer.onnx_frontend.reference import onnx_source
 from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.progress import Progress
@@ -55,25 +55,24 @@ class Given:
     calibration_data: Any = None
     samples: int | None = None
     batch_size: int | None = None
+    custom_ops: Sequence[StrPath] = ()
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"The batch size is {self.batch_size}. Give 1 or more.")
 
-    def trace_command(self, *subject: Any) -> str | None:
-        """The command that explains one row, if all that it needs has a path. `subject` is its options."""
-        data = self.data.label if isinstance(self.data, Dataset) and self.data.paths else self.data
-        words = [self.model, *subject, "--data", data]
-        if (
-            self.calibration_data is not None
-            and subject[0] == "--recipe"
-            and needs_calibration(read_recipe(subject[1]))
-        ):
-            words += ["--calibration-data", self.calibration_data]
-        words += ["--samples", str(self.samples)] if self.samples else []
-        if not all(isinstance(word, str | os.PathLike) for word in words):
-            return None
-        return shlex.join(["tracer", "trace", *map(os.fspath, words)])
+    def trace_command(self, **subject: Any) -> str | None:
+        """The command that explains one row, if all that it needs has a path. `subject` is its keywords."""
+        is_calibrated = subject.get("target") is None and needs_calibration(read_recipe(subject["recipe"]))
+        return command_line(
+            "trace",
+            self.model,
+            **subject,
+            data=self.data.label if isinstance(self.data, Dataset) and self.data.paths else self.data,
+            calibration_data=self.calibration_data if is_calibrated else None,
+            samples=self.samples,
+            custom_ops=self.custom_ops,
+        )
 
 
 class Failure(Exception):
@@ -186,6 +185,8 @@ class Bench:
         self.progress(f"building {recipe.name}", 0, 1)
         try:
             path = self._builder.build(recipe, folder / f"{stem or file_stem(recipe.name)}.onnx")
+        except CannotWrite:
+            raise
         except InputError as error:
             raise Failure("build", str(error).removeprefix(f"The recipe {recipe.name} cannot be built: ")) from None
         return open_file(path, "target", self.new_folder())

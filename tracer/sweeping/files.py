@@ -1,7 +1,6 @@
 """An ONNX model as a file that runs in a session of the user's kind."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,15 +11,16 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from tracer.building import protos
+from tracer.building import storing
 from tracer.building.preparing import open_model
 from tracer.errors import CannotRun
-from tracer.files import atomic_output
+from tracer.onnx_frontend.default_sessions import default_session
 from tracer.onnx_frontend.graph import nested_nodes
-from tracer.onnx_frontend.loading import OnnxSource, input_spec, read_proto
+from tracer.onnx_frontend.loading import OnnxSource, input_spec
 from tracer.onnx_frontend.noise import pin_noise
 from tracer.onnx_frontend.ops import RANDOM
-from tracer.onnx_frontend.sessions import CPU, reason_of
+from tracer.onnx_frontend.reading import read_proto
+from tracer.onnx_frontend.sessions import OnnxRuntime, reason_of
 from tracer.protocols import Arrays, InputSpec
 
 _FATAL_ONLY = 4
@@ -30,7 +30,7 @@ _FATAL_ONLY = 4
 class ModelFile:
     path: Path
     runnable: Path  # the same, or a copy whose random nodes give fixed noise
-    parts: tuple[Path, ...]  # the file and its external weights
+    weights: tuple[Path, ...]  # the files of its external ones
     inputs: tuple[InputSpec, ...]
     outputs: tuple[str, ...]
     writers: Mapping[str, str]  # the node that writes each tensor
@@ -39,7 +39,7 @@ class ModelFile:
 
     @property
     def size_bytes(self) -> int:
-        return sum(part.stat().st_size for part in self.parts if part.is_file())
+        return sum(part.stat().st_size for part in (self.path, *self.weights) if part.is_file())
 
     @property
     def has_noise(self) -> bool:
@@ -50,50 +50,34 @@ def open_file(source: OnnxSource, what: str, scratch: Path) -> ModelFile:
     """`scratch` is an empty folder for this model alone."""
     if isinstance(source, onnx.ModelProto):
         path = scratch / "model.onnx"
-        protos.save(open_model(source), path)
+        storing.save(open_model(source), path)
     else:
         path = Path(os.path.expanduser(source))
     model = read_proto(path, what)
     nodes = list(nested_nodes(model.graph.node))
-    tensors = [tensor for graph in protos.graphs(model.graph) for tensor in graph.initializer]
-    weights = {tensor.name for tensor in tensors}
-    tensors += [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
-    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    weights = {tensor.name for tensor in model.graph.initializer}
     runnable = path
     if any(node.op_type in RANDOM for node in (*nodes, *(n for f in model.functions for n in f.node))):
         pinned = open_model(path)
         if pin_noise(pinned):
-            protos.save(pinned, runnable := scratch / "pinned.onnx")
+            storing.save(pinned, runnable := scratch / "pinned.onnx")
     return ModelFile(
         path,
         runnable,
-        (path, *(path.parent / location for location in sorted(locations))),
+        tuple(storing.external_files(model, path.parent)),
         tuple(input_spec(value) for value in model.graph.input if value.name not in weights),
         tuple(value.name for value in model.graph.output),
         {name: node.name or name for node in nodes for name in node.output},
-        any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in tensors),
+        any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in storing.tensors(model)),
         Counter(node.op_type for node in nodes),
     )
-
-
-def default_options() -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    # Threads that spin on after a run would take the cores of the next model's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
 
 
 class Running:
     """A model in a session, which takes and gives the names and types of the FP32 model `like`."""
 
     def __init__(self, file: ModelFile, like: ModelFile, options: ort.SessionOptions | None = None) -> None:
-        try:
-            self.session = ort.InferenceSession(
-                file.runnable, options or default_options(), [CPU], enable_fallback=False
-            )
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise CannotRun(reason_of(error).removeprefix(f"Load model from {file.runnable} failed:").strip()) from None
+        self.session = default_session(file.runnable, OnnxRuntime(), options)
         self._specs, self._like = file.inputs, {spec.name: spec for spec in like.inputs}
         self._inputs = _paired([spec.name for spec in file.inputs], list(self._like))
         self._outputs = _paired(file.outputs, like.outputs)
@@ -148,11 +132,3 @@ def _paired(theirs: Sequence[str], ours: Sequence[str]) -> dict[str, str]:
     left, spare = [name for name in theirs if name not in ours], [name for name in ours if name not in theirs]
     moved = dict(zip(left, spare, strict=True)) if len(left) == len(spare) else {}
     return {name: name for name in theirs if name in ours} | moved
-
-
-def copy_model(file: ModelFile, folder: Path) -> Path:
-    """Copies a model that we wrote, weights first, so that a model in `folder` is always whole."""
-    for part in reversed(file.parts):
-        with atomic_output(folder / part.name) as temporary:
-            shutil.copyfile(part, temporary)
-    return folder / file.path.name

@@ -9,8 +9,10 @@ from typing import Any, Literal
 
 from reports.sweep import SlowKernel
 from tracer.errors import CannotRun
+from tracer.onnx_frontend.default_sessions import default_options
+from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.protocols import Arrays
-from tracer.sweeping.files import ModelFile, Running, default_options
+from tracer.sweeping.files import ModelFile, Running
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
 _FLOAT_PRODUCT = re.compile(r"(Nhwc)?(Fused)?(Conv|ConvTranspose|Gemm|MatMul)")
@@ -27,15 +29,15 @@ Profile = dict[tuple[str, Literal["float", "conversion", "slow"]], Counter[str]]
 
 
 def profile(file: ModelFile, like: ModelFile, feed: Arrays, scratch: Path) -> Profile:
-    options = default_options()
+    options = default_options(OnnxRuntime())
     options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
     try:
         running = Running(file, like, options)
         for _ in range(2):
             running.run(feed)
-    except CannotRun:
+        events = json.loads(Path(running.session.end_profiling()).read_bytes())
+    except (CannotRun, json.JSONDecodeError):  # on a full disk the runtime cuts the profile short, and says nothing
         return {}
-    events = json.loads(Path(running.session.end_profiling()).read_bytes())
     warm = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
     times: Profile = defaultdict(Counter)
     names = {**like.writers, **{name: name for name in like.writers.values()}}

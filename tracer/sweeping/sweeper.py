@@ -14,14 +14,15 @@ from emulators.recipes import Recipe
 from reports.sweep import Clip, SweepReport, SweepRow
 from tracer.building import is_buildable
 from tracer.building.builder import file_stem
+from tracer.building.storing import check_model_output
 from tracer.cases import Request, open_case
 from tracer.errors import InputError
-from tracer.files import check_output
+from tracer.files import copy_model
 from tracer.scoring.goals import Goal
 from tracer.sweeping import choosing
 from tracer.sweeping.audio import Recorder
 from tracer.sweeping.bench import BATCH_SIZE, HIDDEN_OVERFLOW, Bench, Failure, Pair, label_of, provenance_of
-from tracer.sweeping.files import ModelFile, copy_model
+from tracer.sweeping.files import ModelFile
 from tracer.sweeping.judging import failure_fields, judge, require_accuracy
 from tracer.sweeping.kernels import Profile, profile, slow_kernels
 from tracer.sweeping.timing import Timings, time_models, timing_feeds
@@ -55,8 +56,8 @@ class Sweeper:
         bench = self.bench
         entries = _entries(targets, recipes)
         for entry in entries:
-            if self.keep and (entry.recipe or (entry.kind == "model" and bench.is_exported)):
-                check_output(self.keep / f"{entry.stem}.onnx", self.inputs)
+            if self.keep and self._is_ours(entry):
+                check_model_output(self.keep / f"{entry.stem}.onnx", self.inputs)
         made = [self._row(entry) for entry in entries]
         rows, notes = self._timed([row for row, _ in made], [file for _, file in made])
         front = choosing.unbeaten(rows)
@@ -86,7 +87,7 @@ class Sweeper:
         clips: list[Clip] = []
         row = SweepRow(name=entry.name, source=entry.kind)
         if entry.kind != "model":
-            row = replace(row, trace_command=bench.given.trace_command(f"--{entry.kind}", entry.source))
+            row = replace(row, trace_command=bench.given.trace_command(**{entry.kind: entry.source}))
         try:
             if entry.recipe and not is_buildable(entry.recipe):
                 row, pairs = self._emulated(row, entry.recipe)
@@ -110,9 +111,13 @@ class Sweeper:
             return self.bench.build(entry.recipe, entry.stem)
         return self.bench.model if entry.kind == "model" else self.bench.open_target(entry.source)
 
+    def _is_ours(self, entry: Entry) -> bool:
+        """Whether its file is made here, and not given."""
+        return entry.recipe is not None or (entry.kind == "model" and self.bench.is_exported)
+
     def _lasting_path(self, entry: Entry, file: ModelFile) -> str | None:
-        if self.keep and (entry.recipe or (entry.kind == "model" and self.bench.is_exported)):
-            return str(copy_model(file, self.keep))
+        if self.keep and self._is_ours(entry):
+            return str(copy_model(file.path, file.weights, self.keep))
         return None if self.bench.scratch in file.path.parents else str(file.path)
 
     def _emulated(self, row: SweepRow, recipe: Recipe) -> tuple[SweepRow, Iterable[Pair]]:
@@ -162,13 +167,13 @@ def _entries(targets: Sequence[Any], recipes: Sequence[tuple[Any, Recipe]]) -> l
     ]
     stems: set[str] = set()
     for index, entry in enumerate(entries):
-        name, count = entry.name, 1
-        while (
-            stem := file_stem(entry.name.removesuffix(".onnx")) + (f"-{count}" if count > 1 else "")
-        ).lower() in stems:
+        first = stem = file_stem(entry.name.removesuffix(".onnx"))
+        count = 1
+        while stem.lower() in stems:
             count += 1
-        if any(other.name == name for other in entries[:index]):
-            name = f"{name} ({count})"
+            stem = f"{first}-{count}"
+        is_twin = any(other.name == entry.name for other in entries[:index])
+        name = f"{entry.name} ({count})" if is_twin else entry.name
         stems.add(stem.lower())
         entries[index] = replace(entry, name=name, stem=stem)
     return entries

@@ -10,9 +10,11 @@ import onnxruntime as ort
 
 from tracer.data import Dataset
 from tracer.errors import CannotRun
+from tracer.onnx_frontend.default_sessions import default_options
+from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.progress import Progress
 from tracer.protocols import Arrays, InputSpec
-from tracer.sweeping.files import ModelFile, Running, default_options
+from tracer.sweeping.files import ModelFile, Running
 
 DEFAULT_BATCHES = (1, 64)
 MAX_BATCH = 65_536
@@ -111,7 +113,7 @@ def _take_turn(running: Running, feed: Arrays) -> list[float]:
 
 def _sharing_memory() -> ort.SessionOptions:
     """All use the arena of `onnx_frontend.sessions`, or a large batch's memory would be held many times."""
-    options = default_options()
+    options = default_options(OnnxRuntime())
     options.add_session_config_entry("session.use_env_allocators", "1")
     return options
 

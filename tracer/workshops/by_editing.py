@@ -1,8 +1,9 @@
 """Plans for an ONNX target: each is written as a real model, and judged on the runtime."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx
@@ -13,11 +14,14 @@ from emulators.recipes import Recipe
 from reports.plan import Footprint, Judged
 from tracer.analysis.workers import Case
 from tracer.building import read_recipe
+from tracer.building.storing import save_lazy
 from tracer.errors import CannotRun, InputError
-from tracer.onnx_editing import kernels, storing
+from tracer.files import copy_model
+from tracer.onnx_editing import kernels
 from tracer.onnx_editing.editor import Pairing, edit
 from tracer.onnx_editing.exporting import exceptions, family_of, nearest_recipe, settings_for
-from tracer.onnx_editing.running import Run, default_session, forced, latencies
+from tracer.onnx_editing.original import Original
+from tracer.onnx_editing.running import Run, as_users_do, forced, latencies
 from tracer.onnx_frontend.loading import OnnxSource, load_model
 from tracer.onnx_frontend.model import OnnxModel
 from tracer.onnx_frontend.noise import pin_noise
@@ -61,7 +65,7 @@ class OnnxWorkshop:
         """`source` is the case's target, and `base` the recipe that it was built from, if any."""
         assert isinstance(case.model, OnnxModel) and isinstance(case.setup.target, OnnxTarget)
         self._target, self._runtime, self._scratch, self._output = case.setup.target, runtime, scratch, output
-        self.original = storing.Original(source)
+        self.original = Original(source)
         self._pairing = Pairing(case.model, self._target, case.setup.points, self.original.random_nodes)
         self.obstacle = self._pairing.obstacle
         self.weight_shapes = partial(constant_shapes, case.model)
@@ -76,17 +80,14 @@ class OnnxWorkshop:
         if is_signed and family_of(self._pairing) != "weights" and runtime.provider == CPU and not cpu_saturates():
             self._notes.append(_MAY_SATURATE)
 
-    def _write(self, revision: Revision, name: str) -> list[Path]:
-        folder = self._scratch / "edited"
-        folder.mkdir(exist_ok=True)
+    def _write(self, revision: Revision, folder: str, name: str = "model.onnx") -> tuple[Path, list[Path]]:
+        """The model's file and those of its weights, in place of what the folder held."""
+        path = self._scratch / folder / name
+        shutil.rmtree(path.parent, ignore_errors=True)  # and not overwritten, since a session may have it mapped
+        path.parent.mkdir(exist_ok=True)
         model = self.original.open()
-        try:
-            for file in folder.iterdir():
-                file.unlink()  # and not overwritten, since a session may have it mapped
-            is_changed = revision.points or revision.in_float
-            return storing.save(edit(model, self._pairing, revision) if is_changed else model, folder / name)
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Make room there, or set TMPDIR.") from None
+        is_changed = revision.points or revision.in_float
+        return path, save_lazy(edit(model, self._pairing, revision) if is_changed else model, path)
 
     def _pinned(self, path: Path) -> Path:
         """The model itself, or a copy whose random nodes give the noise that golden had."""
@@ -94,8 +95,7 @@ class OnnxWorkshop:
             return path
         proto = onnx.load(path, "protobuf", load_external_data=False)
         pin_noise(proto)
-        copy = self._scratch / "edited" / f"pinned-{path.name}"
-        onnx.save(proto, copy, "protobuf")
+        onnx.save(proto, copy := path.with_name(f"pinned-{path.name}"), "protobuf")
         return copy
 
     def _as_runner(self, run: Run) -> Runner:
@@ -105,53 +105,61 @@ class OnnxWorkshop:
         is_forced = self.judged == "forced_rounding"
         if not fixes:
             return self._as_runner(forced(self._target.lifted.real)) if is_forced else self._target.run_untouched
-        path = self._write(layout.revise(fixes), "candidate.onnx")[-1]
+        path, _ = self._write(layout.revise(fixes), "candidate")
         if is_forced:
             return self._as_runner(forced(load_model(path, "edited model").graph))
         return self._as_runner(self._runtime.load(self._pinned(path)).run)
 
+    @cached_property
+    def _before(self) -> Path:
+        return self._write(Revision({}, frozenset()), "before")[0]
+
+    @cached_property
+    def _kernels_before(self) -> Mapping[str, str]:
+        return self._runtime.load(self._before, inspect=True).kernels
+
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
-        unchanged = self._write(Revision({}, frozenset()), "before.onnx")[-1]
-        before = self._as_runner(default_session(unchanged, self._runtime))
-        kernels_before = self._runtime.load(unchanged, inspect=True).kernels
         revision = layout.revise(fixes)
-        files = self._write(revision, "fixed.onnx" if self._output is None else self._output.name)
-        kernels_after = self._runtime.load(files[-1], inspect=True).kernels  # no file is published that does not load
-        written = files[-1]
-        if self._output is not None:
-            storing.publish(files, self._output.parent)
-            written = written if self.original.random_nodes else self._output
-        after = self._as_runner(default_session(self._pinned(written), self._runtime))
-        size = sum(file.stat().st_size for file in files)
-
-        def weigh(batch: Batch, *sides: Footprint) -> tuple[Footprint, Footprint]:
-            times: Sequence[float | None]
-            try:
-                times = latencies([partial(before, batch), partial(after, batch)])
-            except CannotRun:
-                times = None, None
-            counts = [kernels.count_integer(found) for found in (kernels_before, kernels_after)]
-            first, second = (
-                replace(side, size_bytes=size, latency_ms=time, integer_kernels=count if any(counts) else None)
-                for side, size, time, count in zip(sides, (self.original.size_bytes, size), times, counts, strict=True)
-            )
-            return first, second
-
+        path, weights = self._write(revision, "fixed", "fixed.onnx" if self._output is None else self._output.name)
+        was, now = self._kernels_before, self._runtime.load(path, inspect=True).kernels
+        after = self._as_runner(as_users_do(self._pinned(path), self._runtime))
+        size = sum(file.stat().st_size for file in (path, *weights))
         paid = revision.in_float | {
             unit
-            for unit, now in revision.points.items()
-            if loses_its_kernel(layout.units[unit], layout.points[unit], now)
+            for unit, points in revision.points.items()
+            if loses_its_kernel(layout.units[unit], layout.points[unit], points)
         }
         is_forced = self.judged == "forced_rounding"
         return Delivery(
-            runner=self._as_runner(forced(load_model(written, "written model").graph)) if is_forced else after,
+            runner=self._as_runner(forced(load_model(path, "written model").graph)) if is_forced else after,
+            publish=partial(self._publish, path, weights),
             as_users_run_it=after if is_forced else None,
             recipe=self._recipe(layout, fixes),
             settings=settings_for(self._pairing, fixes, revision),
-            weigh=weigh,
-            warnings=tuple(kernels.surprises(self._pairing, kernels_before, kernels_after, revision.in_float, paid)),
-            notes=(*self._notes, *kernels.unfused(self._pairing, kernels_before)),
+            weigh=partial(self._weigh, after, size, now),
+            warnings=tuple(kernels.surprises(self._pairing, was, now, revision.in_float, paid)),
+            notes=(*self._notes, *kernels.unfused(self._pairing, was)),
         )
+
+    def _publish(self, path: Path, weights: Sequence[Path]) -> None:
+        if self._output is not None:
+            copy_model(path, weights, self._output.parent)
+
+    def _weigh(
+        self, after: Runner, size: int, kernels_after: Mapping[str, str], batch: Batch, *sides: Footprint
+    ) -> tuple[Footprint, Footprint]:
+        times: Sequence[float | None]
+        try:
+            before = self._as_runner(as_users_do(self._before, self._runtime))
+            times = latencies([partial(before, batch), partial(after, batch)])
+        except CannotRun:
+            times = None, None
+        counts = [kernels.count_integer(found) for found in (self._kernels_before, kernels_after)]
+        first, second = (
+            replace(side, size_bytes=size, latency_ms=time, integer_kernels=count if any(counts) else None)
+            for side, size, time, count in zip(sides, (self.original.size_bytes, size), times, counts, strict=True)
+        )
+        return first, second
 
     def _recipe(self, layout: Layout, fixes: Sequence[Fix]) -> Recipe | None:
         base = self._base

@@ -25,12 +25,16 @@ class RecipeWorkshop:
         case: Case,
         recipe: Recipe,
         store: Callable[[Recipe], Recipe],
+        publish: Callable[[], None],
         weight_shapes: Callable[[Step], Shapes],
         make_real: Callable[[Recipe], Runner] | None = None,
     ) -> None:
-        """`store` writes a recipe and reads it back. `make_real` builds the model that a recipe describes."""
+        """`store` writes a recipe and reads it back, and `publish` makes the last such file the output.
+
+        `make_real` builds the model that a recipe describes.
+        """
         self._case, self._recipe, self._store, self._make_real = case, recipe, store, make_real
-        self.weight_shapes = weight_shapes
+        self._publish, self.weight_shapes = publish, weight_shapes
         self.judged: Judged = "emulated" if case.setup.target is None else "target"
 
     def obstacle(self, unit: str) -> str | None:
@@ -57,4 +61,4 @@ class RecipeWorkshop:
         recipe = self._store(as_recipe(self._recipe, layout, fixes))
         runner = self.runner(layout, fixes) if self._make_real is None else self._make_real(recipe)
         on_device = (_OFF_DEVICE,) if fixes and self._make_real is None else ()
-        return Delivery(runner, recipe, notes=(_EMULATED,) if self.judged == "emulated" else on_device)
+        return Delivery(runner, self._publish, recipe, notes=(_EMULATED,) if self.judged == "emulated" else on_device)

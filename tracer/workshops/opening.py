@@ -13,8 +13,7 @@ from tracer.analysis.workers import Case
 from tracer.building import needs_calibration, read_recipe
 from tracer.cases import Request, is_device, is_module, open_case
 from tracer.errors import InputError
-from tracer.files import StrPath, atomic_output, check_output
-from tracer.onnx_editing.storing import weight_files, weights_file
+from tracer.files import StrPath, atomic_output
 from tracer.onnx_frontend.model import OnnxModel
 from tracer.onnx_frontend.providers import runtime_of
 from tracer.onnx_frontend.target import OnnxTarget
@@ -67,9 +66,10 @@ def open_workshop(request: Request, scratch: Path, output: Path | None) -> Opene
         raise InputError(
             f"There is no ONNX model to edit here, so the plan is a recipe. Give --output {output.stem}.toml."
         )
-    store = partial(_store, output or scratch / "plan.toml")
+    store = partial(_store, scratch / "plan.toml")
+    publish = partial(_publish, scratch / "plan.toml", output)
     held_to = recipe or NAMED_RECIPES.get(case.setup.recipe, _ALL_FP32)  # a callback's, if it was given none
-    workshop = RecipeWorkshop(case, held_to, store, *_hooks(case, request))
+    workshop = RecipeWorkshop(case, held_to, store, publish, *_hooks(case, request))
     return Opened(case, provenance, workshop)
 
 
@@ -79,11 +79,6 @@ def _editing(
     built = recipe if request.target is None else None
     runtime = runtime_of(request.provider, request.session_options)
     workshop = OnnxWorkshop(case, case.setup.target_source, runtime, scratch, output, built)
-    if output is not None:
-        models = [path for path in (request.model, request.target) if isinstance(path, str | Path)]
-        weights = [file for model in models for file in weight_files(model)]
-        for path in (output, weights_file(output)):
-            check_output(path, [*models, *weights])
     if built is not None and needs_calibration(built) and request.calibration_data is None:
         notes = tuple(note for note in case.setup.notes if "calibrated on" not in note)
         case = replace(case, setup=replace(case.setup, notes=(*notes, _LEAKED)))
@@ -105,6 +100,11 @@ def _store(path: Path, recipe: Recipe) -> Recipe:
     except RecipeError as error:
         raise InputError(str(error)) from None
     return read_recipe(path)
+
+
+def _publish(stored: Path, output: Path | None) -> None:
+    if output is not None:
+        write_recipe(stored.read_text("utf-8"), output)
 
 
 def write_recipe(text: str | None, path: StrPath) -> None:

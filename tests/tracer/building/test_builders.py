@@ -15,7 +15,7 @@ from emulators.recipe_files import recipe_to_toml
 from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer import InputError
-from tracer.building import Builder, build_target, is_buildable, protos, read_recipe
+from tracer.building import Builder, build_target, is_buildable, read_recipe, storing
 from tracer.data import load_data
 from tracer.onnx_frontend.loading import load_model
 
@@ -244,7 +244,7 @@ def test_external_weights_are_read_and_nothing_is_written_beside_them(tmp_path, 
 
 
 def test_weights_too_large_for_one_file_go_beside_it(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(protos, "_MOST_BYTES_IN_ONE_FILE", 100)
+    monkeypatch.setattr(storing, "_MOST_BYTES_IN_ONE_FILE", 100)
     model, data = mlp()
     sizes = []
     for _ in range(2):

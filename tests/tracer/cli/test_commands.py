@@ -85,7 +85,7 @@ def test_a_bad_option_is_refused_before_the_work(run, traces, options, message):
 @pytest.mark.parametrize(
     ("problem", "expected"),
     [
-        (KeyboardInterrupt(), (130, "", "")),
+        (KeyboardInterrupt(), (130, "", "Interrupted. No file is left half-written.\n")),
         (tracer.InputError("bad\x1b[2J name"), (2, "", "Error: bad\\x1b[2J name\n")),
     ],
 )

@@ -15,8 +15,8 @@ from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, rel_l2, run
 from tracer.cases import Request, open_case
 from tracer.onnx_editing.editor import Pairing, edit
+from tracer.onnx_editing.original import Original
 from tracer.onnx_editing.running import forced
-from tracer.onnx_editing.storing import Original
 from tracer.onnx_frontend.loading import load_model
 from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.planning.arguments import REMEDIES
