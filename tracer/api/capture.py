@@ -1,6 +1,5 @@
 """`tracer.capture`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from tracer import environment
 from tracer.building import read_recipe
 from tracer.cases import Request, open_reference
 from tracer.files import StrPath, atomic_folder, check_new_folder
+from tracer.progress import Progress, silent
 from tracer.targets.capturing import Capturer
 from tracer.targets.devices import FP32
 from tracer.targets.dumps import sample_folder
@@ -22,7 +22,7 @@ def capture(
     recipe: Any = None,
     samples: int | None = None,
     device: str | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """Saves each unit's golden inputs, weights and outputs as NumPy files with a manifest, and returns the folder.
 
@@ -44,7 +44,7 @@ def capture(
     units, setup = reference.emulating(rules or FP32)
     with atomic_folder(folder) as temporary:
         capturer = Capturer(units, None if rules is None else setup.points, temporary)
-        capturer.run(reference.data, progress or (lambda stage, done, total: None))
+        capturer.run(reference.data, progress or silent)
         manifest = Manifest(
             model=reference.label,
             data=reference.data.label,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tracer.analysis.survey import unusable_data
-from tracer.analysis.workers import Progress
 from tracer.errors import CannotRun
+from tracer.progress import Progress
 from tracer.protocols import Arrays, Data, Model, Point, Step
 from tracer.targets.calls import OpenStep
 from tracer.targets.dumps import sample_folder

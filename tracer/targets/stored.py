@@ -17,9 +17,10 @@ from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batc
 from tracer.analysis.remedies import remedy
 from tracer.analysis.survey import Survey
 from tracer.analysis.tracing import unit_report
-from tracer.analysis.workers import Case, Progress
+from tracer.analysis.workers import Case
 from tracer.data.readers import read_file
 from tracer.errors import CannotRun, InputError
+from tracer.progress import Progress
 from tracer.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Setup, Step, Target, Unit
 from tracer.targets.dumps import Dump, is_dump, is_free_running
 from tracer.targets.manifest import EMULATED, GOLDEN, MANIFEST, CapturedUnit, Manifest, read_manifest
