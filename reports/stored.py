@@ -17,6 +17,7 @@ MAX_BYTES = 512 * 2**20
 
 # JSON has no NaN or infinity. Such a value is written as null, and spelled out under this key of the same object.
 _NOT_FINITE = "not_finite"
+_KEYS_SHOWN = 12
 _MAKE_ONE = "Reports are written by --json, as in `tracer trace ... --json report.json`."
 
 
@@ -25,11 +26,9 @@ def to_json(report: Report) -> str:
     return msgspec.json.format(msgspec.json.encode(document), indent=1).decode() + "\n"
 
 
-def from_json(text: str | bytes, source: str = "The text") -> Report:
-    """The record that `text` holds. `source` is what the errors call it."""
-    document = _parse(text, source)
-    if not isinstance(document, dict) or "schema" not in document or "kind" not in document:
-        raise ReportError(f'{source} is JSON but not a report: it has no "schema" and "kind". {_MAKE_ONE}')
+def from_json(text: str | bytes, source: str = "The text", key: str | None = None) -> Report:
+    """The record that `text` holds, as a whole or under `key`. `source` is what the errors call it."""
+    document = _choose(_parse(text, source), source, key)
     schema = document["schema"]
     if type(schema) is not int or schema < 1:
         raise ReportError(f'{source} is not a report: its "schema" is not a version number. {_MAKE_ONE}')
@@ -49,7 +48,7 @@ def from_json(text: str | bytes, source: str = "The text") -> Report:
         raise ReportError(f"{source} is a damaged {kind.name} report: {problem}. Write it again with --json.") from None
 
 
-def read(path: str | os.PathLike[str]) -> Report:
+def read(path: str | os.PathLike[str], key: str | None = None) -> Report:
     try:
         with open(path, "rb") as file:
             # A pipe has no size to ask for, so the read is bounded too.
@@ -58,7 +57,28 @@ def read(path: str | os.PathLike[str]) -> Report:
         raise ReportError(f"Cannot read {path}: {problem.strerror}. Check the path.") from None
     if content is None or len(content) > MAX_BYTES:
         raise ReportError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a report. {_MAKE_ONE}")
-    return from_json(content, os.fspath(path))
+    return from_json(content, os.fspath(path), key)
+
+
+def is_report(value: Any) -> bool:
+    """Whether parsed JSON means to be a report."""
+    return isinstance(value, dict) and "schema" in value and "kind" in value
+
+
+def _choose(document: Any, source: str, key: str | None) -> Any:
+    """`tracer sweep --key` puts reports into a file that holds other things. A lone one needs no key."""
+    if is_report(document):
+        if key is not None:
+            raise ReportError(f"{source} is one report, with no keys to choose from. Leave out {':' + key!r}.")
+        return document
+    keys = [name for name, value in document.items() if is_report(value)] if isinstance(document, dict) else []
+    if not keys:
+        raise ReportError(f'{source} is JSON but not a report: it has no "schema" and "kind". {_MAKE_ONE}')
+    if key in keys or (key is None and len(keys) == 1):
+        return document[keys[0] if key is None else key]
+    problem = f"holds {len(keys)} reports" if key is None else f"has no report under {key!r}"
+    listed = ", ".join(map(repr, keys[:_KEYS_SHOWN])) + (", ..." if len(keys) > _KEYS_SHOWN else "")
+    raise ReportError(f"{source} {problem}. Give one of its keys ({listed}), as in {source}:{keys[0]}")
 
 
 def _parse(text: str | bytes, source: str) -> Any:

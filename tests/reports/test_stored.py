@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tracer
 from reports import stored
 from reports.errors import ReportError
 from reports.measures import Comparison
@@ -152,3 +153,17 @@ def test_a_report_stored_by_the_first_release_still_reads():
 
     assert holds(strict(report.to_json()), written)
     assert all("/head/fc1" in text for text in (str(report), report.to_html(), report.to_markdown(), report.to_csv()))
+
+
+def test_reports_that_were_merged_into_another_file(tmp_path):
+    first, second, file = records.report(samples=1), records.report(samples=2), tmp_path / "results.json"
+    entries = {"commit": "abc", "a:b": json.loads(first.to_json())}
+    file.write_text(json.dumps(entries))
+    assert tracer.show(file) == first
+    file.write_text(json.dumps(entries | {"second": json.loads(second.to_json())}))
+    assert (tracer.show(f"{file}:a:b"), tracer.show(f"{file}:second")) == (first, second)
+    for name, message in ((file, "holds 2 reports.*results.json:a:b"), (f"{file}:commit", "no report under 'commit'")):
+        with pytest.raises(tracer.InputError, match=message):
+            tracer.show(name)
+    with pytest.raises(tracer.InputError, match="input"):
+        tracer.show(f"{file}:second", json=file)

@@ -25,10 +25,11 @@ def show(
 ) -> Report:
     """The record in a file written by `--json`, or the record given, saved in each form that has a path.
 
+    `"results.json:KEY"` is one of several sweeps that were merged into a file.
     `netron` is a copy of the FP32 ONNX `model` with each node's figures; by default, of the one that the report names.
     """
     record = load_report(report)
-    inputs = [None if isinstance(report, Report) else report, model]
+    inputs = [None if isinstance(report, Report) else _file_and_key(report)[0], model]
     if isinstance(record, TraceReport):
         model = model or record.provenance.model
         inputs += [
@@ -47,8 +48,17 @@ def load_report(report: StrPath | Report) -> Report:
         return report
     if not isinstance(report, str | os.PathLike):
         raise InputError(f"A {type(report).__name__} is not a report. Give a report's record, or its JSON file.")
+    file, key = _file_and_key(report)
     with as_input_errors():
-        return stored.read(require_file(report, "report"))
+        return stored.read(require_file(file, "report"), key)
+
+
+def _file_and_key(path: StrPath) -> tuple[StrPath, str | None]:
+    """`results.json:resnet50` names one report in a file that `tracer sweep --key` has merged."""
+    text = os.fspath(path)
+    colons = [] if os.path.exists(os.path.expanduser(text)) else [at for at, char in enumerate(text) if char == ":"]
+    splits = ((text[:at], text[at + 1 :]) for at in colons)
+    return next(((file, key) for file, key in splits if os.path.isfile(os.path.expanduser(file))), (path, None))
 
 
 @contextmanager
@@ -99,7 +109,7 @@ class ReportFiles:
         ]
         for path, render in forms:
             if path is not None:
-                with as_input_errors(), atomic_output(path) as temporary:
+                with atomic_output(path) as temporary:
                     temporary.write_bytes(render().encode())
         if self.netron is not None and self.model is not None and isinstance(report, TraceReport):
             from tracer.onnx_frontend.annotate import write_annotated
