@@ -162,9 +162,11 @@ def _finding_changes(
         return {other.name for name in finding.units for other in successors.get(name, ())}
 
     known = {(finding.cause, name) for finding in before.findings for name in later_names(finding)}
+    later_impacts = {unit.name: unit.impact for unit in after.units}
     for finding in after.findings:
         if fresh := tuple(name for name in finding.units if (finding.cause, name) not in known):
-            yield FindingChange(fate="new", cause=finding.cause, units=fresh)
+            impact = finding.impact if fresh[0] == finding.units[0] else later_impacts.get(fresh[0])
+            yield FindingChange(fate="new", cause=finding.cause, units=fresh, impact=impact)
     blamed = {name for finding in after.findings for name in finding.units}
     for finding in before.findings:
         mended = [name in units and units[name].direction == "mended" for name in finding.units]
@@ -173,7 +175,7 @@ def _finding_changes(
             fate = "partly_mended" if any(mended) else "remains"
         else:
             fate = "mended" if all(mended) else "partly_mended" if any(mended) else "unreported"
-        yield FindingChange(fate=fate, cause=finding.cause, units=finding.units)
+        yield FindingChange(fate=fate, cause=finding.cause, units=finding.units, impact=finding.impact)
 
 
 def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...]) -> Iterator[str]:

@@ -30,6 +30,7 @@ class FindingChange:
     fate: Fate
     cause: Cause
     units: tuple[str, ...]
+    impact: float | None = None  # in the later report if it is new, else in the earlier one
 
 
 @dataclass(frozen=True, kw_only=True)

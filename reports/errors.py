@@ -2,4 +2,4 @@
 
 
 class ReportError(ValueError):
-    """A stored report that cannot be read, or a part or form that a report does not have. Names the fix."""
+    """A stored report that cannot be read, or a part that a report does not have. Names the fix."""

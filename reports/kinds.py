@@ -15,6 +15,7 @@ from reports.markdown.side_by_side import side_by_side_markdown
 from reports.markdown.sweep import sweep_markdown
 from reports.markdown.trace import trace_markdown
 from reports.pages.check import check_page
+from reports.pages.diff import diff_page
 from reports.pages.plan import plan_page
 from reports.pages.side_by_side import side_by_side_page
 from reports.pages.sweep import sweep_page
@@ -40,13 +41,13 @@ class Kind:
     record: type[Report]
     terminal: Callable[[Any, View], RenderableType]
     rows: Callable[[Any], list[Row]]
-    markdown: Callable[[Any], str] | None = None
-    page: Callable[[Any], str] | None = None
+    markdown: Callable[[Any], str]
+    page: Callable[[Any], str]
 
 
 KINDS = (
     Kind("trace", TraceReport, trace_screen, trace_rows, trace_markdown, trace_page),
-    Kind("diff", DiffReport, diff_screen, diff_rows, diff_markdown),
+    Kind("diff", DiffReport, diff_screen, diff_rows, diff_markdown, diff_page),
     Kind(
         "side_by_side",
         SideBySideReport,

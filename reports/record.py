@@ -1,10 +1,7 @@
 """What every kind of report can do."""
 
 import html
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from reports.errors import ReportError
 
 if TYPE_CHECKING:
     from reports.kinds import Kind
@@ -21,10 +18,10 @@ class Report:
 
     def to_html(self) -> str:
         """A whole page that opens offline."""
-        return self._rendered(self._kind().page, "HTML")
+        return self._kind().page(self)
 
     def to_markdown(self) -> str:
-        return self._rendered(self._kind().markdown, "Markdown")
+        return self._kind().markdown(self)
 
     def to_records(self) -> "list[Row]":
         """Flat rows, for `pandas.DataFrame(report.to_records())`."""
@@ -41,16 +38,14 @@ class Report:
 
         return plain_text(self._kind().terminal(self, View()))
 
-    # A notebook asks for each of these three, and shows the richest that is not None.
+    # A notebook asks for each of these three, and shows the richest that it can.
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
-    def _repr_markdown_(self) -> str | None:
-        return self.to_markdown() if self._kind().markdown else None
+    def _repr_markdown_(self) -> str:
+        return self.to_markdown()
 
-    def _repr_html_(self) -> str | None:
-        if self._kind().page is None:
-            return None
+    def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
@@ -58,8 +53,3 @@ class Report:
         from reports.kinds import kind_of
 
         return kind_of(self)
-
-    def _rendered(self, renderer: Callable[[Any], str] | None, form: str) -> str:
-        if renderer is None:
-            raise ReportError(f"A {self._kind().name} report has no {form} form. Save it as JSON or CSV.")
-        return renderer(self)

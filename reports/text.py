@@ -91,4 +91,4 @@ def figure(comparison: Comparison | None, name: str) -> str:
 
 
 def _short_exponent(text: str) -> str:
-    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", text)
+    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", text) if "e" in text else text

@@ -149,6 +149,19 @@ class Finding:
     impact_missing: Missing | None = None
     figures: dict[str, float] = field(default_factory=dict)  # the numbers in `evidence`, by name
 
+    @property
+    def advice(self) -> str:
+        """The remedy without its command."""
+        return self.remedy.partition(RUN)[0]
+
+    @property
+    def command(self) -> str | None:
+        """The `tracer plan` command that ends the remedy, where a shell can name what was traced."""
+        return self.remedy.partition(RUN)[2] or None
+
+    def derived_fields(self) -> dict[str, object]:
+        return {"command": self.command}
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepReport:
@@ -181,8 +194,9 @@ class TraceReport(Report):
     # The target unit by unit, with every rounding forced. Present where that is not the untouched target's result.
     traced_outputs: tuple[OutputReport, ...] = ()
     findings: tuple[Finding, ...]  # worst first
-    units: tuple[UnitReport, ...]  # in execution order
-    blocks: tuple[BlockReport, ...] = ()
+    # In execution order. Left out of the repr, which would be megabytes long.
+    units: tuple[UnitReport, ...] = field(repr=False)
+    blocks: tuple[BlockReport, ...] = field(default=(), repr=False)
     steps: tuple[StepReport, ...] = ()
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()  # what a reader must know to trust the figures

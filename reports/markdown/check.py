@@ -3,7 +3,7 @@
 from reports.check import CheckReport, CheckResult
 from reports.markdown.parts import bullets, code, document, prose, table
 from reports.text import count
-from reports.wording.check import check_notes, check_verdict, details, explained, result_grid
+from reports.wording.check import COMMANDS, check_notes, check_verdict, details, explained, result_grid
 
 _MOST_EXPLAINED = 20
 
@@ -27,6 +27,6 @@ def check_markdown(report: CheckReport) -> str:
 
 def _details(result: CheckResult) -> str:
     lines = (
-        f"- {label}: {code(text) if label in ('Trace', 'Where') else prose(text)}" for label, text in details(result)
+        f"- {label}: {code(text) if label in ('Where', *COMMANDS) else prose(text)}" for label, text in details(result)
     )
     return f"### {result.status}: {code(result.title)}\n\n" + "\n".join(lines)

@@ -22,6 +22,15 @@ def code(name: str) -> str:
     return "<code>" + "".join(char if char.isalnum() else f"&#{ord(char)};" for char in text) + "</code>"
 
 
+def code_block(text: str) -> str:
+    """Indented, since a name could close a fence."""
+    return "\n".join(f"    {printable(line)}" for line in text.split("\n"))
+
+
+def commands(titled: Iterable[tuple[str, str]]) -> str:
+    return "\n\n".join(f"{prose(title)}:\n\n{code_block(printable(line))}" for title, line in titled)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: Sequence[int] = (0,)) -> str:
     """The cells are Markdown already. The columns in `words` align left, and the others right."""
     rule = [":--" if index in words else "--:" for index in range(len(headings))]

@@ -1,8 +1,8 @@
 """A plan as Markdown."""
 
-from reports.markdown.parts import bullets, code, document, prose, table
+from reports.markdown.parts import bullets, code, code_block, document, prose, table
 from reports.plan import PlanReport
-from reports.text import count, printable
+from reports.text import count
 from reports.wording import plan as words
 
 _LIMIT = 40
@@ -27,9 +27,8 @@ def plan_markdown(report: PlanReport) -> str:
     if len(report.curve) > 1:
         parts += ["### Error against cost", _table(words.curve_table(report), []), prose(words.CURVE)]
     if settings := report.settings:
-        # Indented, since a name could close a fence.
-        block = "\n".join(f"    {printable(line)}" for line in settings.code.splitlines())
-        parts += ["### Settings", f"For {code(settings.tool)}:", block, bullets("Where they differ", settings.gaps)]
+        parts += ["### Settings", f"For {code(settings.tool)}:", code_block(settings.code.rstrip())]
+        parts += [bullets("Where they differ", settings.gaps)]
     return document(*parts, bullets("Warnings", report.warnings), bullets("Notes", report.notes))
 
 

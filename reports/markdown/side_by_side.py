@@ -1,11 +1,12 @@
 """Several traces as Markdown."""
 
-from reports.markdown.parts import bullets, code, document, prose, table
+from reports.markdown.parts import bullets, code, commands, document, prose, table
 from reports.side_by_side import SideBySideReport
 from reports.view import View
 from reports.wording.side_by_side import (
     LEGEND,
     finding_lines,
+    first_commands,
     note_lines,
     summary_table,
     unit_table,
@@ -20,5 +21,6 @@ def side_by_side_markdown(report: SideBySideReport) -> str:
         bullets("Findings", finding_lines(report)),
         table(unit_headings, ([code(name), *map(prose, cells)] for name, *cells in units)),
         prose(LEGEND),
+        commands(first_commands(report)),
         bullets("Notes", note_lines(report)),
     )

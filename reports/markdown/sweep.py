@@ -1,6 +1,6 @@
 """A sweep as Markdown."""
 
-from reports.markdown.parts import bullets, code, document, prose, table
+from reports.markdown.parts import bullets, code, commands, document, prose, table
 from reports.sweep import SweepReport
 from reports.wording.closeness import made_from
 from reports.wording.sweep import (
@@ -38,7 +38,7 @@ def sweep_markdown(report: SweepReport) -> str:
         _table(report, error_grid(report)),
         f"{table(['', *AUDIO_HEADINGS], clips)}\n\n{AUDIO_KEY} At most {_CLIPS_A_ROW} samples a row." if clips else "",
         "\n".join(about),
-        *(f"To see where accuracy is lost: {code(line)}" for line in next_steps(report)),
+        commands(next_steps(report)),
         bullets("Notes", report.notes),
         " · ".join(f"{label}: {code(text)}" for label, text in made_from(report.provenance)),
     )

@@ -1,6 +1,6 @@
 """A trace as Markdown."""
 
-from reports.markdown.parts import bullets, code, document, prose, table
+from reports.markdown.parts import bullets, code, commands, document, prose, table
 from reports.text import count, error_or_mark, figure
 from reports.trace import Finding, TraceReport
 from reports.view import View, leading
@@ -13,6 +13,7 @@ from reports.wording.trace import (
     gain_remark,
     impact_basis,
     legend,
+    mending_commands,
     no_findings,
     origin,
     output_table,
@@ -41,6 +42,7 @@ def trace_markdown(report: TraceReport) -> str:
         *(_finding(place, finding) for place, finding in enumerate(report.findings[:_LIMIT], 1)),
         f"And {count(left_out, 'more finding')}." if left_out > 0 else "",
         "" if report.findings else no_findings(report),
+        commands(mending_commands(report.findings, _LIMIT)),
         _ranking(report),
         f"### {STEPS_TITLE}\n\n{table(step_headings, (list(map(prose, row)) for row in steps), ())}" if steps else "",
         bullets("Warnings", report.warnings),
@@ -56,7 +58,7 @@ def _finding(place: int, finding: Finding) -> str:
         f"### {place}. {CAUSES[finding.cause]}\n\n{' · '.join(finding_tags(finding))}\n\n"
         f"- **Where:** {', '.join(map(code, names))}{f' and {left_out} more' if left_out else ''}\n"
         f"- **Why:** {prose(finding.evidence)}\n"
-        f"- **Fix:** {prose(finding.remedy)}"
+        f"- **Fix:** {prose(finding.advice)}"
     )
 
 

@@ -2,8 +2,8 @@
 
 from reports.check import CheckReport, CheckResult
 from reports.pages.markup import Markup, tag
-from reports.pages.shell import banner, bullet_section, definitions, page, section, table
-from reports.wording.check import LEVELS, check_notes, check_verdict, details, explained, result_grid
+from reports.pages.shell import banner, bullet_section, code_block, definitions, page, section, table
+from reports.wording.check import COMMANDS, LEVELS, check_notes, check_verdict, details, explained, result_grid
 from reports.wording.closeness import made_from
 
 
@@ -25,5 +25,8 @@ def _status(result: CheckResult) -> Markup:
 
 
 def _details(result: CheckResult) -> Markup:
-    lines = ((label, tag("code", text) if label in ("Trace", "Where") else text) for label, text in details(result))
+    lines = (
+        (label, code_block(text) if label in COMMANDS else tag("code", text) if label == "Where" else text)
+        for label, text in details(result)
+    )
     return tag("article", tag("h3", _status(result), " ", result.title), definitions(lines), class_="card")

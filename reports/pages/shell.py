@@ -4,18 +4,21 @@ import base64
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import groupby
 
 from reports.pages.markup import Child, Markup, tag
+from reports.text import BROKEN, MISSING_MARKS, count, printable
 from reports.wording.verdict import Level
 
 # Each level has a sign of its own, so that colour is never the only cue.
 _SIGNS: dict[Level, str] = {"good": "✓", "warn": "!", "bad": "✕"}
 # Rows past these are in the page but not laid out until they are asked for.
 _FIRST_ROWS = 25
+_GAPS = re.compile(r"([ \n]+)")
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,16 @@ class Cell:
     order: float | None = None  # what it sorts by; None sorts last, and a column of text sorts by its text
 
 
+def figure_cell(text: str) -> Cell:
+    """For an error that is already written out. It sorts as it reads, with a broken one above any number."""
+    if text in (MISSING_MARKS[why] for why in BROKEN):
+        return Cell(text, math.inf)
+    return Cell(text, float(found[0]) if (found := re.search(r"\d.*", text)) else None)
+
+
 def page(title: str, *body: Child, scripts: Sequence[str] = (), data: object = None) -> str:
     """`scripts` names files of this package, which find `data` as JSON in the element #data."""
-    script = "\n".join(_asset(name) for name in ("table.js", *scripts))
+    script = "\n".join(_asset(name) for name in ("table.js", "copy.js", *scripts))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; media-src data:; script-src 'sha256-{digest}'"
     head = tag(
@@ -68,14 +78,35 @@ def bullet_section(title: str, lines: Sequence[str]) -> Markup | None:
     return section(title, tag("ul", (tag("li", line) for line in lines))) if lines else None
 
 
+def folded(items: Sequence[Child], shown: int, noun: str) -> list[Child]:
+    """The first items, and the rest behind a click."""
+    if len(items) <= shown:
+        return list(items)
+    more = tag("summary", count(len(items) - shown, f"more {noun}"), class_="quiet")
+    return [*items[:shown], tag("details", more, items[shown:])]
+
+
+def code_block(text: str) -> Markup:
+    """Text to copy. A long line wraps on the screen only, and never inside a flag or a path."""
+    pieces = (Markup(piece) if index % 2 else tag("span", piece) for index, piece in enumerate(_GAPS.split(text)))
+    return tag("div", tag("pre", tag("code", pieces)), tag("button", "Copy", type="button"), class_="copy")
+
+
+def commands(titled: Iterable[tuple[str, str]]) -> list[Child]:
+    return [(tag("h3", title, class_="fix"), code_block(printable(line))) for title, line in titled]
+
+
 def definitions(entries: Iterable[tuple[str, Child]]) -> Markup:
     return tag("dl", ((tag("dt", label), tag("dd", content)) for label, content in entries))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Child]]) -> Markup:
-    """A short table whose first column holds names."""
-    head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
-    body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
+def table(headings: Sequence[str], rows: Iterable[Sequence[Child]], words: int = 1) -> Markup:
+    """A short table whose first `words` columns hold text, and the others figures."""
+
+    def line(name: str, cells: Sequence[Child]) -> Markup:
+        return tag("tr", (tag(name, cell, class_="words" if 0 < at < words else None) for at, cell in enumerate(cells)))
+
+    head, body = tag("thead", line("th", headings)), tag("tbody", (line("td", row) for row in rows))
     return tag("div", tag("table", head, body, class_="short"), class_="scroll")
 
 

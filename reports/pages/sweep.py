@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reports.pages.charts import Axis, Mark, Series, Shape, chart, linear_axis, log_axis
 from reports.pages.markup import Child, Markup, tag
-from reports.pages.shell import banner, bullet_section, definitions, page, remark, section, table
+from reports.pages.shell import banner, bullet_section, commands, definitions, page, remark, section, table
 from reports.sweep import SweepReport, SweepRow
 from reports.text import count
 from reports.wording.closeness import made_from
@@ -49,7 +49,7 @@ def sweep_page(report: SweepReport) -> str:
         section("Error", _table(report, error_grid(report))),
         section("Audio", _audio(report), remark(AUDIO_KEY)) if report.rows[0].clips else None,
         section("About the rows", definitions(about)) if about else None,
-        (section("To see where accuracy is lost", tag("code", line)) for line in next_steps(report)),
+        commands(next_steps(report)),
         bullet_section("Notes", report.notes),
         section("Made from", definitions(made_from(report.provenance))),
     )
@@ -119,6 +119,7 @@ def _joined_labels(marks: list[Mark], x: Axis, y: Axis) -> list[Mark]:
 
 def _audio(report: SweepReport) -> Iterator[Child]:
     room, samples = _MOST_AUDIO_BYTES, [clip.sample for clip in report.rows[0].clips]
+    lacking: list[str] = []
     for sample in samples[:_MOST_SAMPLES]:
         rows: list[list[Child]] = []
         for row, clip in ((one, own) for one in report.rows for own in one.clips if own.sample == sample):
@@ -127,9 +128,17 @@ def _audio(report: SweepReport) -> Iterator[Child]:
             source = f"data:audio/wav;base64,{base64.b64encode(sound).decode()}"
             player = tag("audio", controls=True, src=source, style="height:30px;vertical-align:middle")
             cells = clip_cells(clip, report.sample_rate or 1)[1:]
-            rows.append([tag("code", row.name), player if sound else tag("code", clip.path), *cells])
+            rows.append(
+                [tag("code", row.name), player if sound else tag("small", "no player", title=clip.path), *cells]
+            )
+            lacking += [] if sound else [clip.path]
         heading = tag("summary", f"Sample {sample}")
         yield tag("details", heading, table(["", "", *AUDIO_HEADINGS[1:]], rows), open=sample == samples[0])
+    if lacking:
+        yield remark(
+            f"This page lacks {count(len(lacking), 'WAV file')}, such as {lacking[0]}. It holds up to "
+            f"{_MOST_AUDIO_BYTES >> 20} MiB of those that are found from the folder where it is made."
+        )
     if len(samples) > _MOST_SAMPLES:
         yield remark(f"The folder holds {count(len(samples) - _MOST_SAMPLES, 'more sample')}.")
 

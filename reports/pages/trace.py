@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from reports.pages.charts import Mark, Series, Shape, bar, chart, linear_axis, log_axis
+from reports.pages.findings import finding_cards, mending, unit_link
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import (
     Cell,
@@ -11,6 +12,7 @@ from reports.pages.shell import (
     banner,
     bullet_section,
     definitions,
+    folded,
     long_table,
     page,
     remark,
@@ -19,19 +21,16 @@ from reports.pages.shell import (
 )
 from reports.pages.unit import unit_details
 from reports.text import BROKEN, count, error_or_mark, figure, number
-from reports.trace import Finding, Measured, TraceReport, UnitReport
+from reports.trace import Measured, TraceReport, UnitReport
 from reports.wording.names import shorten
 from reports.wording.trace import (
-    CAUSES,
     IMPACT,
     LOCAL_MEASURES,
     STEPS_TITLE,
     finding_numbers,
-    finding_tags,
     gain_remark,
     impact_basis,
     legend,
-    no_findings,
     origin,
     output_table,
     pooling_remark,
@@ -50,8 +49,6 @@ _UNIT_COLUMNS = (
     Column("n"),
 )
 _OUTPUTS = 8
-_FINDINGS = 5
-_PLACES = 8
 _BLOCKS = 15
 _STEPS = 64
 _NAME_WIDTH = 44
@@ -63,7 +60,6 @@ def trace_page(report: TraceReport) -> str:
     headings, rows, remarks = output_table(report, _OUTPUTS)
     keys = {unit.name: key for key, unit in enumerate(report.units)}
     labels = shorten(keys, _NAME_WIDTH)
-    findings = [_finding(place, finding, keys, labels) for place, finding in enumerate(report.findings, 1)]
     return page(
         f"{verdict.title}: {subject}",
         banner(
@@ -75,8 +71,9 @@ def trace_page(report: TraceReport) -> str:
             tag("p", tag("b", verdict.hidden)) if verdict.hidden else None,
             table(headings, rows) if rows else None,
             map(remark, remarks),
+            mending(report),
         ),
-        section("Findings", _folded(findings, _FINDINGS, "finding") or tag("p", no_findings(report))),
+        section("Findings", finding_cards(report, keys, labels)),
         bullet_section("Warnings", report.warnings),
         (_impact_chart(report), _depth_chart(report), _blocks(report, keys), _units(report, labels))
         if report.units
@@ -88,35 +85,6 @@ def trace_page(report: TraceReport) -> str:
         tag("dialog", id="unit", aria_label="One unit"),
         scripts=["unit.js"],
         data=[unit_details(report, unit) for unit in report.units],
-    )
-
-
-def _link(name: str, key: int | None, label: str | None = None) -> Markup:
-    if key is None:
-        return tag("code", name)
-    return tag("button", label or name, type="button", class_="name", data_key=key, title=name if label else None)
-
-
-def _folded(items: Sequence[Child], shown: int, noun: str) -> list[Child]:
-    """The first items, and the rest behind a click."""
-    if len(items) <= shown:
-        return list(items)
-    more = tag("summary", count(len(items) - shown, f"more {noun}"), class_="quiet")
-    return [*items[:shown], tag("details", more, items[shown:])]
-
-
-def _finding(place: int, finding: Finding, keys: Mapping[str, int], labels: Mapping[str, str]) -> Markup:
-    links = [(_link(name, keys.get(name), labels.get(name)), " ") for name in finding.units]
-    where = tag("div", _folded(links, _PLACES, "unit"), class_="places")
-    return tag(
-        "article",
-        tag(
-            "h3",
-            f"{place}. {CAUSES[finding.cause]} ",
-            (tag("span", text, class_="tag") for text in finding_tags(finding)),
-        ),
-        definitions([("Where", where), ("Why", finding.evidence), ("Fix", tag("span", finding.remedy, class_="fix"))]),
-        class_="card",
     )
 
 
@@ -201,11 +169,11 @@ def _blocks(report: TraceReport, keys: Mapping[str, int]) -> Markup | None:
         basis = f"as a whole on {count(measured[name].samples, 'sample')}" if name in measured else "its largest unit"
         label = (tag("code", name), " ", tag("small", f"{count(len(groups[name]), 'unit')}, {basis}"))
         members = sorted(groups[name], key=lambda unit: unit.rank)
-        lines = (tag("div", line(_link(unit.name, keys[unit.name]), unit)) for unit in members)
+        lines = (tag("div", line(unit_link(unit.name, keys[unit.name]), unit)) for unit in members)
         return tag("details", tag("summary", line(label, leaders[name])), lines, class_="block")
 
     blocks = [block(name) for name in sorted(leaders, key=lambda name: -(_impact_size(leaders[name]) or 0))]
-    return section("Impact by block", _folded(blocks, _BLOCKS, "block"))
+    return section("Impact by block", folded(blocks, _BLOCKS, "block"))
 
 
 def _units(report: TraceReport, labels: Mapping[str, str]) -> Markup:
@@ -219,7 +187,7 @@ def _units(report: TraceReport, labels: Mapping[str, str]) -> Markup:
     rows = [
         [
             Cell(str(unit.rank), unit.rank),
-            Cell((_link(unit.name, key, labels[unit.name]), _unit_tags(report, unit, found))),
+            Cell((unit_link(unit.name, key, labels[unit.name]), _unit_tags(report, unit, found))),
             Cell(unit.op),
             Cell(str(key + 1), key),
             Cell(tag("b", _impact_text(unit)), _impact_size(unit)),

@@ -1,6 +1,7 @@
 """What a page's script shows of one unit. All figures are worked out and worded here; the script only draws."""
 
 import math
+from functools import lru_cache
 from typing import Literal
 
 from reports.measures import Bin, Distribution, Worst
@@ -67,11 +68,17 @@ def _histogram(values: Distribution, point: PointReport | None) -> dict[str, obj
         "summary": value_summary(values),
         "format": printable(point.format) if point else None,
         "bins": [
-            [number(entry.low, 2), number(entry.high, 2), entry.count, percent(entry.count / total)]
+            [_edge(entry.low), _edge(entry.high), entry.count, percent(entry.count / total)]
             + (list(on_grid(entry, values, point)) if point else ["held", None])
             for entry in values.bins
         ],
     }
+
+
+@lru_cache(maxsize=1024)
+def _edge(value: float) -> str:
+    """All histograms share their edges, and a large model has hundreds of thousands."""
+    return number(value, 2)
 
 
 def _bars(by_measure: dict[str, tuple[Worst, ...]]) -> dict[str, list[tuple[int, float, str]]]:

@@ -6,10 +6,19 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from reports.check import CheckReport, CheckResult
-from reports.terminal.parts import LEVEL_STYLES, bullets, headline, indented, labelled, plain, sections
-from reports.terminal.wide import command, wide_table
+from reports.terminal.parts import (
+    LEVEL_STYLES,
+    bullets,
+    command,
+    headline,
+    indented,
+    labelled,
+    plain,
+    sections,
+    wide_table,
+)
 from reports.view import View
-from reports.wording.check import LEVELS, check_notes, check_verdict, details, explained, result_grid
+from reports.wording.check import COMMANDS, LEVELS, check_notes, check_verdict, details, explained, result_grid
 from reports.wording.closeness import made_from
 from reports.wording.trace import legend
 
@@ -37,8 +46,8 @@ def _status(result: CheckResult) -> Text:
 
 
 def _details(result: CheckResult, titled: bool) -> RenderableType:
-    lines = labelled(line for line in details(result) if line[0] != "Trace")
+    lines = labelled(line for line in details(result) if line[0] not in COMMANDS)
     return Group(
         *([Text.assemble(_status(result), "  ", plain(result.title, "bold")), indented(lines)] if titled else [lines]),
-        *([command(result.trace_command)] if result.trace_command else []),
+        *(command(text) for label, text in details(result) if label in COMMANDS),
     )

@@ -10,7 +10,7 @@ from reports.terminal.findings import place_lines
 from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
 from reports.text import count
 from reports.view import View
-from reports.wording.diff import change_cells, diff_verdict, fate_and_cause
+from reports.wording.diff import NO_CHANGE, change_cells, diff_verdict, fate_and_cause
 from reports.wording.names import shorten
 from reports.wording.trace import legend
 
@@ -53,7 +53,7 @@ def diff_screen(report: DiffReport, view: View) -> RenderableType:
         bullets("Regressions", report.regressions, view.top) if len(report.regressions) > 1 else None,
         _Changes("output, rel-L2", report.outputs) if report.outputs else None,
         Group(plain("Findings", "bold"), labelled(findings)) if findings else None,
-        Group(plain(title, "bold"), _Changes("unit", shown)) if shown else plain("No unit's impact changed notably."),
+        Group(plain(title, "bold"), _Changes("unit", shown)) if shown else plain(NO_CHANGE),
         bullets("Notes", report.notes),
         labelled([("Before", plain(report.before, "dim")), ("After", plain(report.after, "dim"))]),
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
@@ -61,3 +62,22 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], words: 
     for row in rows:
         grid.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
     return grid
+
+
+def wide_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], names: int = 0) -> Table:
+    """Where the terminal is too narrow, the column at `names` wraps and the figures stay whole."""
+    grid = table(headings, rows, words=names + 1)
+    for index, column in enumerate(grid.columns):
+        column.no_wrap = index != names
+    return grid
+
+
+def command(line: str) -> Segments:
+    """On one line however long, so that it can be pasted."""
+    return Segments([Segment(f"  {printable(line)}"), Segment.line()])
+
+
+def commands(titled: Sequence[tuple[str, str]]) -> Group | None:
+    return (
+        Group(*(part for title, line in titled for part in (plain(title, "bold"), command(line)))) if titled else None
+    )

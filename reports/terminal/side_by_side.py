@@ -3,12 +3,13 @@
 from rich.console import Group, RenderableType
 
 from reports.side_by_side import SideBySideReport
-from reports.terminal.parts import bullets, labelled, plain, sections, table
+from reports.terminal.parts import bullets, commands, labelled, plain, sections, table
 from reports.terminal.trace import trace_screen
 from reports.view import View
 from reports.wording.side_by_side import (
     LEGEND,
     finding_lines,
+    first_commands,
     letter,
     note_lines,
     shared_origin,
@@ -31,6 +32,7 @@ def side_by_side_screen(report: SideBySideReport, view: View) -> RenderableType:
         table(*summary_table(report), words=3),
         bullets("Findings", finding_lines(report), view.top and _FINDINGS) or plain("No findings."),
         Group(table(*unit_table(report, view)), plain(LEGEND, "dim")),
+        commands(first_commands(report)),
         bullets("Notes", note_lines(report)),
         labelled((label, plain(text, "dim")) for label, text in shared_origin(report)),
     )

@@ -6,8 +6,17 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from reports.sweep import SweepReport
-from reports.terminal.parts import bullets, headline, indented, labelled, plain, sections, table
-from reports.terminal.wide import command, wide_table
+from reports.terminal.parts import (
+    bullets,
+    commands,
+    headline,
+    indented,
+    labelled,
+    plain,
+    sections,
+    table,
+    wide_table,
+)
 from reports.view import View
 from reports.wording.closeness import made_from
 from reports.wording.sweep import (
@@ -39,7 +48,7 @@ def sweep_screen(report: SweepReport, view: View) -> RenderableType:
         _table(report, errors, marked=False) if errors.rows else None,
         *_audio(report, view),
         Group(*about) if about else None,
-        *(Group(plain("To see where accuracy is lost", "bold"), command(line)) for line in next_steps(report)),
+        commands(next_steps(report)),
         bullets("Notes", report.notes),
         labelled((label, plain(text, "dim")) for label, text in made_from(report.provenance)),
     )

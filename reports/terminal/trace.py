@@ -1,24 +1,30 @@
-"""A trace on a terminal: the verdict, the findings, the ranking, and then the caveats."""
+"""A trace on a terminal: the verdict, the findings and the ranking within one screen, then the rest."""
 
 from rich.console import Group, RenderableType
 
-from reports.terminal.findings import finding_block
-from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
+from reports.terminal.findings import Overview, finding_block
+from reports.terminal.parts import bullets, commands, headline, labelled, plain, sections, table
 from reports.terminal.ranking import Ranking
 from reports.terminal.unit import unit_screen
-from reports.text import count, error_or_mark
-from reports.trace import Finding, TraceReport
+from reports.text import count
+from reports.trace import TraceReport
 from reports.view import View, find_unit, leading, matching
-from reports.wording.names import shorten
-from reports.wording.trace import STEPS_TITLE, no_findings, origin, output_table, step_table, unaligned_line
+from reports.wording.trace import (
+    STEPS_TITLE,
+    mending_commands,
+    no_findings,
+    origin,
+    output_table,
+    step_table,
+    unaligned_line,
+)
 from reports.wording.verdict import verdict_of
 
-# What the first screen holds; --all lifts these.
+# What a report holds; --all lifts these.
 _OUTPUTS = 4
 _FINDINGS = 3
 _CAVEATS = 8
 _NODES = 3
-_BRIEF_NAME = 34
 
 
 def trace_screen(report: TraceReport, view: View) -> RenderableType:
@@ -30,8 +36,8 @@ def trace_screen(report: TraceReport, view: View) -> RenderableType:
     return sections(
         _verdict(report),
         _outputs(report, None if in_full else _OUTPUTS),
-        *_findings(report, in_full),
-        _ranking(report, view),
+        *_findings_and_ranking(report, view),
+        commands(mending_commands(report.findings, None if in_full else _FINDINGS)),
         Group(plain(STEPS_TITLE, "bold"), table(*step_table(report, caveats), words=0)) if report.steps else None,
         bullets("Warnings", report.warnings, style="bold yellow"),
         bullets("Notes", report.notes),
@@ -57,22 +63,16 @@ def _outputs(report: TraceReport, limit: int | None) -> RenderableType | None:
     return Group(table(headings, rows), *(plain(remark, "dim") for remark in remarks))
 
 
-def _findings(report: TraceReport, in_full: bool) -> list[RenderableType]:
-    if not report.findings:
-        return [plain(no_findings(report))]
+def _findings_and_ranking(report: TraceReport, view: View) -> list[RenderableType]:
+    """Several findings in full would push the ranking off the screen, so they get a line each before it."""
+    in_full, ranking = view.top is None, _ranking(report, view)
     shown = report.findings[: None if in_full else _FINDINGS]
     blocks = [finding_block(place, finding, in_full) for place, finding in enumerate(shown, 1)]
-    if rest := report.findings[len(shown) :]:
-        lines = [(f"{place}.", _in_brief(finding)) for place, finding in enumerate(rest[:_CAVEATS], len(shown) + 1)]
-        title = plain(f"{count(len(rest), 'more finding')}; --all gives the evidence and the fix", "dim")
-        blocks.append(Group(title, labelled(lines, gap=1)))
-    return blocks
-
-
-def _in_brief(finding: Finding) -> str:
-    where = "".join(shorten(finding.units[:1], _BRIEF_NAME).values())
-    more = f" and {len(finding.units) - 1} more" if len(finding.units) > 1 else ""
-    return f"{finding.cause} · impact {error_or_mark(finding.impact, finding.impact_missing)} · {where}{more}"
+    if len(blocks) < 2:
+        return [*(blocks or [plain(no_findings(report))]), ranking]
+    if left_out := len(report.findings) - len(shown):
+        blocks.append(plain(f"--all gives the evidence and the fix of {count(left_out, 'more finding')}.", "dim"))
+    return [Overview(report, None if in_full else _CAVEATS), ranking, *blocks]
 
 
 def _ranking(report: TraceReport, view: View) -> RenderableType:

@@ -7,9 +7,10 @@ from rich.text import Text
 
 from reports.measures import Bin, Distribution, Worst
 from reports.terminal.findings import finding_block
-from reports.terminal.parts import bullets, indented, labelled, plain, sections, table
+from reports.terminal.parts import bullets, commands, indented, labelled, plain, sections, table
 from reports.text import error_or_mark, number, percent
 from reports.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
+from reports.wording.trace import mending_commands
 from reports.wording.unit import facts, figure_table, measures_of, point_lines, value_summary
 
 _BAR = 30
@@ -20,10 +21,11 @@ _WORST = 5
 def unit_screen(report: TraceReport, row: UnitReport | BlockReport) -> RenderableType:
     measures = measures_of(row)
     unit = row if isinstance(row, UnitReport) else None
-    findings = enumerate(report.findings, 1) if unit else ()
+    findings = {place: found for place, found in enumerate(report.findings, 1) if unit and unit.name in found.units}
     return sections(
         Group(plain(row.name, "bold cyan"), labelled(facts(report, row))),
-        *(finding_block(place, finding, False) for place, finding in findings if row.name in finding.units),
+        *(finding_block(place, finding, False) for place, finding in findings.items()),
+        commands(mending_commands([*findings.values()][:1])),
         _figures(row),
         _points(unit.points) if unit else None,
         _values(unit.values) if unit and unit.values else None,

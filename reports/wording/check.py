@@ -10,6 +10,7 @@ from reports.wording.trace import CAUSES, finding_tags, places
 from reports.wording.verdict import Level
 
 LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "XFAIL": "warn", "XPASS": "warn", "ERROR": "bad"}
+COMMANDS = ("Mend", "Trace")  # the labels of details that are for a shell
 _PLACES = 3
 
 
@@ -51,7 +52,8 @@ def details(result: CheckResult) -> list[tuple[str, str]]:
             ("Finding", f"{CAUSES[finding.cause]} ({', '.join(finding_tags(finding))})"),
             ("Where", ", ".join(names) + (f" and {count(left_out, 'more unit')}" if left_out else "")),
             ("Why", finding.evidence),
-            ("Fix", finding.remedy),
+            ("Fix", finding.advice),
+            *([("Mend", finding.command)] if finding.command else []),
         ]
     return lines + ([("Trace", result.trace_command)] if result.trace_command else [])
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from reports.diff import Change, DiffReport, FindingChange
-from reports.text import count, error_or_mark, number, printable
+from reports.text import error, error_or_mark, number, printable
 from reports.wording.trace import CAUSES
 from reports.wording.verdict import Level
+
+NO_CHANGE = "No unit's impact changed notably."
 
 
 def diff_verdict(report: DiffReport) -> tuple[Level, str, str]:
@@ -16,9 +18,12 @@ def diff_verdict(report: DiffReport) -> tuple[Level, str, str]:
         return "bad", "Worse", f"{report.regressions[0]}{more} The threshold is {limit}."
     if all(output.before_missing == "not_measured" for output in report.outputs):
         return "warn", "No verdict", "No output was measured in both reports."
-    better = sum(output.direction == "better" for output in report.outputs)
-    if better:
-        return "good", "Better", f"{count(better, 'output figure')} improved, and none got worse by more than {limit}."
+    if better := [output for output in report.outputs if output.direction == "better"]:
+        name, was, now, _ = change_cells(better)[0]
+        summary = f"Output {name} went from rel-L2 {was} to {now}, and none got worse by more than {limit}."
+        if any(finding.fate == "new" for finding in report.findings):
+            summary += " New findings do not count against it: mending a large fault uncovers smaller ones."
+        return "good", "Better", summary
     return "good", "No regression", f"No output's error changed by more than {limit}."
 
 
@@ -36,4 +41,6 @@ def change_cells(changes: Sequence[Change]) -> list[list[str]]:
 
 def fate_and_cause(finding: FindingChange) -> tuple[str, str]:
     fate = "no longer reported" if finding.fate == "unreported" else finding.fate.replace("_", " ")
-    return fate, f"{CAUSES[finding.cause]} ({finding.cause})"
+    verb = "" if finding.fate == "new" else " was"
+    impact = "" if finding.impact is None else f", impact{verb} {error(finding.impact)}"
+    return fate, f"{CAUSES[finding.cause]} ({finding.cause}{impact})"

@@ -4,7 +4,7 @@ from reports.side_by_side import SideBySideReport
 from reports.text import error_or_mark, figure
 from reports.trace import Measured
 from reports.view import View, matching
-from reports.wording.trace import origin, places
+from reports.wording.trace import mending_commands, origin, places
 from reports.wording.verdict import verdict_of, worst_first
 
 _SHARED = ("Model", "Data", "CPU")
@@ -38,8 +38,17 @@ def finding_lines(report: SideBySideReport) -> list[str]:
         for finding in configuration.trace.findings:
             names, left_out = places(finding, 3)
             where = ", ".join(names) + (f" and {left_out} more" if left_out else "")
-            lines.append(f"{letter(position)}: {finding.cause} at {where}. {finding.evidence} {finding.remedy}")
+            lines.append(f"{letter(position)}: {finding.cause} at {where}. {finding.evidence} {finding.advice}")
     return lines
+
+
+def first_commands(report: SideBySideReport) -> list[tuple[str, str]]:
+    """For each configuration, a title and the command that mends its worst finding."""
+    return [
+        (f"{letter(position)}: {title}", line)
+        for position, configuration in enumerate(report.configurations)
+        for title, line in mending_commands(configuration.trace.findings, 1)
+    ]
 
 
 def note_lines(report: SideBySideReport) -> list[str]:

@@ -1,7 +1,6 @@
 """A sweep in the words and cells that every renderer uses."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from reports.sweep import TIMING_NOISE, Clip, SlowKernel, SweepReport, SweepRow
@@ -51,7 +50,6 @@ def sweep_verdict(report: SweepReport) -> tuple[Level, str, str]:
         emulated = [row.name for row in others if row.meets_goal]
         but = f" {', '.join(emulated)} would, in emulation only." if emulated else ""
         return "bad", "Goal not met", f"No low-precision model meets {goals}.{but} `tracer plan` can mend one."
-    whole = [row for row in others if not row.is_broken]
     tallies = {
         "failed": sum(bool(row.error) for row in others),
         "with NaN or infinity": sum(bool(row.nan_count or row.inf_count) for row in others),
@@ -59,7 +57,8 @@ def sweep_verdict(report: SweepReport) -> tuple[Level, str, str]:
     }
     parts = [f"{count(len(others), 'row')} against FP32", *(f"{n} {what}" for what, n in tallies.items() if n)]
     summary = f"{', '.join(parts)}."
-    return "good" if len(whole) == len(others) else "warn", "Sweep", f"{summary} With --goal, one is recommended."
+    is_sound = all(not row.is_broken and (row.rel_l2 or 0) <= _NOTABLE_ERROR for row in others)
+    return "good" if is_sound else "warn", "Sweep", f"{summary} Give --goal to have one recommended."
 
 
 def _gains(row: SweepRow) -> str:
@@ -164,13 +163,13 @@ def _kernel_line(entry: SlowKernel) -> str:
     return f"{entry.kernel} {_KINDS[entry.kind]}, with {percent(round(entry.share, 2))} of the time: {nodes}"
 
 
-def next_steps(report: SweepReport) -> Iterator[str]:
-    """The command that explains the row that lost most."""
+def next_steps(report: SweepReport) -> list[tuple[str, str]]:
+    """A title and the command that explains the row that lost most, if any lost much."""
     ran = [row for row in report.rows if row.trace_command and not row.error]
     bad = [row for row in ran if (not row.meets_goal if report.goals else (row.rel_l2 or 0) > _NOTABLE_ERROR)]
     bad += [row for row in ran if row.is_broken]
-    if bad:
-        yield max(bad, key=lambda row: (row.source == "target", row.is_broken, row.rel_l2 or 0)).trace_command or ""
+    worst = max(bad, key=lambda row: (row.source == "target", row.is_broken, row.rel_l2 or 0), default=None)
+    return [("To see where accuracy is lost", worst.trace_command)] if worst and worst.trace_command else []
 
 
 def clip_cells(clip: Clip, sample_rate: int) -> list[str]:

@@ -1,14 +1,15 @@
 """Findings, units and caveats in the words that every renderer uses."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from reports.diff import FindingChange
 from reports.measures import Comparison
 from reports.plan import PlanReport
-from reports.text import MISSING_MARKS, MISSING_WORDS, count, error_or_mark, figure, number, percent, printable
-from reports.trace import Cause, Finding, Measured, TraceReport, Unaligned
+from reports.text import MISSING_MARKS, MISSING_WORDS, count, error, error_or_mark, figure, number, percent, printable
+from reports.trace import Cause, Finding, Measured, OutputReport, TraceReport, Unaligned
 from reports.wording.names import join_numbered
-from reports.wording.verdict import small_channel, verdict_of, worst_first
+from reports.wording.verdict import severity, small_channel, verdict_of, worst_first
 
 CAUSES: dict[Cause, str] = {
     "overflow": "Values overflow the format",
@@ -42,18 +43,39 @@ FIGURES = {
 }
 IMPACT = "Impact is the rel-L2 at the model's outputs when only that {noun} is in low precision."
 _ONE_LINE = 60
+_BREAKAGES = {"not_finite": "an output gets NaN or infinity", "shape_mismatch": "an output changes shape"}
+# Forcing every rounding moves an output's error by a few percent. That is worth a note, but no row of its own.
+_ALIKE = 0.1
 
 
 def blame(cause: Cause) -> str:
     return {"runtime": "runtime", "graph_mismatch": "graph"}.get(cause, "format")
 
 
+def finding_impact(finding: Finding) -> str | None:
+    if finding.impact is not None:
+        return f"impact {error(finding.impact)}"
+    return _BREAKAGES.get(finding.impact_missing or "not_measured")
+
+
 def finding_tags(finding: Finding) -> list[str]:
     """The cause, who is to blame, and the impact."""
-    tags = [finding.cause, f"the {blame(finding.cause)} is to blame"]
-    if finding.impact is not None or finding.impact_missing not in (None, "not_measured"):
-        tags.append(f"impact {error_or_mark(finding.impact, finding.impact_missing)}")
-    return tags
+    return [finding.cause, f"the {blame(finding.cause)} is to blame", *filter(None, [finding_impact(finding)])]
+
+
+def mending_commands(findings: Sequence[Finding], limit: int | None = None) -> list[tuple[str, str]]:
+    """A title and a command for each of the first findings. One that several share is given once."""
+    served: dict[str, list[int]] = {}
+    for place, finding in enumerate(findings, 1):
+        if finding.command and (finding.command in served or limit is None or place <= limit):
+            served.setdefault(finding.command, []).append(place)
+    return [(_mending_title(numbers, len(findings)), command) for command, numbers in served.items()]
+
+
+def _mending_title(numbers: Sequence[int], findings: int) -> str:
+    if len(numbers) == findings:
+        return "To mend it"
+    return f"To mend finding{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
 def places(finding: Finding | FindingChange, limit: int | None) -> tuple[list[str], int]:
@@ -152,11 +174,12 @@ def origin(report: TraceReport | PlanReport) -> list[tuple[str, str]]:
 def output_table(report: TraceReport, limit: int | None) -> tuple[list[str], list[list[str]], list[str]]:
     """The headings, the rows and the remarks of the table of outputs, worst first."""
     outputs = worst_first(report.outputs)[:limit]
-    shown = {output.name for output in outputs}
-    named = [(printable(output.name), output) for output in outputs]
-    named += [
-        (f"{printable(forced.name)}, unit by unit", forced) for forced in report.traced_outputs if forced.name in shown
-    ]
+    traced = {output.name: output for output in report.traced_outputs}
+    named = []
+    for output in outputs:
+        named.append((printable(output.name), output))
+        if output.name in traced and (limit is None or not _are_alike(output, traced[output.name])):
+            named.append((f"{printable(output.name)}, unit by unit", traced[output.name]))
     figures = ["rel_l2", "pcc", "cosine", "max_abs"]
     if any(telling_gain(output) for _, output in named):
         figures.append("gain")
@@ -174,6 +197,10 @@ def output_table(report: TraceReport, limit: int | None) -> tuple[list[str], lis
     if len(outputs) < len(report.outputs):
         remarks.append(f"These are the worst {len(outputs)} of {len(report.outputs):,} outputs.")
     return headings, rows, remarks
+
+
+def _are_alike(first: OutputReport, second: OutputReport) -> bool:
+    return math.isclose(severity(first) or 0, severity(second) or 0, rel_tol=_ALIKE)
 
 
 STEPS_TITLE = "Error at each step, with the state fed back"

@@ -57,9 +57,9 @@ def verdict_of(report: TraceReport) -> Verdict:
     emulated = " in emulation" if report.outputs_from == "emulated" else ""
     if (severity(worst) or 0) > report.tolerance:
         past = f", past the tolerance of {tolerance}" if severity(worst) != math.inf else ""
-        summary = f"Output {_damage(worst)}{past}.{_changed_answers(worst)}"
+        summary = f"{_output(worst)} {_damage(worst)}{past}.{_changed_answers(worst)}"
         return Verdict("bad", f"Accuracy lost{emulated}", summary, source, hidden)
-    lead = "Output" if len(judged) == 1 else "At worst, output"
+    lead = _output(worst) if len(judged) == 1 else f"At worst, output {printable(worst.name)}"
     summary = f"{lead} {_damage(worst)}, within the tolerance of {tolerance}.{_changed_answers(worst)}"
     if hidden:
         return Verdict("warn", "Fault hidden by this runtime", summary, source, hidden)
@@ -86,20 +86,23 @@ def _small_channel_error(output: OutputReport) -> float:
     return output.small_channel_rel_l2 or 0.0
 
 
+def _output(output: OutputReport) -> str:
+    return "The output" if output.name == "output" else f"Output {printable(output.name)}"
+
+
 def _damage(output: OutputReport) -> str:
-    name = printable(output.name)
     strays = [
         f"{amount:,} {kind}" for amount, kind in ((output.nan_count, "NaN"), (output.inf_count, "infinite")) if amount
     ]
     if strays:
-        return f"{name} has {' and '.join(strays)} value{'' if output.nan_count + output.inf_count == 1 else 's'}"
+        return f"has {' and '.join(strays)} value{'' if output.nan_count + output.inf_count == 1 else 's'}"
     if output.rel_l2 is not None:
-        return f"{name} is off by rel-L2 {error(output.rel_l2)}"
+        return f"is off by rel-L2 {error(output.rel_l2)}"
     if output.why_missing("rel_l2") == "shape_mismatch":
-        return f"{name} has another shape than in FP32"
+        return "has another shape than in FP32"
     if output.max_abs is not None:
-        return f"{name} is zero in FP32 and off by up to {error(output.max_abs)}"
-    return f"{name} has an error that is not finite"
+        return f"is zero in FP32 and off by up to {error(output.max_abs)}"
+    return "has an error that is not finite"
 
 
 def _changed_answers(output: OutputReport) -> str:
@@ -116,7 +119,7 @@ def _hidden_fault(report: TraceReport) -> str | None:
         plain = untouched.get(output.name)
         if plain is not None and (severity(output) or 0) > max(report.tolerance, _HIDDEN_FACTOR * plain):
             return (
-                f"With every rounding in the graph forced, {_damage(output)}. This runtime hides that; "
-                "expect it on a device that keeps to the format."
+                f"With every rounding in the graph forced, {printable(output.name)} {_damage(output)}. "
+                "This runtime hides that; expect it on a device that keeps to the format."
             )
     return None

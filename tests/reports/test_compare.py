@@ -116,3 +116,10 @@ def test_reports_of_different_models_are_refused():
 def test_a_threshold_that_could_never_fail_is_refused(threshold):
     with pytest.raises(ReportError, match="threshold"):
         diff(FAULTY, FAULTY, threshold)
+
+
+def test_a_finding_that_a_fix_uncovers_is_shown_with_its_size():
+    later = (unit("a", 2, 0.0), unit("b", 3, 0.0), unit("c", 1, 0.02))
+    result = diff(FAULTY, report(*later, outputs=(output(0.06),), findings=(finding("c", impact=0.02),)))
+    assert [(change.fate, change.impact) for change in result.findings] == [("new", 0.02), ("mended", 0.41)]
+    assert "Output logits went from rel-L2 0.700 to 0.0600" in str(result)

@@ -11,10 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reports.compare import compare
 from reports.measures import Bin, Comparison
 from reports.pages.charts import linear_axis, log_axis
 from reports.pages.unit import on_grid
+from reports.side_by_side import Configuration, SideBySideReport
 from reports.text import printable
+from reports.trace import RUN
 from tests.support import records
 
 UNIT = records.unit("a")  # its grid is -8 to 7.9375 in steps of 1/16
@@ -35,6 +38,18 @@ def test_a_page_loads_nothing_and_names_add_no_element():
     assert [name for name, _ in elements].count("script") == 2
     assert not [key for _, attributes in elements for key in attributes if re.match("src|href|on", key)]
     assert not re.search(r"https?:(?!//www\.w3\.org/2000/svg)|@import", records.transformer(1).to_html())
+
+
+def test_names_add_no_element_to_a_diff_or_to_traces_side_by_side():
+    before = records.awkward()
+    after = replace(before, units=tuple(replace(unit, impact=0.5) for unit in before.units))
+    both = SideBySideReport(
+        configurations=tuple(Configuration(name=name, trace=after) for name in records.AWKWARD_NAMES)
+    )
+    for report in (compare(before, after, records.AWKWARD_NAMES[:2], 0.1), both):
+        elements = Elements(report.to_html()).found
+        assert [name for name, _ in elements if name in ("script", "img")] == ["script", "script"]
+        assert "0.5" in [attributes.get("data-order") for _, attributes in elements]
 
 
 def test_the_verdict_and_the_findings_come_first():
@@ -125,6 +140,9 @@ const panel = page.querySelector("dialog");
 seen.panel = [panel.open, panel.querySelector("h2").textContent];
 seen.bars = [...panel.querySelectorAll(".chart rect")].map((bar) => bar.getAttribute("class"));
 seen.worst = panel.querySelector(".worst").textContent;
+panel.close();
+page.querySelector(".copy button").click();
+seen.selected = page.getSelection().toString();
 seen.images = page.images.length;
 document.body.textContent = JSON.stringify(seen);
 """
@@ -134,6 +152,8 @@ document.body.textContent = JSON.stringify(seen);
 def test_the_page_in_a_browser(tmp_path):
     report, awkward = records.transformer(), records.AWKWARD_NAMES[0]
     broken = records.unit(awkward, 0, None, impact_missing="not_finite")
+    command = f"tracer plan {'long/' * 60}float.onnx --keep '<b>  x' --output fixed.onnx"
+    report = replace(report, findings=(replace(report.findings[0], remedy=f"Keep it.{RUN}{command}"),))
     report = replace(report, units=(*report.units, broken, records.unit("unmeasured", 32, None)))
     driver = tmp_path / "driver.html"
     frame = f'<iframe srcdoc="{html.escape(report.to_html())}"></iframe>'
@@ -153,4 +173,5 @@ def test_the_page_in_a_browser(tmp_path):
     assert seen["panel"] == [True, printable(awkward)]
     assert seen["bars"] == ["held", "held", "held", "held", "outside"]
     assert "#308" in seen["worst"]
+    assert seen["selected"] == command
     assert seen["images"] == 0

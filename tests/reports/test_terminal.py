@@ -1,5 +1,7 @@
 import io
+import json
 import re
+from dataclasses import replace
 
 import pytest
 from rich.cells import cell_len
@@ -9,6 +11,7 @@ from reports.measures import Bin, Comparison, Distribution, Worst
 from reports.terminal.console import plain_text, write
 from reports.terminal.trace import trace_screen
 from reports.text import printable
+from reports.trace import RUN
 from reports.view import View, find_unit
 from tests.support import records
 
@@ -180,3 +183,40 @@ def test_an_exact_result_is_not_shown_as_a_nan():
 def test_a_dead_tensor_is_not_called_an_error_of_scale():
     dead = Comparison(rel_l2=1.0, gain=0.0, missing={"pcc": "undefined", "cosine": "undefined"})
     assert "gain" not in screen(records.report(records.unit("a", target=dead)))
+
+
+COMMAND = "tracer plan float.onnx --target int8.onnx --data inputs.npz --goal 'agreement>=0.97' --output fixed.onnx"
+
+
+def with_findings(*commands):
+    adds = REPORT.findings[0].units
+    findings = (
+        records.finding(*adds[at : at + 2], evidence="Long. " * 60, remedy=f"Keep it.{RUN}{command}")
+        for at, command in enumerate(commands)
+    )
+    return replace(REPORT, findings=tuple(findings))
+
+
+def test_several_findings_leave_the_top_units_on_the_first_screen():
+    first = " ".join(" ".join(screen(with_findings(*[COMMAND] * 3)).splitlines()[:24]).split())
+    assert "3. A few outliers set the scale format 0.410 …layer.3/attention/Add +1" in first
+    assert "6 …layer.0/attention/Add" in first
+
+
+def test_ranks_stand_in_for_names_that_have_no_room():
+    assert "format  0.410   #2, #3" in screen(with_findings(COMMAND, COMMAND), width=64)
+
+
+def test_a_shared_command_is_given_once_and_on_one_line():
+    report = with_findings(COMMAND, "tracer plan other", COMMAND)
+    assert f"To mend findings 1, 3\n  {COMMAND}\nTo mend finding 2\n  tracer plan other\n" in screen(report)
+    assert f"To mend findings 1, 3:\n\n    {COMMAND}\n" in report.to_markdown()
+    assert [text.count("fixed.onnx") for text in (screen(report), report.to_markdown(), report.to_html())] == [1, 1, 1]
+    assert json.loads(report.to_json())["findings"][0]["command"] == COMMAND
+
+
+def test_an_output_has_a_row_for_its_traced_run_only_where_that_differs():
+    outputs, traced = ([records.output(0.1, "a"), records.output(size, "b")] for size in (0.2, 0.6))
+    report = records.report(outputs=tuple(outputs), traced_outputs=tuple(traced))
+    assert re.findall(r"^([ab].*?)  ", screen(report), re.MULTILINE) == ["b", "b, unit by unit", "a"]
+    assert "a, unit by unit" in screen(report, top=None)

@@ -130,7 +130,8 @@ def test_diff_fails_on_a_regression_only(run, folder):
     assert run("diff", "report.json", "worse.json", "--threshold", "0.5")[0] == 0
     assert run("diff", "worse.json", "report.json")[0] == 0
     assert "Only traces can be compared" in run("diff", "diff.json", "report.json")[2]
-    assert "no HTML form" in run("show", "diff.json", "--html", "diff.html")[2]
+    assert run("show", "diff.json", "--html", "diff.html")[0] == 0
+    assert "<title>Worse" in (folder / "diff.html").read_text("utf-8")
 
 
 def test_the_functions_take_records_and_raise_input_errors():
