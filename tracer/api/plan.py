@@ -16,7 +16,8 @@ from tracer.planning.arguments import read_cost, read_remedies, read_seconds
 from tracer.planning.planner import Planner, Wishes
 from tracer.progress import Progress
 from tracer.scoring.goals import parse_goals, require_means
-from tracer.scoring.scores import Scorer, load_metric
+from tracer.scoring.metrics import load_metric
+from tracer.scoring.scores import Scorer
 from tracer.workshops.opening import open_workshop, write_recipe
 
 

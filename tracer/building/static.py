@@ -16,6 +16,7 @@ from tracer.building import preparing, protos, storing
 from tracer.building.ranges import Range, Wanted
 from tracer.building.recipes import REDUCED, Settings
 from tracer.building.selecting import PRODUCTS, Selection
+from tracer.errors import CannotRun
 from tracer.onnx_frontend.ops import op_set
 
 _PER_CHANNEL_OPSET = 13
@@ -47,6 +48,8 @@ def quantize_static(
     ranges_of: Callable[[ModelProto, list[Wanted]], Mapping[Wanted, Range]],
 ) -> ModelProto:
     graph = model.graph
+    if any(node.op_type == "QuantizeLinear" for node in graph.node):
+        raise CannotRun("the model is quantized already. Give the FP32 model, and this one as --target")
     preparing.upgrade(model, _PER_CHANNEL_OPSET)
     selection.refresh()
     preparing.fold_batch_norms(graph, lambda node: not selection.is_exempt(node) and _may_fold(node, selection))
@@ -108,6 +111,11 @@ def _run_quantizer(
     for node in nodes:
         if (slot := selection.weight_slot(node)) is not None and (override := _weight_override(node, selection)):
             overrides[node.input[slot]] = [override]
+    # It would rename an input that is an output too.
+    inputs = {value.name for value in graph.input}
+    passed_through = [(at, value) for at, value in enumerate(graph.output) if value.name in inputs]
+    for at, _ in reversed(passed_through):
+        del graph.output[at]
     storing.embed(model)
     add_infer_metadata(model)  # or the quantizer would copy the model to disk and back
     quantizer = QDQQuantizer(
@@ -136,6 +144,8 @@ def _run_quantizer(
     integers = [graph.initializer.pop(at) for at in reversed(places)]
     quantizer.quantize_model()
     graph.initializer.extend(integers)
+    for at, value in passed_through:
+        graph.output.insert(at, value)
 
 
 def _may_fold(node: NodeProto, selection: Selection) -> bool:

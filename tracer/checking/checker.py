@@ -22,7 +22,8 @@ from tracer.onnx_frontend.providers import runtime_of
 from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.progress import Progress
 from tracer.scoring.goals import Goal, require_means
-from tracer.scoring.scores import Scorer, load_metric
+from tracer.scoring.metrics import load_metric
+from tracer.scoring.scores import Scorer
 from tracer.sweeping.bench import (
     BATCH_SIZE,
     HIDDEN_OVERFLOW,
@@ -166,7 +167,9 @@ class Checker:
         require_present(check.target, "target")
         runtime = runtime_of(check.provider, check.session_options)
         try:
-            runtime.load(open_file(check.target, "target", Path(tempfile.mkdtemp(dir=self._scratch))).path)
+            file = open_file(check.target, "target", Path(tempfile.mkdtemp(dir=self._scratch)))
+            file.refuse_crash(runtime)
+            runtime.load(file.path)
         except (InputError, CannotRun) as error:
             raise Failure("load", error) from None
 

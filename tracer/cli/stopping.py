@@ -10,6 +10,10 @@ _BY_SIGNAL = 128  # plus its number is the exit status, as in a shell
 _WORDS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated"}
 
 
+class _Terminated(BaseException):
+    pass
+
+
 @contextmanager
 def stopping_cleanly() -> Iterator[None]:
     received: list[signal.Signals] = []
@@ -17,7 +21,7 @@ def stopping_cleanly() -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         received.append(signal.Signals(number))
         # A plan takes a KeyboardInterrupt as the end of its search, and goes on to write what it has.
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(_BY_SIGNAL + number)
+        raise KeyboardInterrupt if number == signal.SIGINT else _Terminated
 
     is_main = threading.current_thread() is threading.main_thread()
     heard = [number for number in _WORDS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)]

@@ -45,7 +45,7 @@ class Canvas:
         if producer is not None and producer.name in self._nodes:
             value: ir.Value | None = self._nodes[producer.name].outputs[producer.outputs.index(tensor)]
         else:
-            value = self._named.get(tensor)
+            value = next(filter(None, map(self._named.get, self._flat.names_of(tensor))), None)
         return value if value is None else self._replaced.get(value, value)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:

@@ -107,9 +107,8 @@ class Ending:
 def obstacles(
     ending: Ending, bench: Bench, search: PartResult, holdout: PartResult, layout: Layout, plan: Plan
 ) -> list[str]:
-    found = beyond_fp32(bench, holdout, bench.holdout, "held-out") or beyond_fp32(
-        bench, search, bench.search, "search's"
-    )
+    found = beyond_fp32(bench, holdout, bench.holdout, "held-out")
+    found = found or beyond_fp32(bench, search, bench.search, "search's")
     if found:
         return found
     if ending.stopped:

@@ -22,11 +22,15 @@ _DEVIATIONS = 2
 _UNSEEN_PEAK = 1.25  # other samples have other extremes, which no resample shows
 
 
-def ideal(goal: Goal, scores: Scores, output: str | None) -> float:
+def ideal(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
     """The FP32 model's own figure."""
-    if goal.measure in ("accuracy", "metric"):
-        return scores.figure(f"golden_{goal.measure}", output)
-    return float(goal.sign == ">=")
+    if goal.measure not in ("accuracy", "metric"):
+        return float(goal.sign == ">=")
+    figure = scores.figure(f"golden_{goal.measure}", output, picks)
+    if goal.measure == "accuracy" or math.isfinite(figure):
+        return figure
+    # A metric such as PSNR has no figure for FP32 against itself, so one well inside the goal stands in.
+    return goal.limit + (abs(goal.limit) or 1) * (1 if goal.sign == ">=" else -1)
 
 
 def allowance(goal: Goal, scores: Scores) -> float:
@@ -60,11 +64,7 @@ def strain(
 
 
 def _loss(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
-    value = scores.figure(goal.measure, output, picks)
-    if goal.measure in ("accuracy", "metric"):
-        value -= scores.figure(f"golden_{goal.measure}", output, picks)
-    elif goal.sign == ">=":
-        value -= 1
+    value = scores.figure(goal.measure, output, picks) - ideal(goal, scores, output, picks)
     return value if goal.sign == "<=" else -value
 
 
@@ -114,9 +114,8 @@ def interval(goal: Goal, scores: Scores, output: str | None, looks: int = 1) -> 
                 return _wilson(value, count, tail)
             lost, won = (float(np.mean(sign * (rows["right_ref"] - rows["right"]) > 0)) for sign in (1, -1))
             (lost_low, lost_high), (won_low, won_high) = _wilson(lost, count, tail), _wilson(won, count, tail)
-            return value - math.hypot(lost - lost_low, won_high - won), value + math.hypot(
-                lost_high - lost, won - won_low
-            )
+            below, above = math.hypot(lost - lost_low, won_high - won), math.hypot(lost_high - lost, won - won_low)
+            return value - below, value + above
     if count < 4:
         return None, None
     values = [scores.figure(goal.measure, output, picks) for picks in _resamples(scores, output, _RESAMPLES)]

@@ -3,18 +3,16 @@
 Keeping the samples apart lets any figure be worked out again on a resample, which gives its interval.
 """
 
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tracer.analysis.outputs import as_array
-from tracer.errors import InputError
-from tracer.files import is_function_reference, load_function
 from tracer.protocols import Arrays
+from tracer.scoring.metrics import Metric, apply_metric
 
 MEASURES = (
     *("rel_l2", "pcc", "cosine", "max_abs", "mean_abs", "agreement", "top5_agreement"),
@@ -26,8 +24,6 @@ _COLUMNS = (
     *("nan", "inf", "decisions", "agreeing", "in_top5", "labelled", "right_ref", "right"),
 )
 _SUMS = np.dtype([(name, np.float64) for name in _COLUMNS])
-
-Metric = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -138,22 +134,9 @@ def _figure(measure: str, rows: np.ndarray) -> float:
     return np.clip(product / np.sqrt(power) / np.sqrt(rows["spread"].sum() + count @ got**2), -1, 1)
 
 
-def load_metric(source: Any) -> Metric | None:
-    """The user's metric, from `file.py:function` or as it is."""
-    if source is None or callable(source):
-        return source
-    if not is_function_reference(source):
-        raise InputError(f"The metric {source} does not name a function. Write it as file.py:function.")
-    return load_function(source)
-
-
 @dataclass(frozen=True)
 class Scorer:
-    """`labels` has a row for each sample of the data.
-
-    `metric` is called for each sample as `metric(outputs, labels, golden)`, or with as many of these as it takes:
-    arrays by output name and the labels, all as a batch of one. It returns a number, and the figure is their mean.
-    """
+    """`labels` has a row for each sample of the data."""
 
     labels: np.ndarray | None = None
     metric: Metric | None = None
@@ -168,37 +151,7 @@ class Scorer:
         if self.metric is None:
             return Scores(samples, outputs)
         is_broken = any(output.nan_count or output.inf_count for output in outputs.values())
-        metrics = []
-        for at in range(len(samples)):
-            reference, label = _sample(golden, at, len(samples)), None if labels is None else labels[at : at + 1]
-            best = _call(self.metric, reference, label, reference)
-            ours = math.nan if is_broken else _call(self.metric, _sample(got, at, len(samples)), label, reference)
-            metrics.append((best, ours))
-        return Scores(samples, outputs, tuple(metrics))
-
-
-def _sample(outputs: Arrays, at: int, count: int) -> Arrays:
-    if count == 1:
-        return outputs
-    for name, value in outputs.items():
-        if np.shape(value)[:1] != (count,):
-            raise InputError(f"The metric takes one sample, and {name} cannot be cut into samples. Use --batch-size 1.")
-    return {name: value[at : at + 1] for name, value in outputs.items()}
-
-
-def _call(metric: Metric, outputs: Arrays, labels: np.ndarray | None, golden: Arrays) -> float:
-    try:
-        parameters = inspect.signature(metric).parameters.values()
-        takes = sum(p.kind is p.POSITIONAL_ONLY or p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
-        # Copies, since the metric may well write to them.
-        given = [{name: value.copy() for name, value in side.items()} for side in (outputs, golden)]
-        return float(np.asarray(metric(*(given[0], labels, given[1])[: takes or 2]), np.float64).item())
-    except Exception as error:
-        raise InputError(
-            f"The metric failed with {type(error).__name__}: {error}. It is called for each sample as "
-            "metric(outputs, labels) or metric(outputs, labels, golden), with arrays by output name as a batch of "
-            f"one{' and None for the labels, as none were given' * (labels is None)}, and must return one number."
-        ) from error
+        return Scores(samples, outputs, apply_metric(self.metric, samples, golden, None if is_broken else got, labels))
 
 
 def _score_output(expected: np.ndarray, got: np.ndarray | None, count: int, labels: np.ndarray | None) -> OutputScores:

@@ -28,7 +28,8 @@ from tracer.onnx_frontend.reference import onnx_source
 from tracer.onnx_frontend.sessions import OnnxRuntime
 from tracer.progress import Progress
 from tracer.protocols import Arrays, Batch
-from tracer.scoring.scores import Scorer, load_metric
+from tracer.scoring.metrics import load_metric
+from tracer.scoring.scores import Scorer
 from tracer.sweeping.files import ModelFile, Running, open_file
 
 BATCH_SIZE = 8
@@ -204,6 +205,7 @@ class Bench:
 
     def pairs(self, file: ModelFile, name: str) -> Iterator[Pair]:
         try:
+            file.refuse_crash(OnnxRuntime())
             running = None if file is self.model else Running(file, self.model)
         except CannotRun as error:
             raise Failure("load", error) from None

@@ -14,6 +14,7 @@ import onnxruntime as ort
 from tracer.building import storing
 from tracer.building.preparing import open_model
 from tracer.errors import CannotRun
+from tracer.onnx_frontend.crashes import refuse_fp16_crash
 from tracer.onnx_frontend.default_sessions import default_session
 from tracer.onnx_frontend.graph import nested_nodes
 from tracer.onnx_frontend.loading import OnnxSource, input_spec
@@ -44,6 +45,11 @@ class ModelFile:
     @property
     def has_noise(self) -> bool:
         return self.runnable != self.path
+
+    def refuse_crash(self, runtime: OnnxRuntime) -> None:
+        """Raises CannotRun if loading it would take this process down."""
+        if self.has_half:
+            refuse_fp16_crash(self.runnable, self.ops, runtime)
 
 
 def open_file(source: OnnxSource, what: str, scratch: Path) -> ModelFile:

@@ -22,6 +22,7 @@ from tracer.onnx_editing.editor import Pairing, edit
 from tracer.onnx_editing.exporting import exceptions, family_of, nearest_recipe, settings_for
 from tracer.onnx_editing.original import Original
 from tracer.onnx_editing.running import Run, as_users_do, forced, latencies
+from tracer.onnx_frontend.crashes import refuse_fp16_crash
 from tracer.onnx_frontend.loading import OnnxSource, load_model
 from tracer.onnx_frontend.model import OnnxModel
 from tracer.onnx_frontend.noise import pin_noise
@@ -71,7 +72,8 @@ class OnnxWorkshop:
         self.weight_shapes = partial(constant_shapes, case.model)
         self._base = base
         rounders = [point.rounder for points in case.setup.points.values() for point in points]
-        hides = runtime.provider == CPU and any(isinstance(rounder, FloatRounder) for rounder in rounders)
+        self._has_narrow_floats = any(isinstance(rounder, FloatRounder) for rounder in rounders)
+        hides = runtime.provider == CPU and self._has_narrow_floats
         self.judged: Judged = "forced_rounding" if hides and not self._target.lifted.opaque else "default_session"
         self._notes = [_FORCED] if self.judged == "forced_rounding" else []
         if hides and not self._notes:
@@ -121,6 +123,8 @@ class OnnxWorkshop:
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         revision = layout.revise(fixes)
         path, weights = self._write(revision, "fixed", "fixed.onnx" if self._output is None else self._output.name)
+        if self._has_narrow_floats:
+            refuse_fp16_crash(path, {node.op for node in self._target.lifted.real.nodes}, self._runtime)
         was, now = self._kernels_before, self._runtime.load(path, inspect=True).kernels
         after = self._as_runner(as_users_do(self._pinned(path), self._runtime))
         size = sum(file.stat().st_size for file in (path, *weights))

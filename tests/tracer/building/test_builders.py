@@ -232,7 +232,7 @@ def test_quantizing_goes_on_after_an_operator_that_onnx_cannot_type(build, tmp_p
 
 @pytest.mark.parametrize("recipe", FAMILIES)
 def test_external_weights_are_read_and_nothing_is_written_beside_them(tmp_path, recipe, capfd):
-    model, data = mlp()
+    model, data = mlp(width=64)
     expected = run(model, data)
     theirs, handlers = tmp_path / "theirs", list(logging.getLogger().handlers)
     theirs.mkdir()
@@ -240,6 +240,9 @@ def test_external_weights_are_read_and_nothing_is_written_beside_them(tmp_path, 
     before = theirs.stat().st_mtime_ns
     path = build_target(theirs / "m.onnx", read_recipe(recipe), load_data(data, ()), tmp_path)
     assert rel_l2(run(onnx.load(path), data), expected) < 0.3
+    inside = Builder(mlp(width=64)[0], load_data(data, ())).build(read_recipe(recipe), tmp_path / "inside.onnx")
+    assert rel_l2(run(onnx.load(path), data), run(onnx.load(inside), data)) < 0.01
+    assert path.stat().st_size < storing.weights_file(path).stat().st_size
     assert (theirs.stat().st_mtime_ns, capfd.readouterr(), logging.getLogger().handlers) == (before, ("", ""), handlers)
 
 
