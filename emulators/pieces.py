@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_PIECE = 1 << 16
+_PIECE = 1 << 18  # smaller ones have threads queue for the interpreter between passes
 
 
 def as_float32(x: np.ndarray) -> np.ndarray:

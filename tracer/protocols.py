@@ -139,6 +139,7 @@ class UnitFacts:
     runtime_hint: str | None = None  # a known fault of these kernels, and the way round it
     risk: str | None = None  # a fault that other hardware would show here
     is_fused: bool = False  # the whole target merges it with its neighbours
+    is_emulation: bool = False  # it runs the emulation's own nodes on the same kernels, so one run can serve as both
 
 
 class Target(Protocol):

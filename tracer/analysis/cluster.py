@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from tracer.analysis.workers import Case, Job, Progress, Result
+from tracer.analysis.workers import Case, Job, Result
 from tracer.errors import InputError
+from tracer.progress import Progress, silent
 
 _CONNECT_SECONDS = 10
 
@@ -39,7 +40,7 @@ def _itself(opener: Callable[[], Case]) -> Callable[[], Case]:
 
 class Cluster:
     def __init__(self, client: Any, opener: Callable[[], Case], progress: Progress | None) -> None:
-        self._client, self._progress = client, progress or (lambda stage, done, total: None)
+        self._client, self._progress = client, progress or silent
         self.run = uuid.uuid4().hex
         # As a task and not as scattered data, it can be made again when the worker that holds it dies.
         self._opener = client.submit(_itself, opener, key=f"tracer-case-{self.run}")

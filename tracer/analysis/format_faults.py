@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from reports.trace import Finding
 from tracer.analysis.diagnosis import Diagnosis, diagnose
 from tracer.analysis.evidence import Evidence, effect, make_finding
+from tracer.analysis.impact import Impact
 from tracer.analysis.remedies import remedy
 from tracer.analysis.trials import Lab
 
@@ -21,7 +22,7 @@ class FormatFaults:
         self._evidence = evidence
         self._units = {unit.name: unit for unit in lab.case.model.units}
         self._writers = {tap: unit for unit in self._units.values() for tap in unit.outputs}
-        self._positions = lab.positions
+        self._positions, self._sample_count = lab.positions, len(lab.case.data)
         impacts, tallies = evidence.impacts, evidence.tallies
         harmful = [
             name for name in evidence.ranked if name in impacts and impacts[name].size >= _SUSPECT * evidence.tolerance
@@ -39,8 +40,8 @@ class FormatFaults:
         self._diagnoses = diagnose(lab, losses, impacts, samples, thorough=evidence.is_cheap)
 
     def _size(self, name: str) -> float:
-        share = self._diagnoses[name].share
-        return self._evidence.impacts[name].size * share if share else 0.0
+        impact, share = self._evidence.impacts[name], self._diagnoses[name].share
+        return impact.size * impact.discount * share if share else 0.0
 
     def findings(self, is_explained: bool) -> list[Finding]:
         groups = [(math.hypot(*map(self._size, group)), group) for group in self._groups()]
@@ -119,8 +120,12 @@ class FormatFaults:
             symptom, impact = self._diagnoses[group[0]].symptom, self._evidence.impacts[group[0]]
         where = f"in {group[0]}, " if len(group) > 1 else ""
         text = f"{where}{symptom.evidence}{self._which_sample(group[0], self._diagnoses[group[0]])}."
-        text += f" This unit alone {effect(impact.harm)}.{after}"
+        text += f" This unit alone {self._effect(impact)}.{after}"
         return make_finding(group, symptom.cause, text, remedy(symptom.cause, symptom.kind), largest, symptom.figures)
+
+    def _effect(self, impact: Impact) -> str:
+        is_partial = impact.samples < self._sample_count and math.isfinite(impact.size)
+        return effect(impact.harm) + f" ({impact.samples} sample{'s' * (impact.samples > 1)})" * is_partial
 
     def _which_sample(self, name: str, diagnosis: Diagnosis) -> str:
         sums = self._evidence.tallies[name].emulated
@@ -142,7 +147,7 @@ class FormatFaults:
         leaders = [name for name in names[:5] if impacts[name].size >= largest.size / 2]
         text = (
             f"No unit stands out: the outputs are off by {self._evidence.total_error:.2g}, from the rounding in "
-            f"{len(names)} units. These lose most; the first alone {effect(largest.harm)}."
+            f"{len(names)} units. These lose most; the first alone {self._effect(largest)}."
         )
         figures = {"total_rel_l2": self._evidence.total_error}
         return [make_finding(leaders, "resolution", text, remedy("resolution"), largest.harm, figures)]

@@ -5,23 +5,35 @@ An exact scan costs half a pass for each unit. So the units are raced: all on a 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
-
-from tracer.analysis.measure import Measurement, Tally
+from tracer.analysis.measure import Tally
 from tracer.analysis.outputs import Harm
-from tracer.analysis.stats import WORST_KEPT
+from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, SampleOrder
+from tracer.analysis.stats import ratio_of_norms
 from tracer.analysis.trials import Lab, Loss
 from tracer.protocols import Point
 
-CLOSE_LOOK_SAMPLES = 4
-# For each round: the samples that a unit has been run on after it, and how many units go into it.
-_ROUNDS = ((1, math.inf), (CLOSE_LOOK_SAMPLES, 28), (12, 14), (32, 5))
 MOST_RACERS = 300
 _FIRST_GROUPS, _LOUD_GROUPS = 96, 32
-_MOST_ODD_SAMPLES = 4
-_ODD = 4  # how many times the error of the other bad samples
+
+
+class _Round(NamedTuple):
+    samples: int  # that a unit has been run on after it
+    places: int | None = None
+    floor: float = 0.0  # a unit under this share of the leader's impact has no chance left
+
+
+# Few samples tell little: a mask does no harm in a sentence without padding. So the field narrows slowly at first.
+_ROUNDS = (
+    _Round(1),
+    _Round(2, 32, 0.001),
+    _Round(CLOSE_LOOK_SAMPLES, 20, 0.02),
+    _Round(8, 14, 0.1),
+    _Round(16, 8, 0.4),
+    _Round(32, 3, 0.5),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Impact:
     harm: Harm
     samples: int
     history: Mapping[int, float]  # its size after each round, by the samples so far
+    discount: float = 1.0  # what is likely to remain of its size on all samples, since the race starts on bad ones
 
     @property
     def size(self) -> float:
@@ -42,29 +55,6 @@ def whole_loss(name: str, points: Sequence[Point] | None, tally: Tally) -> Loss 
         owned = ()
     departure = bool(tally.departures) or (points is None and tally.target is not None and tally.target.size > 0)
     return Loss(name, owned, departure) if owned or departure else None
-
-
-def sample_order(measurement: Measurement, count: int) -> tuple[list[int], int]:
-    """The samples in the order in which the race takes them up, and how many odd ones lead.
-
-    A fault may strike in one sample only, so the worst one, and any that stand out from the rest, go first.
-    """
-    odd = [
-        sums.first_broken
-        for tally in measurement.units.values()
-        for sums in (tally.emulated, tally.target)
-        if sums is not None and sums.first_broken is not None and not tally.inherited_overflows
-    ]
-    runs = filter(None, (measurement.traced, measurement.untouched))
-    outputs = [output for harm in runs for output in harm.outputs.values()]
-    for output in outputs:
-        worst = output.sums.worst_samples
-        usual = worst[-1][0] if worst and len(worst) >= min(count, WORST_KEPT) else 0.0
-        odd += [sample for size, sample in worst if size > _ODD * usual or math.isinf(size)][:2]
-    worst_of_all = max((entry for output in outputs for entry in output.sums.worst_samples[:1]), default=(0.0, 0))
-    leading = list(dict.fromkeys([*odd, worst_of_all[1]]))[:_MOST_ODD_SAMPLES]
-    shuffled = np.random.default_rng(0).permutation(count).tolist()
-    return leading + [sample for sample in shuffled if sample not in leading], len(leading)
 
 
 def sift(lab: Lab, losses: Mapping[str, Loss], samples: Sequence[int]) -> dict[str, tuple[int, Harm]]:
@@ -91,25 +81,62 @@ def _divided(names: tuple[str, ...], parts: int) -> list[tuple[str, ...]]:
     return [names[start : start + size] for start in range(0, len(names), size)]
 
 
-def race(lab: Lab, losses: Mapping[str, Loss], order: Sequence[int], leading: int, exact: bool) -> dict[str, Impact]:
-    rounds = [(len(order), math.inf)] if exact else [(min(max(n, leading), len(order)), kept) for n, kept in _ROUNDS]
+def race(lab: Lab, losses: Mapping[str, Loss], order: SampleOrder, exact: bool) -> dict[str, Impact]:
     impacts: dict[str, Impact] = {}
-    racing, done = list(losses), 0
-    for samples, kept in rounds:
+    on_picked: dict[str, Impact] = {}
+    racing, done, count = list(losses), 0, len(order.samples)
+    for this in [_Round(count)] if exact else _ROUNDS:
+        samples = len(order.first(this.samples))
+        if samples == done:
+            continue
         if impacts:
-            # More samples cannot mend a NaN, so such a unit needs no place in the next round.
-            finite = [name for name in racing if math.isfinite(impacts[name].size)]
-            # Changed shapes have a race of their own, or they would leave no place for the units that follow them.
-            resizing = [name for name in racing if impacts[name].harm.resized]
-            racing = sorted(finite, key=lambda name: -impacts[name].size)[: int(kept)]
-            racing += sorted(resizing, key=lambda name: -impacts[name].harm.resized)[: int(kept)]
+            racing = _contenders({name: impacts[name] for name in racing}, this)
         stage = f"Impact of {len(racing)} units on {samples} samples"
-        for name, harm in lab.run(stage, {name: (losses[name],) for name in racing}, order[done:samples]).items():
+        harms = lab.run(stage, {name: (losses[name],) for name in racing}, order.samples[done:samples])
+        for name, harm in harms.items():
             earlier = impacts.get(name, Impact(Harm(), 0, {}))
             so_far = earlier.harm + harm
-            impacts[name] = Impact(so_far, samples, {**earlier.history, samples: so_far.size})
+            impact = Impact(so_far, samples, {**earlier.history, samples: so_far.size})
+            if done < len(order.first(CLOSE_LOOK_SAMPLES)):
+                impacts[name] = on_picked[name] = impact
+            else:
+                impacts[name] = replace(impact, discount=_discount(on_picked[name], impact, count))
         done = samples
-    return impacts
+    return _with_early_discounts(impacts, on_picked)
+
+
+def _discount(picked: Impact, whole: Impact, count: int) -> float:
+    """The picked samples stand for themselves, and the random ones after them for all the rest."""
+    name = max(whole.harm.outputs, key=lambda name: whole.harm.outputs[name].sums.size, default=None)
+    if name is None or name not in picked.harm.outputs:
+        return 1.0
+    first, both = picked.harm.outputs[name].sums, whole.harm.outputs[name].sums
+    if not 0 < both.size < math.inf or both.flips is not None:
+        return 1.0
+    weight = (count - picked.samples) / (whole.samples - picked.samples)
+    error, power = first.error + weight * (both.error - first.error), first.power + weight * (both.power - first.power)
+    return min(ratio_of_norms(max(error, 0), power) / both.size, 1.0)
+
+
+def _with_early_discounts(impacts: Mapping[str, Impact], on_picked: Mapping[str, Impact]) -> dict[str, Impact]:
+    """A unit that saw only picked samples is taken to matter no more than any that beat it."""
+    further = (impact for name, impact in impacts.items() if impact is not on_picked[name])
+    ceiling = min((impact.size * impact.discount for impact in further), default=math.inf)
+    return {
+        name: replace(impact, discount=ceiling / impact.size)
+        if impact is on_picked[name] and ceiling < impact.size < math.inf
+        else impact
+        for name, impact in impacts.items()
+    }
+
+
+def _contenders(impacts: Mapping[str, Impact], this: _Round) -> list[str]:
+    # More samples cannot mend a NaN, so such a unit needs no place in the next round.
+    finite = sorted((name for name in impacts if math.isfinite(impacts[name].size)), key=lambda n: -impacts[n].size)
+    close = [name for name in finite if impacts[name].size >= this.floor * impacts[finite[0]].size]
+    # Changed shapes have a race of their own, or they would leave no place for the units that follow them.
+    resizing = sorted((name for name in impacts if impacts[name].harm.resized), key=lambda n: -impacts[n].harm.resized)
+    return close[: this.places] + resizing[: this.places]
 
 
 def ranking(

@@ -111,7 +111,14 @@ class Meter:
                 tally.reasons[f"{what}: {error}."] = None
                 return None
 
-        emulated = None if points is None else attempt("Not emulated", lambda: step.emulate(points))
+        result = emulated = None
+        if (target := self._target) is not None:
+            result = attempt("Not run on the target", lambda: target.run_unit(step))
+            tally.facts = target.describe(step.unit)
+        if result is not None and tally.facts.is_emulation:
+            emulated = result
+        elif points is not None:
+            emulated = attempt("Not emulated", lambda: step.emulate(points))
         if emulated is not None and points is not None:
             tally.emulated = _compare(golden, emulated)
             if tally.emulated.is_broken:
@@ -122,11 +129,8 @@ class Meter:
                 tally.points = (
                     attempt("No ranges", lambda: tuple(describe_point(p, step.exact(p)) for p in points)) or ()
                 )
-        if (target := self._target) is not None:
-            result = attempt("Not run on the target", lambda: target.run_unit(step))
-            tally.facts = target.describe(step.unit)
-            if result is not None:
-                self._judge_target(step, tally, golden, emulated, result)
+        if result is not None:
+            self._judge_target(step, tally, golden, emulated, result)
         drifted = attempt("No cumulative error", lambda: self._free.taps(step))
         if drifted is not None:
             tally.cumulative = _compare(golden, drifted)

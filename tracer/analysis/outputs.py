@@ -10,7 +10,7 @@ import numpy as np
 
 from reports.measures import Missing
 from reports.trace import OutputReport
-from tracer.analysis.stats import Reference, Sums, is_numeric, total
+from tracer.analysis.stats import Reference, Sums, is_numeric, largest, total
 from tracer.errors import CannotRun
 from tracer.protocols import Arrays
 
@@ -18,6 +18,7 @@ from tracer.protocols import Arrays
 _SMALL_CHANNEL = 1 / 32
 _FEWEST_VALUES = 16
 _MOST_CHANNELS = 4096
+_FRAILEST_KEPT = 3
 _CHANNEL_NOISE = 0.1  # a small channel always carries more of the noise; under this it counts as healthy
 
 
@@ -35,6 +36,8 @@ class OutputSums:
     axes: Mapping[int, _Channels] = field(default_factory=dict)
     agreeing: int = 0
     rows: int = 0
+    # Samples with much error and a weak output. Such a one is near a decision, where every unit's loss tells most.
+    frailest: tuple[tuple[float, int], ...] = ()
 
     def __add__(self, other: "OutputSums") -> "OutputSums":
         axes = {
@@ -42,7 +45,10 @@ class OutputSums:
             for axis, ours in self.axes.items()
             if (theirs := other.axes.get(axis)) is not None and theirs.peaks.shape == ours.peaks.shape
         }
-        return OutputSums(self.sums + other.sums, axes, self.agreeing + other.agreeing, self.rows + other.rows)
+        frailest = largest(self.frailest + other.frailest, _FRAILEST_KEPT)
+        return OutputSums(
+            self.sums + other.sums, axes, self.agreeing + other.agreeing, self.rows + other.rows, frailest
+        )
 
     @cached_property
     def small_channel(self) -> tuple[float, str] | None:
@@ -170,10 +176,21 @@ class _Output:
                 difference = got - expected
             for axis, channels in self._axes.items():
                 axes[axis] = _Channels(np.vstack([_squares_along(difference, axis), channels.sums[1:]]), channels.peaks)
+        frailest = () if sums.is_broken else self._frailest(got)
         if not self._is_scores:
-            return OutputSums(sums, axes)
+            return OutputSums(sums, axes, frailest=frailest)
         agreeing = (got.argmax(1) == expected.argmax(1)) & ~np.isnan(got).any(1)
-        return OutputSums(sums, axes, int(agreeing.sum()), len(agreeing))
+        return OutputSums(sums, axes, int(agreeing.sum()), len(agreeing), frailest)
+
+    def _frailest(self, got: np.ndarray) -> tuple[tuple[float, int], ...]:
+        samples, expected = self._reference.samples, self._reference.values
+        if not samples or not expected.size or expected.dtype.kind != "f":
+            return ()
+        with np.errstate(all="ignore"):
+            errors, powers = (_squares_along(a.reshape(len(samples), -1), 0) for a in (got - expected, expected))
+            # rel-L2 over the output's own rms, which does not depend on the length of a sample
+            frailty = np.sqrt(errors * (expected.size / len(samples))) / powers
+        return largest(zip(np.where(np.isfinite(frailty), frailty, 0).tolist(), samples, strict=True), _FRAILEST_KEPT)
 
 
 def _squares_along(values: np.ndarray, axis: int) -> np.ndarray:

@@ -13,8 +13,9 @@ from tracer.analysis.outputs import Harm
 from tracer.analysis.survey import take_survey, unusable_data
 from tracer.analysis.tracing import Options, explain
 from tracer.analysis.trials import Key, Lab, Trial
-from tracer.analysis.workers import Case, Progress, Threads, Workers
+from tracer.analysis.workers import Case, Threads, Workers
 from tracer.errors import CannotRun
+from tracer.progress import Progress
 from tracer.protocols import Setup, Step
 
 Known = dict[tuple[Trial, tuple[int, ...]], Harm]

@@ -12,7 +12,7 @@ from reports.measures import Comparison, Missing, Worst
 WORST_KEPT = 8
 # Outside these magnitudes, float32 squares overflow or vanish.
 _SAFE_LOW, _SAFE_HIGH = 1e-12, 1e12
-_PIECE = 2**16  # values at a time, so that the passes over a difference stay in the cache
+_PIECE = 2**18  # values at a time, so that the passes over a difference stay in the cache
 _SMALL = 256
 
 
@@ -85,7 +85,7 @@ class Sums:
             shapes=self.shapes or other.shapes,
             resized=self.resized + other.resized,
             first_broken=min((s for s in (self.first_broken, other.first_broken) if s is not None), default=None),
-            worst_samples=_worst((size, sample) for sample, size in worst.items()),
+            worst_samples=largest((size, sample) for sample, size in worst.items()),
             channels=channels,
         )
 
@@ -122,7 +122,7 @@ class Sums:
         if self.channels is not None and self.channels.shape[1] > 1:
             errors, powers = self.channels
             sizes = np.sqrt(errors / np.where(powers > 0, powers, np.inf))
-            channels = _worst((float(sizes[at]), int(at)) for at in np.argsort(-sizes, kind="stable")[:WORST_KEPT])
+            channels = largest((float(sizes[at]), int(at)) for at in np.argsort(-sizes, kind="stable")[:WORST_KEPT])
         flipped, choices = self.choices if self.flips is None else (self.flips, self.count)
         return Comparison(
             **{name: value for name, value in values.items() if name not in missing},
@@ -161,8 +161,8 @@ def _correlation(product: float, first: float, second: float) -> float:
     return max(-1.0, min(1.0, product / math.sqrt(first) / math.sqrt(second)))
 
 
-def _worst(entries: Iterable[tuple[float, int]]) -> tuple[tuple[float, int], ...]:
-    return tuple(sorted((entry for entry in entries if entry[0] > 0), key=lambda e: (-e[0], e[1]))[:WORST_KEPT])
+def largest(entries: Iterable[tuple[float, int]], count: int = WORST_KEPT) -> tuple[tuple[float, int], ...]:
+    return tuple(sorted((entry for entry in entries if entry[0] > 0), key=lambda e: (-e[0], e[1]))[:count])
 
 
 def is_numeric(value: object) -> bool:
@@ -303,7 +303,7 @@ class Reference:
         )
 
     def _worst_samples(self, errors: np.ndarray, powers: np.ndarray) -> tuple[tuple[float, int], ...]:
-        return _worst(zip(map(ratio_of_norms, errors.tolist(), powers.tolist()), self.samples, strict=False))
+        return largest(zip(map(ratio_of_norms, errors.tolist(), powers.tolist()), self.samples, strict=False))
 
 
 def _centred(values: np.ndarray) -> tuple[float, np.ndarray]:

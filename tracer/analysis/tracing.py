@@ -10,21 +10,13 @@ from reports.trace import BlockReport, TraceReport, Unaligned, UnitReport
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.findings import find
-from tracer.analysis.impact import (
-    CLOSE_LOOK_SAMPLES,
-    MOST_RACERS,
-    Impact,
-    race,
-    ranking,
-    sample_order,
-    sift,
-    whole_loss,
-)
+from tracer.analysis.impact import MOST_RACERS, Impact, race, ranking, sift, whole_loss
 from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
 from tracer.analysis.notes import tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
 from tracer.analysis.outputs import Harm
 from tracer.analysis.risks import risks
+from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, sample_order
 from tracer.analysis.stats import Sums, finite_or_none
 from tracer.analysis.survey import Survey, take_survey
 from tracer.analysis.trials import Lab
@@ -68,19 +60,20 @@ def explain(
     losses = {
         name: loss for name, tally in tallies.items() if (loss := whole_loss(name, setup.points.get(name), tally))
     }
-    order, leading = sample_order(measurement, count)
-    is_cheap = survey.values_per_sample * count * len(losses) <= _CHEAP_SCAN and len(losses) <= MOST_RACERS
-    quiet = {} if options.exact else sift(lab, losses, order[:leading])
+    work_per_sample = survey.values_per_sample * len(losses)
+    order = sample_order(measurement, count, work_per_sample)
+    is_cheap = work_per_sample * count <= _CHEAP_SCAN and len(losses) <= MOST_RACERS
+    quiet = {} if options.exact else sift(lab, losses, order.first(1))
     losses = {name: loss for name, loss in losses.items() if name not in quiet}
-    impacts = race(lab, losses, order, leading, options.exact or is_cheap)
+    impacts = race(lab, losses, order, options.exact or is_cheap)
     ranked = ranking([unit.name for unit in units], impacts, tallies, quiet)
 
-    few = order if is_cheap else order[:CLOSE_LOOK_SAMPLES]
+    few = order.samples if is_cheap else order.first(CLOSE_LOOK_SAMPLES)
     tolerance = options.tolerance or usual_tolerance(setup)
     runs = [harm for harm in (measurement.untouched, measurement.traced) if harm is not None]
     evidence = Evidence(tallies, losses, impacts, ranked, max(harm.size for harm in runs), tolerance, is_cheap)
     findings = with_optimizer_faults(lab, measurement, find(lab, evidence, few), tolerance, few)
-    block_samples = order if is_cheap or options.exact or options.blocks else order[:_BLOCK_SAMPLES]
+    block_samples = order.first(count if is_cheap or options.exact or options.blocks else _BLOCK_SAMPLES)
     block_tallies = measure_blocks(lab, blocks, block_samples)
 
     ranks = {name: rank for rank, name in enumerate(ranked, 1)}

@@ -19,6 +19,7 @@ Key = TypeVar("Key", bound=Hashable)
 Region = Literal["out_of_range", "subnormal"]
 
 _WAITING_BYTES = 32 * 2**20
+_FEWEST_TO_HALVE = 4
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,10 @@ class Lab:
         self.positions = {unit.name: position for position, unit in enumerate(case.model.units)}
 
     def batches(self, samples: Iterable[int]) -> list[tuple[int, ...]]:
-        return self.case.data.split(list(samples), self.batch_size)
+        """A few picked samples make at least two batches, so that a second core has work."""
+        picked = list(samples)
+        is_few = _FEWEST_TO_HALVE <= len(picked) < len(self.case.data)
+        return self.case.data.split(picked, min(self.batch_size, -(-len(picked) // 2)) if is_few else self.batch_size)
 
     def run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Harm]:
         if not trials or not samples:

@@ -14,9 +14,9 @@ from emulators.rounder import Rounder
 from emulators.summing import Summing
 from emulators.two_term import TwoTerm
 from reports.trace import Finding, TraceReport
-from tracer.analysis.impact import CLOSE_LOOK_SAMPLES
 from tracer.analysis.outputs import compare_taps
 from tracer.analysis.remedies import remedy
+from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES
 from tracer.analysis.stats import finite_or_none
 from tracer.analysis.trials import Lab, Loss
 from tracer.analysis.workers import Case, Workers

@@ -9,11 +9,11 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from tracer.progress import Progress, silent
 from tracer.protocols import Data, Model, Setup
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-Progress = Callable[[str, int, int], None]  # the stage, the jobs that are done, and all of them
 
 _MOST_THREADS = 8  # each holds a batch's live tensors
 
@@ -38,7 +38,7 @@ class Threads:
 
     def __init__(self, case: Case, progress: Progress | None = None) -> None:
         self._case = case
-        self._progress = progress or (lambda stage, done, total: None)
+        self._progress = progress or silent
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.count = min(cores, _MOST_THREADS) if case.model.thread_safe else 1
 

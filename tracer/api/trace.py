@@ -24,6 +24,7 @@ from tracer.data.datasets import check_sample_count
 from tracer.errors import InputError
 from tracer.onnx_frontend.sessions import use_custom_ops
 from tracer.onnx_frontend.state import roll_out
+from tracer.progress import Progress, silent
 from tracer.targets.dump_target import DumpTarget
 from tracer.targets.stored import is_capture, trace_stored
 from tracer.workshops.commands import with_commands
@@ -71,7 +72,7 @@ def trace(  # type: ignore[misc]
     custom_ops: Sequence[_Path] = (),
     state: Mapping[str, str] | None = None,
     scheduler: Any = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> TraceReport | SideBySideReport:
     """Finds where a model loses accuracy in low precision, whether the format or the runtime is to blame, and why.
 
@@ -115,7 +116,7 @@ def trace(  # type: ignore[misc]
         check_sample_count(samples)
         if data is not None or recipe is not None:
             raise InputError("A capture holds its own data and emulation. Leave --data and --recipe out.")
-        return trace_stored(model, target, dump_mode, samples, tolerance, progress or (lambda *_: None))
+        return trace_stored(model, target, dump_mode, samples, tolerance, progress or silent)
     if data is None:
         raise InputError("There is no data. Give the model's inputs.")
     state_pairs: dict[str, str] = {}

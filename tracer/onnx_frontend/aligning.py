@@ -11,6 +11,7 @@ from emulators.recipes import Recipe
 from reports.trace import Unaligned
 from tracer.errors import CannotRun, InputError
 from tracer.onnx_frontend import ops
+from tracer.onnx_frontend.crashes import refuse_fp16_crash
 from tracer.onnx_frontend.differences import distance
 from tracer.onnx_frontend.graph import Graph
 from tracer.onnx_frontend.interpreter import Interpreter
@@ -44,25 +45,29 @@ def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: 
     _check_order(model, target)
     inputs = pair_names("input", [s.name for s in target.graph.inputs], [s.name for s in golden.inputs], target)
     outputs = pair_names("output", list(target.graph.outputs), list(golden.outputs), target)
-    helper = ThreadPoolExecutor(1)
-    whole = helper.submit(load_whole, target, runtime)
-    helper.shutdown(wait=False)
     interpreter, cache = Interpreter(golden.opsets), WeightCache()
-    taps = _probe_taps(model, interpreter, probe)
-    session = whole.result()  # only a target that loads is sure to be well-formed
-    runner = LiftedRunner(lift(target.graph, {name for name in inputs if golden.is_float(inputs[name])}), cache)
-    pairs = match_tensors(golden, runner, taps, inputs, outputs)
-    lifted = runner.lifted.graph
-    also_reads = {
-        tap: [pairs[name] for name in lifted.region([base], pairs.__contains__)[1]] for base, tap in pairs.items()
-    }
-    parts = cut(golden, set(pairs.values()), also_reads)
-    placer = Placer(golden, runner, pairs, taps)
-    counterparts = {part.unit.name: piece for part in parts if (piece := placer.place(part)) is not None}
-    onnx_target = OnnxTarget(runner, counterparts, session, inputs, outputs, runtime, target)
-    with ThreadPoolExecutor(1) as helper:
+    with ThreadPoolExecutor(1) as helper:  # sessions are made without the interpreter's lock
+        whole = helper.submit(load_whole, target, runtime)
+        taps = _probe_taps(model, interpreter, probe)
+        try:
+            runner = LiftedRunner(lift(target.graph, {n for n in inputs if golden.is_float(inputs[n])}), cache)
+            pairs = match_tensors(golden, runner, taps, inputs, outputs)
+        finally:
+            session = whole.result()  # why a target does not load says more than why it cannot be read
+        lifted = runner.lifted.graph
+        also_reads = {
+            tap: [pairs[name] for name in lifted.region([base], pairs.__contains__)[1]] for base, tap in pairs.items()
+        }
+        parts = cut(golden, set(pairs.values()), also_reads)
+        onnx_model = OnnxModel(golden, parts, interpreter, cache)
+        helper.submit(onnx_model.prepare, taps)
+        placer = Placer(golden, runner, pairs, taps)
+        counterparts = {part.unit.name: piece for part in parts if (piece := placer.place(part)) is not None}
+        onnx_target = OnnxTarget(runner, counterparts, session, inputs, outputs, runtime, target)
         checked = helper.submit(_check_same_model, golden, parts, onnx_target, probe, taps, target.label)
-        onnx_target.prepare(taps)
+        for position, part in enumerate(parts):
+            if all(name in taps for name in (*part.unit.inputs, *part.unit.outputs)):
+                onnx_target.prepare(onnx_model.step(position, taps))
     checked.result()
     # A unit that the target lacks is computed inside others there, and loses nothing of its own.
     points = {
@@ -76,11 +81,13 @@ def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: 
         _unaligned(golden, parts, onnx_target),
         _notes(model),
     )
-    return OnnxModel(golden, parts, interpreter, cache), setup
+    return onnx_model, setup
 
 
 def load_whole(target: LoadedModel, runtime: Runtime) -> Compiled:
     try:
+        if np.dtype(np.float16) in target.graph.dtypes.values():
+            refuse_fp16_crash(target.original, {node.op for node in target.graph.nodes}, runtime, target.folder)
         return runtime.load(target.original, inspect=True, folder=target.folder)
     except CannotRun as error:
         raise InputError(

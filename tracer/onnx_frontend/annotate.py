@@ -10,7 +10,7 @@ from reports.trace import FLAT_FIELDS, TraceReport, UnitReport
 from reports.wording.trace import CAUSES, finding_numbers
 from tracer.errors import InputError
 from tracer.files import StrPath, atomic_output, check_output, require_file
-from tracer.onnx_frontend.loading import read_proto
+from tracer.onnx_frontend.reading import read_proto
 
 _PREFIX = "tracer."
 _LEAD = "precision-tracer: "

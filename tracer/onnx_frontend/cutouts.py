@@ -59,6 +59,18 @@ class Cutout:
         self._inspected: Compiled | None = None
         self.core = [node for node in self.nodes if node.op not in ("QuantizeLinear", "DequantizeLinear")]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it ran as one node on the CPU's own FP32 kernel, with nothing around it but integer roundings."""
+        chains = (self._lifted.views[name].chain for node in self.nodes for name in (*node.reads, *node.writes))
+        return (
+            self._run is not None
+            and self._inspected is None
+            and self._runtime == OnnxRuntime()
+            and len(self.core) == 1
+            and all(isinstance(rounder, Affine) for chain in chains for rounder in chain)
+        )
+
     def _is_fp16(self, name: str) -> bool:
         return self._real.dtypes.get(name) == np.float16 and len(self._lifted.views[name].chain) == 1
 
@@ -78,7 +90,8 @@ class Cutout:
 
     def _encoded(self, values: Arrays) -> dict[str, Any]:
         return {
-            name: encode(value, self._real.dtypes.get(name), self._last_rounder(name)) for name, value in values.items()
+            name: encode(value, self._real.dtypes.get(name), self._lifted.views[name].rounder)
+            for name, value in values.items()
         }
 
     def prepare(self, inputs: Arrays, whole_kernels: Mapping[str, str], interpreter: Interpreter) -> dict[str, Any]:
@@ -93,10 +106,7 @@ class Cutout:
         feed = self.prepare(inputs, whole_kernels, interpreter)
         assert self._run is not None
         results = self._run(feed)
-        return {tap: decode(results[name], self._last_rounder(name)) for name, tap in self._exits.items()}
-
-    def _last_rounder(self, name: str) -> Rounder | None:
-        return next(reversed(self._lifted.views[name].chain), None)
+        return {tap: decode(results[name], self._lifted.views[name].rounder) for name, tap in self._exits.items()}
 
     def _compile(
         self, feed: Mapping[str, Any], whole_kernels: Mapping[str, str], interpreter: Interpreter

@@ -27,6 +27,11 @@ class View:
     base: str
     chain: Chain = ()
 
+    @property
+    def rounder(self) -> Rounder | None:
+        """The one whose values the tensor holds."""
+        return self.chain[-1] if self.chain else None
+
     def then(self, rounder: Rounder) -> "View":
         repeats = self.chain and same_grid(self.chain[-1], rounder)
         return self if repeats else View(self.base, (*self.chain, rounder))

@@ -3,17 +3,16 @@
 import copy
 import heapq
 import math
-import mmap
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
 
 from tracer.errors import CannotRun, InputError
 from tracer.files import require_file
@@ -22,6 +21,7 @@ from tracer.onnx_frontend.graph import Graph, Guard, Node, nested_nodes, subgrap
 from tracer.onnx_frontend.interpreter import Interpreter
 from tracer.onnx_frontend.limits import MAX_CONSTANT_VALUES, check_limits
 from tracer.onnx_frontend.noise import pin_noise
+from tracer.onnx_frontend.reading import read_apart
 from tracer.protocols import InputSpec
 
 _OLDEST_OPSET = 7
@@ -32,38 +32,24 @@ OnnxSource = str | os.PathLike[str] | onnx.ModelProto
 @dataclass(frozen=True)
 class LoadedModel:
     graph: Graph
-    original: Path | bytes  # what a user would hand to the runtime
+    _original: Path | Callable[[], bytes]
     folder: Path  # where its external weights lie
     label: str
     has_noise: bool  # random nodes, which were given fixed noise
 
-
-def read_proto(path: str | os.PathLike[str], what: str) -> onnx.ModelProto:
-    """The file's proto, with external weights left where they are."""
-    file = require_file(path, what)
-    try:
-        proto = onnx.ModelProto()
-        with (
-            file.open("rb") as stream,
-            mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-            memoryview(mapped) as content,
-        ):
-            proto.ParseFromString(content)
-    except DecodeError:
-        proto = onnx.ModelProto()
-    if not proto.graph.output or not proto.opset_import:
-        raise InputError(
-            f"The {what} {file} is not a whole ONNX model: it is cut off, or another kind of file. "
-            "Copy or export it again."
-        )
-    return proto
+    @property
+    def original(self) -> Path | bytes:
+        """What a user would hand to the runtime."""
+        return self._original if isinstance(self._original, Path) else self._original()
 
 
 def load_model(source: OnnxSource, what: str) -> LoadedModel:
+    weights: dict[str, np.ndarray] = {}
     if isinstance(source, onnx.ModelProto):
         path, label, proto = None, "an ONNX model in memory", copy.deepcopy(source)
     else:
-        path, label, proto = Path(source), os.fspath(source), read_proto(source, what)
+        path, label = require_file(source, what), os.fspath(source)
+        proto, weights = read_apart(source, what)
     folder = (Path() if path is None else path.parent).absolute()
     check_limits(proto, f"The {what} ({label})")
     if proto.functions:
@@ -71,11 +57,18 @@ def load_model(source: OnnxSource, what: str) -> LoadedModel:
     # The kernels that really run are looked up by node name.
     renamed = name_nodes(proto.graph)
     has_noise = pin_noise(proto)
-    original = proto.SerializeToString() if path is None or renamed or has_noise else path
+    original = partial(_joined, proto.SerializeToString(), weights) if path is None or renamed or has_noise else path
     try:
-        return LoadedModel(_build_graph(proto, folder), original, folder, label, has_noise)
+        graph = _build_graph(proto, weights, folder)
     except InputError as error:
         raise InputError(f"The {what} ({label}) {error}") from None
+    return LoadedModel(graph, original, folder, label, has_noise)
+
+
+def _joined(content: bytes, weights: Mapping[str, np.ndarray]) -> bytes:
+    """Protobuf reads messages that follow one another as one."""
+    graphs = (onnx.GraphProto(initializer=[onnx.numpy_helper.from_array(a, name)]) for name, a in weights.items())
+    return b"".join([content, *(onnx.ModelProto(graph=graph).SerializeToString() for graph in graphs)])
 
 
 def name_nodes(graph: onnx.GraphProto) -> bool:
@@ -89,14 +82,14 @@ def name_nodes(graph: onnx.GraphProto) -> bool:
     return renamed
 
 
-def _build_graph(proto: onnx.ModelProto, folder: Path) -> Graph:
+def _build_graph(proto: onnx.ModelProto, weights: Mapping[str, np.ndarray], folder: Path) -> Graph:
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
     if opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
         raise InputError(
             f"has opset {opsets['']}, and ONNX Runtime needs {_OLDEST_OPSET} or later. "
             "Upgrade it with onnx.version_converter."
         )
-    flat = _Flattener(folder)
+    flat = _Flattener(folder, weights)
     flat.add(proto.graph, guard=())
     inputs = tuple(input_spec(value) for value in proto.graph.input if value.name not in flat.constants)
     nodes = _sorted(flat.nodes, {*flat.constants, *(spec.name for spec in inputs)})
@@ -115,15 +108,16 @@ def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
 class _Flattener:
     """Gathers nodes and constants under unique names. Both branches of an If join the main graph, guarded."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights: Mapping[str, np.ndarray]) -> None:
         self.folder = folder
         self.nodes: list[Node] = []
-        self.constants: dict[str, np.ndarray] = {}
+        self.constants = dict(weights)
         self._tensor_names: set[str] = set()
 
     def add(self, graph: onnx.GraphProto, guard: Guard) -> None:
         # Sibling branches may use the same names.
         names = {name: _claim(name, self._tensor_names) for name in _defined_names(graph)}
+        self._tensor_names.update(self.constants if not guard else ())
         _rename(graph, {old: new for old, new in names.items() if old != new})
         for tensor in graph.initializer:
             self.constants[tensor.name] = self._array(tensor)

@@ -147,6 +147,11 @@ class OnnxModel:
                 expiring[position].append(name)
         return expiring
 
+    def prepare(self, taps: Arrays) -> None:
+        """Compiles what `resume` will need, given every tap of one batch."""
+        for segment in self._segments:
+            segment.prepare(taps)
+
     def step(self, position: int, values: Mapping[str, Any], samples: tuple[int, ...] = ()) -> OnnxStep:
         part = self.parts[position]
         inputs = {name: values[name] for name in part.unit.inputs if name in values}

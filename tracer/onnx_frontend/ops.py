@@ -29,10 +29,11 @@ CHANNELS_FIRST = op_set(
     "AveragePool BatchNormalization Conv ConvTranspose GlobalAveragePool GlobalMaxPool GroupNormalization "
     "InstanceNormalization MaxPool"
 )
-KEEPS_LAYOUT = op_set(
-    "Abs Add Clip Concat Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mul Neg Pad Pow PRelu Relu Resize "
-    "Sigmoid Slice Softplus Split Sqrt Sub Tanh Upsample"
+ELEMENTWISE = op_set(
+    "Abs Add Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mul Neg Pow PRelu Relu Sigmoid Softplus Sqrt "
+    "Sub Tanh"
 )
+KEEPS_LAYOUT = ELEMENTWISE | op_set("Concat Pad Resize Slice Split Upsample")
 
 _GIVES_BOOL = op_set("And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor")
 _GIVES_INDEX = op_set("ArgMax ArgMin NonMaxSuppression NonZero SequenceLength Shape Size")

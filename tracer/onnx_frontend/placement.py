@@ -37,6 +37,7 @@ class Counterpart:
     differences: tuple[str, ...]
     notes: tuple[str, ...]
     has_other_weights: bool
+    is_replica: bool = False  # the model's own node between the points' roundings, and nothing else
 
 
 class Placer:
@@ -111,7 +112,28 @@ class Placer:
             note = "Emulated on the target's own nodes: they differ from the model's, but compute the same function."
             points = self._points_in_target(nodes, inputs | outputs, inner)
             return counterpart((*before, *points, *after), (), (note,), False)
-        return counterpart((*before, *weights, *after), tuple(differences), (), bool(unplaced))
+        piece = counterpart((*before, *weights, *after), tuple(differences), (), bool(unplaced))
+        return replace(piece, is_replica=not differences and not unplaced and self._is_replica(part, piece, before))
+
+    def _is_replica(self, part: Part, piece: Counterpart, before: Sequence[Point]) -> bool:
+        """For a unit without differences, where a Relu that the target lacks is done by the range of its output."""
+        ours, theirs = part.nodes[0], piece.nodes[0]
+        if len(piece.nodes) > 1 or [node.op for node in part.nodes[1:]] not in ([], ["Relu"]) or ours.captures:
+            return False
+
+        def is_same_operand(our_name: str, their_name: str, chain: Chain) -> bool:
+            if our_name in self.golden.constants:
+                weight, exact = self.lifted.weights.get(their_name), self.golden.constants[our_name]
+                return weight is not None and weight.shape == exact.shape and self.runner.holds(weight, exact)
+            roundings = tuple(point.rounder for point in before if point.tensor == our_name)
+            return piece.inputs.get(their_name, "") == our_name and chain == roundings
+
+        return (
+            (ours.op, ours.domain, ours.settings) == (theirs.op, theirs.domain, theirs.settings)
+            and len(ours.inputs) == len(theirs.inputs)
+            and tuple(map(piece.outputs.get, theirs.writes)) == part.unit.outputs
+            and all(map(is_same_operand, ours.inputs, theirs.inputs, self.lifted.chains[theirs]))
+        )
 
     def _is_inherited(self, part: Part, nodes: Sequence[Node], rounder: Rounder) -> bool:
         """Values that are only moved, and were on this grid already, lose nothing here."""

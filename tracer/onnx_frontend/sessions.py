@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ import onnx
 import onnxruntime as ort
 
 from tracer.errors import CannotRun, InputError
-from tracer.files import StrPath, require_file
+from tracer.files import StrPath, require_file, scratch_folder
 from tracer.onnx_frontend.graph import Node, nested_nodes
 
 CPU = "CPUExecutionProvider"
@@ -113,6 +112,16 @@ class OnnxRuntime:
     def label(self) -> str:
         return f"onnxruntime {ort.__version__}, {self.provider}"
 
+    def options(self) -> ort.SessionOptions:
+        """What every session has, also one of a user's kind."""
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        for key, value in self.config.items():
+            options.add_session_config_entry(key, value)
+        for library in _LIBRARIES:
+            options.register_custom_ops_library(library)
+        return options
+
     def load(
         self,
         model: onnx.ModelProto | Path | bytes,
@@ -120,26 +129,43 @@ class OnnxRuntime:
         inspect: bool = False,
         folder: Path | None = None,
     ) -> Session:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        options.log_severity_level = _FATAL_ONLY
+        options = self._light_options()
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        for key, value in self.config.items():
-            options.add_session_config_entry(key, value)
-        for library in _LIBRARIES:
-            options.register_custom_ops_library(library)
         if folder is not None and not isinstance(model, Path):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         if not inspect:
             return self._open(model, options, None)
-        with tempfile.TemporaryDirectory() as scratch:
-            optimized = Path(scratch) / "optimized.onnx"
+        with scratch_folder() as scratch:
+            optimized = scratch / "optimized.onnx"
             options.optimized_model_filepath = str(optimized)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-            return self._open(model, options, optimized)
+            try:
+                return self._open(model, options, optimized)
+            except CannotRun:
+                for file in scratch.iterdir():  # on a full disk this fails too, and with the true reason
+                    with file.open("ab") as stream:
+                        stream.write(bytes(2**16))
+                raise
+
+    def load_with(self, model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> Session:
+        """Adds the weights to a model that lacks them. Through the proto they would be copied four times."""
+        for name, array in weights.items():
+            code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor = model.graph.initializer.add(name=name, data_type=code, dims=array.shape)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value="memory")
+        options, values = self._light_options(), list(map(ort.OrtValue.ortvalue_from_numpy, weights.values()))
+        if weights:
+            options.add_external_initializers(list(weights), values)
+        return self._open(model, options, None)
+
+    def _light_options(self) -> ort.SessionOptions:
+        options = self.options()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        return options
 
     def _open(
         self, model: onnx.ModelProto | Path | bytes, options: ort.SessionOptions, optimized: Path | None

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from emulators.affine import INT8, Affine
+from tracer.analysis.stats import are_equal
 from tracer.errors import CannotRun
 from tracer.onnx_frontend.cutouts import Cutout, decode, encode
 from tracer.onnx_frontend.graph import Node
@@ -59,6 +60,7 @@ class OnnxTarget(Target):
         self._runner, self._whole, self._inputs, self._outputs, self._runtime = runner, whole, inputs, outputs, runtime
         self._source = source
         self._saturable: dict[str, bool] = {}
+        self._replicas: set[str] = set()
         self._unoptimized: Compiled | None = None
         self._interpreter = Interpreter(self.lifted.real.opsets)
         tensors = defaultdict(list)
@@ -66,12 +68,23 @@ class OnnxTarget(Target):
             tensors[view].append(name)
         self.cutouts = {name: Cutout(runner, piece, tensors, runtime) for name, piece in counterparts.items()}
 
-    def prepare(self, taps: Arrays) -> None:
-        """Sessions that are made between a batch's large tensors split the free heap, and double the memory."""
-        for name, cutout in self.cutouts.items():
-            if all(tap in taps for tap in self.counterparts[name].inputs.values()):
-                with suppress(CannotRun):  # it is reported when the unit runs
-                    cutout.prepare(taps, self._whole.kernels, self._interpreter)
+    def prepare(self, step: Step) -> None:
+        """Makes a unit's session, and sees on this step whether it is the emulation over again.
+
+        Sessions that are made between a batch's large tensors would split the free heap, and double the memory.
+        """
+        with suppress(CannotRun):  # it is reported when the unit runs
+            piece, cutout = self._counterpart(step.unit), self.cutouts[step.unit.name]
+            cutout.prepare(step.inputs, self._whole.kernels, self._interpreter)
+            if piece.is_replica and cutout.is_plain:
+                real, emulated = self.run_unit(step), step.emulate(piece.points or ())
+                if all(are_equal(real.get(name), value) for name, value in emulated.items()):
+                    self._replicas.add(step.unit.name)
+
+    @property
+    def kernels(self) -> Mapping[str, str]:
+        """What really runs for each node of the whole target."""
+        return self._whole.kernels
 
     def _counterpart(self, unit: Unit) -> Counterpart:
         if unit.name not in self.counterparts:
@@ -104,12 +117,12 @@ class OnnxTarget(Target):
         """Runs any model with the target's inputs and outputs, in the FP32 model's names and types."""
         real, views = self.lifted.real, self.lifted.views
         feed = {
-            name: encode(batch.feed[partner], real.dtypes.get(name), next(reversed(views[name].chain), None))
+            name: encode(batch.feed[partner], real.dtypes.get(name), views[name].rounder)
             for name, partner in self._inputs.items()
         }
         results = run(feed)
         return {
-            partner: decode(results[name], next(reversed(self.lifted.output_view(name).chain), None))
+            partner: decode(results[name], self.lifted.output_view(name).rounder)
             for name, partner in self._outputs.items()
         }
 
@@ -135,6 +148,7 @@ class OnnxTarget(Target):
             risk=risk,
             is_fused=any(point.owned for point in piece.points or ())
             and any(n.name not in self._whole.kernels for n in core),
+            is_emulation=unit.name in self._replicas,
         )
 
     def _can_saturate(self, name: str) -> bool:

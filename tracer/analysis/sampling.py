@@ -1,0 +1,51 @@
+"""Which samples to spend the experiments on, where they cannot be run on all."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.analysis.measure import Measurement
+from tracer.analysis.stats import WORST_KEPT
+
+CLOSE_LOOK_SAMPLES = 4
+_MOST_ODD_SAMPLES = 4
+_ODD = 4  # how many times the error of the other bad samples
+_ROUND_WORK = 100_000_000  # about a tenth of a second
+
+
+@dataclass(frozen=True)
+class SampleOrder:
+    samples: Sequence[int]
+    odd: int  # so many lead that no experiment may leave out
+    stride: int  # where samples are small, as the rows of a table are, so many count as one
+
+    def first(self, count: int) -> Sequence[int]:
+        return self.samples[: max(count * self.stride, self.odd)]
+
+
+def sample_order(measurement: Measurement, count: int, work_per_sample: int) -> SampleOrder:
+    """A fault may strike in one sample only, so any that stand out go first. Then the frailest, then random ones.
+
+    `work_per_sample` is the values in all taps, times the units that lose bits.
+    """
+    odd = [
+        sums.first_broken
+        for tally in measurement.units.values()
+        for sums in (tally.emulated, tally.target)
+        if sums is not None and sums.first_broken is not None and not tally.inherited_overflows
+    ]
+    runs = filter(None, (measurement.traced, measurement.untouched))
+    outputs = [output for harm in runs for output in harm.outputs.values()]
+    for output in outputs:
+        worst = output.sums.worst_samples
+        usual = worst[-1][0] if worst and len(worst) >= min(count, WORST_KEPT) else 0.0
+        odd += [sample for size, sample in worst if size > _ODD * usual or math.isinf(size)][:2]
+    ranks = ([sample for _, sample in output.frailest] for output in sorted(outputs, key=lambda o: -o.sums.size))
+    frailest = next(filter(None, ranks), [0])
+    worst_of_all = max((entry for output in outputs for entry in output.sums.worst_samples[:1]), default=(0.0, 0))
+    leading = list(dict.fromkeys(odd))[:_MOST_ODD_SAMPLES] or frailest[:1]
+    shuffled = np.random.default_rng(0).permutation(count).tolist()
+    samples = list(dict.fromkeys([*leading, *frailest, worst_of_all[1], *shuffled]))
+    return SampleOrder(samples, len(leading), max(1, _ROUND_WORK // max(work_per_sample, 1)))
