@@ -1,6 +1,8 @@
 """From an FP32 model and a recipe to a file that ONNX Runtime runs."""
 
+import gc
 import logging
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -25,6 +27,7 @@ from tracer.onnx_frontend.ops import is_quantizing
 from tracer.progress import Progress, silent
 
 _BATCH_SIZE = 8
+_MANY_VALUES = 2**22
 
 
 def build_target(model: OnnxSource, recipe: Recipe, calibration: Dataset, folder: Path) -> Path:
@@ -53,7 +56,14 @@ class Builder:
     def build(self, recipe: Recipe, path: Path) -> Path:
         if reason := obstacle(recipe):
             raise InputError(f"The recipe {recipe.name} cannot be built: {reason}. `tracer trace` can emulate it.")
+        if self._write(recipe, path) > _MANY_VALUES:
+            gc.collect()  # the quantizers hold the model in reference cycles
+        return path
+
+    def _write(self, recipe: Recipe, path: Path) -> int:
+        """Returns the number of values in the FP32 model's weights."""
         model = preparing.open_model(self._model)
+        size = sum(math.prod(tensor.dims) for tensor in storing.tensors(model))
         check_rules(model, recipe)
         before, apart = _count_roundings(model), storing.has_external_weights(model)
         try:
@@ -77,7 +87,7 @@ class Builder:
             )
         with reporting_full_disk(f"the built model in {path.parent}"):
             storing.save(model, path, apart)
-        return path
+        return size
 
     def _convert(self, model: ModelProto, recipe: Recipe) -> ModelProto:
         settings = settings_of(recipe)

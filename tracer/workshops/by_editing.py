@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -112,20 +112,13 @@ class OnnxWorkshop:
             return self._as_runner(forced(load_model(path, "edited model").graph))
         return self._as_runner(self._runtime.load(self._pinned(path)).run)
 
-    @cached_property
-    def _before(self) -> Path:
-        return self._write(Revision({}, frozenset()), "before")[0]
-
-    @cached_property
-    def _kernels_before(self) -> Mapping[str, str]:
-        return self._runtime.load(self._before, inspect=True).kernels
-
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         revision = layout.revise(fixes)
         path, weights = self._write(revision, "fixed", "fixed.onnx" if self._output is None else self._output.name)
         if self._has_narrow_floats:
             refuse_fp16_crash(path, {node.op for node in self._target.lifted.real.nodes}, self._runtime)
-        was, now = self._kernels_before, self._runtime.load(path, inspect=True).kernels
+        was = self._target.kernels
+        now = {} if family_of(self._pairing) == "fp16" else self._runtime.load(path, inspect=True).kernels
         after = self._as_runner(as_users_do(self._pinned(path), self._runtime))
         size = sum(file.stat().st_size for file in (path, *weights))
         paid = revision.in_float | {
@@ -154,11 +147,12 @@ class OnnxWorkshop:
     ) -> tuple[Footprint, Footprint]:
         times: Sequence[float | None]
         try:
-            before = self._as_runner(as_users_do(self._before, self._runtime))
+            unchanged, _ = self._write(Revision({}, frozenset()), "candidate")
+            before = self._as_runner(as_users_do(unchanged, self._runtime))
             times = latencies([partial(before, batch), partial(after, batch)])
         except CannotRun:
             times = None, None
-        counts = [kernels.count_integer(found) for found in (self._kernels_before, kernels_after)]
+        counts = [kernels.count_integer(found) for found in (self._target.kernels, kernels_after)]
         first, second = (
             replace(side, size_bytes=size, latency_ms=time, integer_kernels=count if any(counts) else None)
             for side, size, time, count in zip(sides, (self.original.size_bytes, size), times, counts, strict=True)
