@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import options
+from tracer.cli import groups, options
 from tracer.cli.streams import say_report
 
 
@@ -16,9 +16,8 @@ def diff(
         float | None,
         typer.Option("--threshold", metavar="SHARE", help="The share by which an output's error may grow (0.1)."),
     ] = None,
-    json: options.Json = None,
-    markdown: options.Markdown = None,
-    csv: options.Csv = None,
+    *,
+    saving: groups.Saving,
     everything: options.All = False,
     top: options.Top = None,
 ) -> None:
@@ -31,11 +30,8 @@ def diff(
     Example:
       tracer diff before.json after.json --threshold 0.25
     """
-    from tracer.api.show import ReportFiles
-
     view = options.view_of(everything, top)
-    files = ReportFiles(json=json, markdown=markdown, csv=csv)
-    files.check([before, after])
+    files = saving.checked([before, after])
     report = tracer.diff(before, after, threshold=threshold)
     files.write(report)
     say_report(report, view)

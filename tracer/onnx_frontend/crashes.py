@@ -41,5 +41,5 @@ def refuse_fp16_crash(model: Path | bytes, ops: Container[str], runtime: Runtime
     if status in _CRASHES:
         raise CannotRun(
             "ONNX Runtime crashes as it optimizes this fp16 graph for the CPU. "
-            "--session-option optimization.disable_specified_optimizers=NchwcTransformer goes round that"
+            "The session option optimization.disable_specified_optimizers=NchwcTransformer goes round that"
         )

@@ -63,9 +63,9 @@ def open_workshop(request: Request, scratch: Path, output: Path | None) -> Opene
     if isinstance(case.setup.target, OnnxTarget):
         return _editing(request, case, provenance, recipe, scratch, output)
     if output is not None and not wants_recipe:
-        raise InputError(
-            f"There is no ONNX model to edit here, so the plan is a recipe. Give --output {output.stem}.toml."
-        )
+        why = [note for note in case.setup.notes if note.startswith("No target runs")]
+        advice = f"There is no ONNX model to edit here, so the plan is a recipe. Give --output {output.stem}.toml."
+        raise InputError(" ".join([*why, advice]))
     store = partial(_store, scratch / "plan.toml")
     publish = partial(_publish, scratch / "plan.toml", output)
     held_to = recipe or NAMED_RECIPES.get(case.setup.recipe, _ALL_FP32)  # a callback's, if it was given none

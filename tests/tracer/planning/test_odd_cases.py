@@ -57,7 +57,7 @@ def test_the_reader_of_a_random_node_can_be_put_in_float():
     assert report.met and "noisy" in report.kept
 
 
-def test_an_fp16_model_that_crashes_the_runtime_does_not_take_the_tracer_down():
+def test_an_fp16_model_that_crashes_the_runtime_does_not_take_the_tracer_down(tmp_path):
     net, x = start()
     x = net.op("Transpose", net.op("Squeeze", net.op("Unsqueeze", x, [1]), [1]), perm=[1, 0, 2])
     model = net.model(net.dense(x, 16, 16))
@@ -68,6 +68,8 @@ def test_an_fp16_model_that_crashes_the_runtime_does_not_take_the_tracer_down():
     assert "crashes" in result.error
     with pytest.raises(tracer.InputError, match="=".join(*NO_CRASH.items())):
         tracer.trace(model, net.data, target=target)
+    with pytest.raises(tracer.InputError, match="crashes"):
+        tracer.plan(model, net.data, recipe="fp16", goal="rel_l2<=1e-5", output=tmp_path / "fixed.onnx")
     assert tracer.check(model, net.data, target=target, session_options=NO_CRASH).passed
     assert tracer.plan(model, net.data, target=target, goal="rel_l2<=1e-5", session_options=NO_CRASH).met
 
