@@ -142,3 +142,12 @@ def folding_net():
         norm.running_var.uniform_(0.1, 0.5)
         norm.running_mean.normal_(0, 0.1)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 32), nn.Tanh()).eval()
+
+
+def padded_encoder():
+    """With `padded_tokens`, torch runs it on nested tensors when nothing watches it."""
+    return seeded(lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 4, 32, batch_first=True), 1))
+
+
+def padded_tokens():
+    return {"src": normal(4, 5, 16), "src_key_padding_mask": np.tile(np.arange(5) > 2, (4, 1))}

@@ -95,7 +95,7 @@ def _run(module: Any, feed: Arrays) -> Arrays | None:
     """None where the module itself refuses the feed, as one with a fixed batch size does."""
     import torch
 
-    from tracer.torch_frontend.loading import bind, output_arrays
+    from tracer.torch_frontend.binding import bind, output_arrays
     from tracer.torch_frontend.state import inference, undone
 
     device = torch.device("cpu")

@@ -12,10 +12,10 @@ from tracer.errors import CannotRun
 from tracer.protocols import Arrays, Batch, Data, FreeRun, Model, Step, Target
 from tracer.targets.masks import with_golden_masks
 from tracer.torch_frontend import operations
+from tracer.torch_frontend.binding import output_arrays
 from tracer.torch_frontend.casting import apply_recipe, cast_dtype
 from tracer.torch_frontend.catalog import operation_results, results_of, written_slots
 from tracer.torch_frontend.intercept import Call, run_operations
-from tracer.torch_frontend.loading import output_arrays
 from tracer.torch_frontend.model import FinishedRun, TorchModel
 from tracer.torch_frontend.points import CastTypes, Site
 from tracer.torch_frontend.rounding import is_mask_value, narrowed

@@ -2,9 +2,10 @@
 
 import contextlib
 import io
+import logging
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import nn
 
 from tracer.errors import InputError
 from tracer.protocols import Arrays
-from tracer.torch_frontend.loading import Binding, bind, outputs_of, own_tensors
-from tracer.torch_frontend.state import inference, undone
+from tracer.torch_frontend.binding import Binding, bind, outputs_of
+from tracer.torch_frontend.loading import own_tensors
+from tracer.torch_frontend.state import inference, setting, undone
 
 _OPSET = 18
 
@@ -33,6 +35,22 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.outputs(*tensors).values())
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """Without torch's fused attention, which has no ONNX form, and without the exporters' chatter."""
+    log = logging.getLogger("torch.onnx")
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        if hasattr(torch._C, "_jit_onnx_log"):  # on a failure it prints the whole graph, past sys.stdout
+            stack.enter_context(setting(torch._C, "_jit_onnx_log", lambda *_: None))
+        yield
 
 
 def export_onnx(
@@ -59,15 +77,11 @@ def export_onnx(
     reasons = []
     for settings in attempts:
         try:
-            with undone(module, device), inference(list(module.modules()), device), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with undone(module, device), inference(list(module.modules()), device), _exporting():
                 with undone(module, device):
                     outputs = list(flat.outputs(*(tensor.clone() for tensor in example)))
-                with contextlib.redirect_stdout(io.StringIO()):
-                    torch.onnx.export(
-                        flat, example, os.fspath(path), input_names=list(binding.names), output_names=outputs,
-                        opset_version=_OPSET, **settings,
-                    )  # fmt: skip
+                names: dict[str, Any] = {"input_names": list(binding.names), "output_names": outputs}
+                torch.onnx.export(flat, example, os.fspath(path), opset_version=_OPSET, **names, **settings)
             return
         except Exception as error:
             reasons.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}")

@@ -1,25 +1,18 @@
-"""From `file.py:function` or a live module to an FP32 module, and from a feed to its arguments."""
+"""From `file.py:function` or a live module to an FP32 module."""
 
 import copy
-import inspect
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from tracer.data.labels import is_label_name
 from tracer.errors import InputError
 from tracer.files import describe_failure, function_file, is_function_reference, load_function
-from tracer.protocols import Arrays
-from tracer.torch_frontend.structure import Arguments, is_plain, tensors_in, to_array, to_tensor
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -101,65 +94,3 @@ def _device(name: str) -> torch.device:
     if int(match[1] or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"There is no device {name}: this torch sees {count} CUDA devices. Leave --device out.")
     return torch.device("cuda", torch.cuda.current_device() if match[1] is None else int(match[1]))
-
-
-@dataclass(frozen=True)
-class Binding:
-    """Which arrays of a feed the module takes, and how."""
-
-    positional: tuple[str, ...]
-    keywords: Mapping[str, str]  # the array for each parameter
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (*self.positional, *self.keywords.values())
-
-    def arguments(self, feed: Arrays, device: torch.device) -> Arguments:
-        def tensor(name: str) -> torch.Tensor:
-            array = feed[name]
-            return to_tensor(array.astype(np.float32, copy=False) if array.dtype.kind in "fV" else array, device)
-
-        return Arguments(tuple(map(tensor, self.positional)), {key: tensor(n) for key, n in self.keywords.items()})
-
-
-def bind(module: nn.Module, feed: Arrays) -> Binding:
-    """By name where the arrays are named after parameters of `forward`, else by position. Labels are left out."""
-    parameters = list(inspect.signature(module.forward).parameters.values())
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    required = [p.name for p in named if p.default is p.empty]
-    numeric = [name for name in feed if feed[name].dtype.kind not in "OUS"]
-    names = [name for name in numeric if name in required or not is_label_name(name)] or numeric
-    keywords = {p.name: name for p in named for name in names if name.strip().casefold() == p.name.casefold()}
-    if not named and len(names) > 1 and not _are_unnamed(names) and any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return Binding((), {name: name for name in names})
-    if keywords and keywords.keys() >= set(required):
-        only = [p.name for p in named if p.kind is p.POSITIONAL_ONLY and p.name in keywords]
-        return Binding(tuple(keywords.pop(name) for name in only), keywords)
-    if len(names) > max(len(required), 1) and feed[names[-1]].ndim == 1 < feed[names[0]].ndim and named:
-        names = names[:-1]  # a loader's labels
-    has_room = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    room = len(names) if has_room else sum(p.kind in _POSITIONAL for p in named)
-    if names and len(required) <= len(names) <= room and (len(names) == 1 or _are_unnamed(names) or not named):
-        return Binding(tuple(names), {})
-    raise InputError(
-        f"The data holds {', '.join(map(repr, feed))}, and the module's forward takes "
-        f"{', '.join(repr(p.name) for p in named[:8]) or 'nothing'}. Save each array under its parameter's name."
-    )
-
-
-def _are_unnamed(names: list[str]) -> bool:
-    return all(re.fullmatch(r"input_\d+", name) for name in names)
-
-
-def outputs_of(result: Any) -> dict[str, torch.Tensor]:
-    """A module's result by name. A cache that comes with it is state, not an output."""
-    tensors = tensors_in(result, objects=False) or tensors_in(result)
-    return {
-        f"output.{slot}".rstrip(".") if not slot or slot[0].isdigit() else slot: tensor
-        for slot, tensor in tensors.items()
-        if is_plain(tensor)
-    }
-
-
-def output_arrays(result: Any) -> dict[str, np.ndarray]:
-    return {name: to_array(tensor.clone()) for name, tensor in outputs_of(result).items()}

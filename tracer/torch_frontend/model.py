@@ -10,10 +10,11 @@ import torch
 from tracer.analysis.survey import Survey, unusable_data
 from tracer.errors import CannotRun, InputError
 from tracer.protocols import Arrays, Batch, Change, Data, Step
+from tracer.torch_frontend.binding import bind, output_arrays, outputs_of, unused_arrays
 from tracer.torch_frontend.catalog import Catalog, Entry, Explorer, Source
 from tracer.torch_frontend.emulation import RoundedWeights
 from tracer.torch_frontend.intercept import Call
-from tracer.torch_frontend.loading import LoadedModule, bind, output_arrays, outputs_of
+from tracer.torch_frontend.loading import LoadedModule
 from tracer.torch_frontend.runner import Runner, outside_model
 from tracer.torch_frontend.steps import TorchStep
 from tracer.torch_frontend.structure import is_float, tensors_in, to_array, version_of
@@ -30,6 +31,7 @@ class TorchModel:
         first = data.load(data.split([0], 1)[0])
         self.source = source
         self.runner = Runner(source.module, bind(source.module, first.feed), source.device)
+        self.notes = (*source.notes, *unused_arrays(source.module, first.feed, self.runner.binding))
         self.catalog = Catalog()
         self.probes: list[tuple[int, ...]] = []  # batches that together reach every unit
         self._parameters = dict(source.module.named_parameters())

@@ -44,7 +44,7 @@ class TorchReference:
     def emulating(self, recipe: Recipe) -> tuple[TorchModel, Setup]:
         is_blanket = any(rule.name == "*" and not rule.ops and not rule.units for rule in recipe.rules)
         points = lay_points(self.model.catalog, recipe, self._own_types if is_blanket else CastTypes())
-        return self.model, Setup(points, None, recipe.name, "none: emulated only", notes=self._source.notes)
+        return self.model, Setup(points, None, recipe.name, "none: emulated only", notes=self.model.notes)
 
     def casting(self, recipe: Recipe) -> tuple[TorchModel, Setup] | str | None:
         """The really cast module as the target. Or why it does not run; None for a recipe that is no cast."""
@@ -57,7 +57,7 @@ class TorchReference:
         points = lay_points(self.model.catalog, None, target.types)
         runtime = f"torch {torch.__version__}, {self._device_name}"
         return self.model, Setup(
-            points, target, recipe.name, runtime, notes=self._source.notes, target_source=target.module
+            points, target, recipe.name, runtime, notes=self.model.notes, target_source=target.module
         )
 
     @property
@@ -75,4 +75,4 @@ class TorchReference:
     def against(self, target: LoadedModel, runtime: Runtime) -> tuple[Model, Setup]:
         self.data = fitted_to(self.data, target)
         model, setup = with_export(self.model, target, self.data.load(self.data.split([0], 1)[0]), runtime)
-        return model, replace(setup, notes=(*self._source.notes, *setup.notes))
+        return model, replace(setup, notes=(*self.model.notes, *setup.notes))

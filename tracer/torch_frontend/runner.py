@@ -9,8 +9,8 @@ from torch import nn
 
 from tracer.errors import CannotRun
 from tracer.protocols import Batch
+from tracer.torch_frontend.binding import Binding
 from tracer.torch_frontend.intercept import Bystander, Call, Handler, Layout, intercepting
-from tracer.torch_frontend.loading import Binding
 from tracer.torch_frontend.state import Snapshot, inference
 from tracer.torch_frontend.structure import Arguments
 

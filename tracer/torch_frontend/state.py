@@ -90,7 +90,7 @@ def lent(module: nn.Module | None, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -110,10 +110,10 @@ def _keep_products_in_fp32(stack: ExitStack) -> None:
             stack.callback(torch.set_float32_matmul_precision, precision)
     with suppress(RuntimeError):
         if torch.backends.cudnn.allow_tf32:
-            stack.enter_context(_setting(torch.backends.cudnn, "allow_tf32", False))
+            stack.enter_context(setting(torch.backends.cudnn, "allow_tf32", False))
     for name in _PRECISIONS if hasattr(torch.backends, "fp32_precision") else ():
         if (owner := attrgetter(name)(torch.backends)).fp32_precision not in ("ieee", "none"):
-            stack.enter_context(_setting(owner, "fp32_precision", "ieee"))
+            stack.enter_context(setting(owner, "fp32_precision", "ieee"))
 
 
 @contextmanager
@@ -123,7 +123,10 @@ def inference(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
         _keep_products_in_fp32(stack)
         for module in modules:
             if module.training:
-                stack.enter_context(_setting(module, "training", False))
+                stack.enter_context(setting(module, "training", False))
+            # Unwatched, it would drop padded tokens and give zeros for them, which no watched run does.
+            if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+                stack.enter_context(setting(module, "use_nested_tensor", False))
         stack.enter_context(torch.inference_mode(False))  # its tensors do not count their versions
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))

@@ -8,8 +8,8 @@ from tracer.errors import InputError
 from tracer.planning import bench
 from tracer.planning.costs import Shapes
 from tracer.protocols import Model, Step
+from tracer.torch_frontend.binding import output_arrays
 from tracer.torch_frontend.casting import apply_recipe, cast_dtype
-from tracer.torch_frontend.loading import output_arrays
 from tracer.torch_frontend.model import TorchModel
 from tracer.torch_frontend.runner import Runner
 from tracer.torch_frontend.steps import TorchStep

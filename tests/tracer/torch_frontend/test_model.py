@@ -1,4 +1,5 @@
 import copy
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from tracer.errors import InputError
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
-from tests.support.torch_models import Awkward, Function, by_name, normal, seeded  # noqa: E402
+from tests.support.torch_models import Awkward, Function, by_name, normal, padded_encoder, padded_tokens, seeded  # noqa: E402
 
 
 def opened(module, data, recipe="bf16"):
@@ -176,3 +177,34 @@ def test_a_bf16_module_gets_an_fp32_copy_as_golden():
 def test_bad_input_names_its_cause(arguments, words):
     with pytest.raises(InputError, match=words):
         tracer.trace(**{"model": seeded(Awkward), "data": normal(2, 8), "recipe": "bf16"} | arguments)
+
+
+def test_padding_that_torchs_encoder_drops_is_not_taken_for_lost_accuracy():
+    encoder = padded_encoder()
+    report = tracer.trace(encoder, padded_tokens(), recipe="bf16")
+    assert report.outputs[0].rel_l2 < 0.02
+    assert not report.findings
+    assert encoder.use_nested_tensor
+
+
+class Optional(nn.Module):
+    def forward(self, x, attention_mask=None, y=None, labels=None):
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "is_noted"),
+    [("attn_mask", True), ("y", True), ("attention_mask", False), ("labels", False), ("class", False)],
+)
+def test_an_input_that_does_not_reach_the_module_is_noted(name, is_noted):
+    case, _ = opened(Optional().eval(), {"x": normal(2, 4), name: normal(2, 4)})
+    assert any(f"not given the data's {name!r}" in note for note in case.setup.notes) == is_noted
+
+
+def test_one_array_for_keywords_alone_and_a_named_tuple_of_outputs():
+    class Keywords(nn.Module):
+        def forward(self, **inputs):
+            return namedtuple("Result", "double half")(inputs["x"] * 2, inputs["x"] / 2)
+
+    case, batch = opened(Keywords(), {"x": np.full((1, 1), 3.0)})
+    assert case.model.golden(batch, lambda step: None) == {"double": 6, "half": 1.5}
