@@ -55,18 +55,17 @@ class _Stored:
         self._manifest, self._folder = manifest, folder
         self.units = [
             Unit(
-                u.name,
-                u.op,
-                u.nodes,
-                (*u.outputs,),
-                u.reads,
-                (*u.outputs,),
-                (),
-                u.channel_axis,
-                False,
-                u.spare_roundings,
+                name=unit.name,
+                op=unit.op,
+                nodes=unit.nodes,
+                tensors=tuple(unit.outputs),
+                inputs=unit.reads,
+                outputs=tuple(unit.outputs),
+                scope=(),
+                channel_axis=unit.channel_axis,
+                spare_roundings=unit.spare_roundings,
             )
-            for u in manifest.units
+            for unit in manifest.units
         ]
 
     def load(self, samples: tuple[int, ...]) -> Batch:

@@ -5,7 +5,11 @@ import onnx
 import pytest
 
 import tracer
+from emulators.arithmetic import Arithmetic
+from emulators.summing import Summing
+from tracer.cases import Request, open_case
 from tracer.errors import InputError
+from tracer.protocols import Point
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -113,3 +117,32 @@ def test_an_export_of_another_module_is_refused(tmp_path):
     other = exported(nn.Linear(4, 2), {"x": np.ones((2, 4), np.float32)}, tmp_path)
     with pytest.raises(InputError, match="exported from"):
         tracer.trace(zoo.folding_net(), IMAGES, target=other)
+
+
+@pytest.mark.parametrize("bounds", [(0, 6), (-0.3, 2)])
+def test_a_last_clamp_that_the_quantizer_folds_is_no_fault(bounds):
+    net = seeded(Function, lambda self, x: (self.a(x) + x).clamp(*bounds), a=nn.Linear(16, 16))
+    report = tracer.trace(net, normal(8, 16), recipe="int8:weights=uint8")
+    assert not report.findings
+    assert by_name(report)["clamp"].rel_l2_target_vs_emu < 0.1 * by_name(report)["clamp"].rel_l2_emu
+
+
+def test_an_accumulator_is_emulated_on_the_exports_nodes():
+    net = seeded(nn.Sequential, nn.Linear(2, 1, bias=False))
+    net[0].weight.data.fill_(1)
+    case, _ = open_case(Request(net, np.float32([[1, 1], [0, 0]]), recipe="int8"))
+    saturating = Point("0", "accumulator", Summing(Arithmetic(saturate_pairs=True)))
+    seen = []
+    case.model.golden(
+        case.data.load((0,)), lambda step: seen.append(step.emulate([*case.setup.points["0"], saturating]))
+    )
+    # Two products of the codes 255 and 127 stop at 32,767.
+    assert seen[0]["0"].item() == pytest.approx(32767 / (255 * 127), abs=0.01)
+
+
+def test_torchs_own_encoder_is_exported_without_a_word(capfd):
+    report = tracer.trace(zoo.padded_encoder(), zoo.padded_tokens(), recipe="int8-dynamic:weights=uint8")
+    assert report.outputs_from == "target"
+    assert 0 < report.outputs[0].rel_l2 < 0.05
+    assert capfd.readouterr().out == ""
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -28,8 +28,8 @@ from tracer.onnx_frontend.runtimes import Runtime
 from tracer.onnx_frontend.target import OnnxTarget
 from tracer.onnx_frontend.weights import WeightCache
 from tracer.protocols import Arrays, Batch, Point, Setup, Step, Unit
-from tracer.targets.exports.matching import Matcher
 from tracer.targets.exports.model import Group, GroupStep, Regrouped
+from tracer.targets.exports.value_matching import ValueMatcher
 from tracer.torch_frontend.model import TorchModel
 
 _SAME_MODULE = "Pass the module that this target was exported from, and inputs of the shapes that it takes."
@@ -82,7 +82,9 @@ def with_export(model: TorchModel, target: LoadedModel, probe: Batch, runtime: R
     lifted = runner.lifted.graph
     ends = {lifted.outputs[name]: tap for name, ours in outputs.items() if (tap := model.catalog.outputs.get(ours))}
     weights = {entry.unit.name: model.weights_of(entry) for entry in model.catalog}
-    matcher = Matcher(model.units, {name: len(found) for name, found in weights.items()}, taps, runner, inputs, ends)
+    matcher = ValueMatcher(
+        model.units, {name: len(found) for name, found in weights.items()}, taps, runner, inputs, ends
+    )
     groups, counterparts = _Grouper(model.units, matcher, runner, taps, weights).run()
     if not counterparts:
         raise InputError(f"The target ({target.label}) has no tensor of the module, nor its outputs. {_SAME_MODULE}")
@@ -162,7 +164,7 @@ class _Grouper:
     def __init__(
         self,
         units: Sequence[Unit],
-        matcher: Matcher,
+        matcher: ValueMatcher,
         runner: LiftedRunner,
         taps: Arrays,
         weights: Mapping[str, Mapping[str, np.ndarray]],

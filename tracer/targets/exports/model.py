@@ -1,5 +1,6 @@
 """The module, with its units regrouped so that each lies between tensors that the export has too."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +11,7 @@ from tracer.errors import CannotRun
 from tracer.onnx_frontend.lifted_runner import round_through
 from tracer.onnx_frontend.model import OnnxStep
 from tracer.protocols import Arrays, Batch, Change, FreeRun, Model, Point, Step, Unit
-from tracer.targets.exports.matching import clamped
+from tracer.targets.exports.value_matching import clamped
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class GroupStep:
 
     def emulate(self, points: Sequence[Point]) -> Arrays:
         """An export folds weights together, so roundings can only be laid on its own nodes."""
-        inner = [point for point in points if point.tensor not in self.unit.outputs]
+        # An accumulator may be named after its unit, as a tap is.
+        outer = [point for point in points if point.tensor in self.unit.outputs and point.role != "accumulator"]
+        inner = [point for point in points if point not in outer]
         results = self.outputs
         if self._group.has_same_weights and any(point.role in ("weight", "bias") for point in inner):
             results = self.on_export(inner)
@@ -52,7 +55,7 @@ class GroupStep:
             rounded, plain = self.on_export(inner), self.on_export(())
             results = {tap: _moved(value, plain[tap], rounded[tap]) for tap, value in results.items()}
         return {
-            tap: round_through(value, (point.rounder for point in points if point.tensor == tap))
+            tap: round_through(value, (point.rounder for point in outer if point.tensor == tap))
             for tap, value in results.items()
         }
 
@@ -106,10 +109,7 @@ class _Handler:
 
     def __init__(self, batch: Batch, runs: Mapping[str, tuple[Group, Callable[[Step], Arrays | None]]]) -> None:
         self._runs, self._values = runs, dict(batch.feed)
-        self._readers: dict[str, int] = {}
-        for group, _ in runs.values():
-            for tap in group.unit.inputs:
-                self._readers[tap] = self._readers.get(tap, 0) + 1
+        self._readers = Counter(tap for group, _ in runs.values() for tap in group.unit.inputs)
 
     def units(self, writers: Mapping[str, str]) -> list[str]:
         return [*self._runs, *(writers[tap] for tap in self._readers if tap in writers)]

@@ -3,6 +3,10 @@
 Each tap is looked for among what the export computes from the taps that are paired already. Where the export is
 wrong no value fits, so the tensor is found from behind: given the tap's values, it makes the next unit fit.
 Names only suggest where to try.
+
+`onnx_frontend/matching.py` does this job for two ONNX graphs. It walks the target's nodes and leans on names, on twin
+operators and on the FP32 graph's constants. A module has no graph and shares none of those with its export, so this
+search starts from the taps instead. The two share `distance`, the lifted graph, and the `Placer` that takes the pairs.
 """
 
 import math
@@ -30,10 +34,6 @@ _FOLDED_UNITS = 3
 _TRIED_TENSORS = 24
 
 
-def is_clamp(op: str) -> bool:
-    return op_family(op) in ("relu", "clip")
-
-
 def clamped(values: np.ndarray, golden: np.ndarray, op: str) -> np.ndarray:
     """A quantizer deletes a Relu or Clip, and lets the range do its work. Golden shows the bounds."""
     if values.shape != golden.shape or not golden.size:
@@ -50,7 +50,7 @@ class _Reach:
     is_lossy: bool = False
 
 
-class Matcher:
+class ValueMatcher:
     def __init__(
         self,
         units: Sequence[Unit],
@@ -177,11 +177,13 @@ class Matcher:
                             yield from [name] * (np.shape(self._value(name)) == self._taps[tap].shape)
 
     def _is_folded(self, name: str, tap: str) -> bool:
+        """Whether the tap is a Relu's or a Clip's, and the export has a rounding of this tensor in its place."""
+        if op_family(self._writers[tap].op) not in ("relu", "clip"):
+            return False
         readers = self._value_readers(name)
-        is_rounded = any(chain for node in readers for read, chain in self._lifted.edges(node) if read == name)
-        nodes = (self._graph.producers[name], *readers)
-        is_rounded |= name in self._graph.outputs.values() and self._reach(name).is_lossy
-        return is_clamp(self._writers[tap].op) and is_rounded and not any(node.op in ops.CLAMPS for node in nodes)
+        chains = [chain for node in readers for read, chain in self._lifted.edges(node) if read == name]
+        chains += [self._lifted.output_view(out).chain for out, base in self._graph.outputs.items() if base == name]
+        return any(chains) and not any(node.op in ops.CLAMPS for node in (self._graph.producers[name], *readers))
 
     def _distance(self, name: str, tap: str) -> float:
         value, golden = self._value(name), self._taps[tap]
