@@ -21,6 +21,7 @@ MAX_TEXT_BYTES = 256 << 20
 
 _LABEL_NAMES = {"label", "labels", "y", "target", "targets", "class", "classes", "class_id", "label_id", "y_true"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_DECIMAL_COMMA, _POINT_FOR_THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _NO_VALUE = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|-|\?|#\S+", re.IGNORECASE)
 _Row = tuple[int, list[str]]  # a line's number and its cells
 
@@ -83,6 +84,13 @@ def _read_column(file: Path) -> np.ndarray:
     if cells[0].strip(":").casefold() in ("total", "grand total", "sum", "mean", "average"):
         raise InputError(f"Line {line} of {file} is a total, not a sample. Remove it.")
     column = _choose_column(header, body, file)
+    if any(_DECIMAL_COMMA.fullmatch(cell) for _, cells in body for cell in cells):
+        for line, cells in body:
+            if _POINT_FOR_THOUSANDS.fullmatch(cell := _cell(cells, column)):
+                raise InputError(
+                    f"Line {line} of {file} has {cell!r} for a label, beside numbers with decimal commas. "
+                    "Write it without a mark for thousands."
+                )
     return np.array([_read_number(_cell(cells, column), line, file) for line, cells in body])
 
 
@@ -119,7 +127,8 @@ def _choose_column(header: list[str], body: list[_Row], file: Path) -> int:
     numeric = sorted({column for _, cells in body for column, cell in enumerate(cells) if _NUMBER.fullmatch(cell)})
     values = [_cell(cells, numeric[0]) for _, cells in body]
     is_row_number = any(values == [str(first + row) for row in range(len(body))] for first in (0, 1))
-    if len(numeric) > 1 or (is_row_number and numeric[0] < filled[-1]):
+    is_titled_otherwise = bool(header) and len(body) > 2  # as a column of ids is
+    if len(numeric) > 1 or (is_row_number and (numeric[0] < filled[-1] or is_titled_otherwise)):
         raise InputError(f"Cannot tell which column of {file} holds the labels. Add a header that names it 'label'.")
     return numeric[0]
 

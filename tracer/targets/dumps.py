@@ -83,6 +83,11 @@ class Dump:
         elif folders := [(m, entry) for entry in _entries(path) if (m := _SAMPLE_FOLDER.fullmatch(entry.name))]:
             inner = GOLDEN if (folders[0][1] / GOLDEN).is_dir() and (path / MANIFEST).is_file() else ""
             self._by_sample = {int(match[1]): _arrays_under(folder / inner) for match, folder in folders}
+            if min(self._by_sample) == 1:  # read from 0, each sample would meet another's results
+                raise InputError(
+                    f"The sample folders of the dump {self.label} start at 1, and samples count from 0. Number them "
+                    f"from 0 or, if the first sample is left out, add an empty folder {sample_folder(0)}."
+                )
         if path.is_dir() and not any(self._by_sample.values()):
             self._by_sample, self._stacked = {}, _arrays_under(path)
         names = {name for files in (self._stacked, *self._by_sample.values()) for name in files}

@@ -32,6 +32,8 @@ def test_text_gives_the_same_labels_however_it_is_saved(tmp_path, text):
     [
         ("5,3\n7,0\n9,12\n", "Cannot tell which column"),
         ("1,cat\n2,dog\n3,cat\n", "Cannot tell which column"),
+        ("id\n0\n1\n2\n", "Cannot tell which column"),
+        ("label;weight\n3;0,5\n1.200;2\n7;1\n", "Line 3 .* '1.200' .* thousands"),
         ("a,b\n5,3\n7,0\n9,12\n", "Cannot tell which of the columns"),
         ("label\nabout 3\n0\n12\n", "Line 2 .* 'about 3'"),
         ("NaN\n0\n12\n", "Line 1 .* 'NaN'"),

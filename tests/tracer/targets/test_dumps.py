@@ -102,6 +102,7 @@ def test_what_a_dump_lacks_or_has_besides_is_said(tmp_path):
     [
         ({"0.0": X}, {"dump_mode": None}, "--dump-mode teacher-forced"),
         ({"0.0": X}, {"dump_mode": "forced"}, "no dump mode 'forced'"),
+        ({f"sample_{at + 1}/0.0": X[at] for at in range(3)}, {}, "start at 1"),
         ({}, {}, "holds no .npy files"),
         ({"conv": X}, {}, "'conv', is named after a unit, such as '0.0'"),
         ({"0.0": np.zeros((3, 8, 8, 8), np.uint16)}, {}, "not codes or bits"),
