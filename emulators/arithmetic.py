@@ -84,24 +84,6 @@ def product(arithmetic: Arithmetic, linear: Linear, x: np.ndarray, w: np.ndarray
         return total
 
 
-def saturation_error(x_codes: np.ndarray, w_codes: np.ndarray) -> np.ndarray:
-    """What x86 kernels without VNNI add to the true product of uint8 [M, K] and int8 [K, N] codes, as int64.
-
-    Zero points are applied after the sum, so they do not change it. Much faster than `product`, since only pairs
-    of large weights can saturate.
-    """
-    x, w = as_float32(x_codes), as_float32(w_codes)
-    error = np.zeros((w.shape[1], x.shape[0]), np.int64)
-    for start in range(0, len(w) - 1, 2):
-        x_pair, w_pair = x[:, start : start + 2].T, w[start : start + 2].T
-        peaks = x_pair.max(axis=1, initial=0)
-        reach = np.maximum(np.maximum(w_pair, 0) @ peaks, np.maximum(-w_pair, 0) @ peaks)
-        columns = np.flatnonzero(reach > _INT16.max)
-        sums = w_pair[columns] @ x_pair
-        error[columns] += (np.clip(sums, _INT16.min, _INT16.max) - sums).astype(np.int64)
-    return error.T
-
-
 def _passes(fidelity: Fidelity | None, x: np.ndarray, w: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """The operands of each pass that adds something."""
     if fidelity is None:

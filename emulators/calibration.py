@@ -17,7 +17,7 @@ _ENTROPY_BINS = 2048
 
 
 class Calibrator:
-    """One tensor's range. NaN and infinity are counted in `not_finite` and have no say in it.
+    """One tensor's range. NaN and infinity have no say in it.
 
     `bits` and `symmetric` describe the integers that the range is for. Min-max reports masks as they are.
     The other methods clip them with `skip_masks`, unless the tensor holds nothing else but zeros.
@@ -38,28 +38,17 @@ class Calibrator:
             raise ValueError(f"percentile is {percentile}. It must be above 50 and at most 100, such as 99.99.")
         self.method, self.percentile, self.bits = method, percentile, bits
         self.symmetric, self.skip_masks = symmetric, skip_masks
-        self.not_finite = 0
         self._low, self._high = math.inf, -math.inf
         self._histogram = Histogram()
 
     def update(self, x: np.ndarray) -> None:
         x = as_float32(x)
         if x.size and not (math.isfinite(low := x.min()) & math.isfinite(high := x.max())):
-            finite = x[np.isfinite(x)]
-            self.not_finite += x.size - finite.size
-            self.update(finite)
+            self.update(x[np.isfinite(x)])
         elif x.size:
             self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
             if self.method != "minmax":
                 self._histogram.update(x)
-
-    def merge(self, other: "Calibrator") -> None:
-        """Takes in what `other` has seen, as if it had been seen here."""
-        if other.method != self.method:
-            raise ValueError(f"A {other.method} calibrator cannot be merged into a {self.method} one.")
-        self.not_finite += other.not_finite
-        self._low, self._high = min(self._low, other._low), max(self._high, other._high)
-        self._histogram.merge(other._histogram)
 
     def range(self) -> tuple[float, float]:
         """Low and high, within what was seen; (0, 0) if nothing was. A quantizer widens it to hold zero."""

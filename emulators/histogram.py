@@ -25,12 +25,9 @@ class Histogram:
         for start in range(0, bits.size, _PIECE):
             counts += np.bincount(bits[start : start + _PIECE] >> _DROPPED_BITS, minlength=_BINS)
         counts.reshape(2, _SIGN)[:, _FIRST_NOT_FINITE:] = 0
-        self._add(counts)
-
-    def merge(self, other: "Histogram") -> None:
-        counts = np.zeros(_BINS, np.int64)
-        counts[other._keys] = other._counts
-        self._add(counts)
+        counts[self._keys] += self._counts
+        self._keys = np.flatnonzero(counts != 0).astype(np.int32)
+        self._counts = counts[self._keys]
 
     def bins(self, magnitudes: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Lower edges, upper edges and counts of the bins in use, rising, in float64. Zero's bin has no width."""
@@ -39,11 +36,6 @@ class Histogram:
         order, place = np.unique(signed, return_inverse=True)
         inner, outer = (np.sign(order) * _edge(np.abs(order) + side) for side in (0, 1))
         return np.minimum(inner, outer), np.maximum(inner, outer), np.bincount(place, self._counts, len(order))
-
-    def _add(self, counts: np.ndarray) -> None:
-        counts[self._keys] += self._counts
-        self._keys = np.flatnonzero(counts != 0).astype(np.int32)
-        self._counts = counts[self._keys]
 
 
 def _edge(key: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from emulators.arithmetic import EXACT, Arithmetic, Reduction, product, saturation_error
+from emulators.arithmetic import EXACT, Arithmetic, Reduction, product
 from emulators.floats import BF16, FP16, FloatFormat, FloatRounder
 from tests.support.emulator_checks import assert_same_bits, run_nodes
 
@@ -91,12 +91,14 @@ def test_pair_saturation_equals_onnx_runtime_where_the_cpu_has_it(shape):
     saturates = matmul_integer(np.full((4, 16), 255, np.uint8), np.full((16, 16), 127, np.int8))[0, 0] == 8 * 32767
     rng = np.random.default_rng(0)
     x, w = rng.integers(0, 256, shape[:2], np.uint8), rng.integers(-128, 128, shape[1:], np.int8)
-    exact, error = x.astype(np.int64) @ w, saturation_error(x, w)
+    exact = x.astype(np.int64) @ w
+    error = matmul(Arithmetic(saturate_pairs=True), x, w) - exact
     assert error.any()
-    assert np.array_equal(matmul(Arithmetic(saturate_pairs=True), x, w), exact + error)
     assert np.array_equal(matmul_integer(x, w, 9), exact - 9 * w.sum(axis=0) + error * saturates)
 
 
 def test_pair_saturation_on_paper():
     w = np.int8([[127, -128, 127], [127, -128, -128], [127, 1, 1]])
-    assert saturation_error(np.uint8([[255, 255, 255]]), w).tolist() == [[32767 - 64770, 65280 - 32768, 0]]
+    assert matmul(Arithmetic(saturate_pairs=True), np.uint8([[255, 255, 255]]), w).tolist() == [
+        [32767 + 255 * 127, -32768 + 255, 0]
+    ]

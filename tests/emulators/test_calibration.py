@@ -26,12 +26,11 @@ def calibrated(method, *batches, **options):
 @pytest.mark.parametrize("method", METHODS)
 @quick
 @given(x=arrays(np.float32, st.integers(0, 40), elements=st.floats(width=32)), cut=st.integers(0, 40))
-def test_batches_and_merging_change_nothing(method, x, cut):
-    whole, merged = calibrated(method, x), calibrated(method, x[cut:].reshape(-1, 1))
-    merged.merge(calibrated(method, x[:cut]))
+def test_batches_and_their_order_change_nothing(method, x, cut):
+    whole, in_batches = calibrated(method, x), calibrated(method, x[cut:].reshape(-1, 1), x[:cut])
     low, high = whole.range()
     finite = x[np.isfinite(x)]
-    assert (merged.range(), merged.not_finite) == ((low, high), x.size - finite.size)
+    assert in_batches.range() == (low, high)
     assert finite.min() <= low <= high <= finite.max() if finite.size else low == high == 0
 
 
