@@ -46,7 +46,7 @@ class Report:
         return self.to_markdown()
 
     def _repr_html_(self) -> str:
-        frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
+        frame = 'sandbox="allow-scripts" allow="clipboard-write *" style="width:100%;height:720px;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def _kind(self) -> "Kind":

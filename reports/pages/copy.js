@@ -1,4 +1,4 @@
-// The clipboard API is closed to a notebook's frame, so this copies a selection. Where that fails too, it stays selected.
+// Where the browser refuses to copy, the text stays selected for the keyboard.
 for (const button of document.querySelectorAll(".copy button")) {
   button.addEventListener("click", () => {
     getSelection().selectAllChildren(button.previousElementSibling);

@@ -10,22 +10,8 @@ from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import banner, bullet_section, commands, definitions, page, remark, section, table
 from reports.sweep import SweepReport, SweepRow
 from reports.text import count
+from reports.wording import sweep as words
 from reports.wording.closeness import made_from
-from reports.wording.sweep import (
-    AUDIO_HEADINGS,
-    AUDIO_KEY,
-    Grid,
-    clip_cells,
-    cost_grid,
-    error_grid,
-    mark,
-    next_steps,
-    quality_cell,
-    quality_figures,
-    quality_of,
-    remarks,
-    sweep_verdict,
-)
 
 _MOST_AUDIO_BYTES = 24 << 20
 _MOST_SAMPLES = 20
@@ -33,12 +19,12 @@ _LABEL_WIDTH, _LABEL_HEIGHT = 0.016, 0.07  # of one number, as shares of the plo
 
 
 def sweep_page(report: SweepReport) -> str:
-    level, title, summary = sweep_verdict(report)
-    about = [(row.name, [tag("div", line) for line in lines]) for row in report.rows if (lines := remarks(row))]
-    size_unit = cost_grid(report).headings[0]
+    level, title, summary = words.sweep_verdict(report)
+    about = [(row.name, [tag("div", line) for line in lines]) for row in report.rows if (lines := words.remarks(row))]
+    size_unit = words.cost_grid(report).headings[0]
     return page(
         f"{title}: {report.provenance.model}",
-        banner(level, title, report.provenance.model, tag("p", summary), _table(report, cost_grid(report))),
+        banner(level, title, report.provenance.model, tag("p", summary), _table(report, words.cost_grid(report))),
         _plot(report, "latency", "latency, as a share of FP32's", lambda row: row.relative_latency),
         _plot(
             report,
@@ -46,32 +32,32 @@ def sweep_page(report: SweepReport) -> str:
             size_unit,
             lambda row: row.size_bytes and row.size_bytes / (1e6 if size_unit == "MB" else 1e3),
         ),
-        section("Error", _table(report, error_grid(report))),
-        section("Audio", _audio(report), remark(AUDIO_KEY)) if report.rows[0].clips else None,
+        section("Error", _table(report, words.error_grid(report))),
+        section("Audio", _audio(report), remark(words.AUDIO_KEY)) if report.rows[0].clips else None,
         section("About the rows", definitions(about)) if about else None,
-        commands(next_steps(report)),
+        commands(words.next_steps(report)),
         bullet_section("Notes", report.notes),
         section("Made from", definitions(made_from(report.provenance))),
     )
 
 
 def _name(report: SweepReport, row: SweepRow) -> Child:
-    name = tag("code", f"{report.rows.index(row) + 1}  {row.name} {mark(report, row)}")
+    name = tag("code", f"{report.rows.index(row) + 1}  {row.name} {words.mark(report, row)}")
     return tag("b", name, class_="fix") if row.name == report.recommended else name
 
 
-def _table(report: SweepReport, grid: Grid) -> Child:
+def _table(report: SweepReport, grid: words.Grid) -> Child:
     return table(["", *grid.headings], ([_name(report, row), *cells] for row, cells in grid.rows)), remark(grid.key)
 
 
 def _plot(report: SweepReport, subject: str, title: str, cost: Callable[[SweepRow], float | None]) -> Markup | None:
     """Marks carry the rows' numbers, since whole names would cover each other."""
-    figure, heading = next(iter(quality_figures(report).items()))
+    figure, heading = next(iter(words.quality_figures(report).items()))
     scale = 100 if figure == "accuracy" else 1
     marks = [
-        (row, Mark(across, scale * up, f"{row.name}: {heading} {quality_cell(row, figure)}", str(place)))
+        (row, Mark(across, scale * up, f"{row.name}: {heading} {words.quality_cell(row, figure)}", str(place)))
         for place, row in enumerate(report.rows, 1)
-        if (across := cost(row)) and (up := quality_of(row, figure)) is not None
+        if (across := cost(row)) and (up := words.quality_of(row, figure)) is not None
     ]
     if len(marks) < 2:
         return None
@@ -127,13 +113,13 @@ def _audio(report: SweepReport) -> Iterator[Child]:
             room -= len(sound)
             source = f"data:audio/wav;base64,{base64.b64encode(sound).decode()}"
             player = tag("audio", controls=True, src=source, style="height:30px;vertical-align:middle")
-            cells = clip_cells(clip, report.sample_rate or 1)[1:]
+            cells = words.clip_cells(clip, report.sample_rate or 1)[1:]
             rows.append(
                 [tag("code", row.name), player if sound else tag("small", "no player", title=clip.path), *cells]
             )
             lacking += [] if sound else [clip.path]
         heading = tag("summary", f"Sample {sample}")
-        yield tag("details", heading, table(["", "", *AUDIO_HEADINGS[1:]], rows), open=sample == samples[0])
+        yield tag("details", heading, table(["", "", *words.AUDIO_HEADINGS[1:]], rows), open=sample == samples[0])
     if lacking:
         yield remark(
             f"This page lacks {count(len(lacking), 'WAV file')}, such as {lacking[0]}. It holds up to "

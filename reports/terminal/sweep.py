@@ -18,46 +18,35 @@ from reports.terminal.parts import (
     wide_table,
 )
 from reports.view import View
+from reports.wording import sweep as words
 from reports.wording.closeness import made_from
-from reports.wording.sweep import (
-    AUDIO_HEADINGS,
-    AUDIO_KEY,
-    Grid,
-    clip_cells,
-    cost_grid,
-    error_grid,
-    mark,
-    next_steps,
-    remarks,
-    sweep_verdict,
-)
 
 _STYLES = {"met": "green", "no": "red", "failed": "bold red"}
 
 
 def sweep_screen(report: SweepReport, view: View) -> RenderableType:
-    errors = error_grid(report)
+    errors = words.error_grid(report)
     about = [
         Group(plain(row.name, "cyan"), indented(Group(*map(plain, lines))))
         for row in report.rows
-        if (lines := remarks(row))
+        if (lines := words.remarks(row))
     ]
     return sections(
-        headline(*sweep_verdict(report)),
-        _table(report, cost_grid(report), marked=True),
+        headline(*words.sweep_verdict(report)),
+        _table(report, words.cost_grid(report), marked=True),
         _table(report, errors, marked=False) if errors.rows else None,
         *_audio(report, view),
         Group(*about) if about else None,
-        commands(next_steps(report)),
+        commands(words.next_steps(report)),
         bullets("Notes", report.notes),
         labelled((label, plain(text, "dim")) for label, text in made_from(report.provenance)),
     )
 
 
-def _table(report: SweepReport, grid: Grid, marked: bool) -> RenderableType:
+def _table(report: SweepReport, grid: words.Grid, marked: bool) -> RenderableType:
     rows: Iterator[list[str | Text]] = (
         [
-            *([mark(report, row)] if marked else []),
+            *([words.mark(report, row)] if marked else []),
             plain(row.name, "bold green" if row.name == report.recommended else ""),
             *(plain(cell, _STYLES.get(cell, "")) for cell in cells),
         ]
@@ -69,9 +58,9 @@ def _table(report: SweepReport, grid: Grid, marked: bool) -> RenderableType:
 def _audio(report: SweepReport, view: View) -> Iterator[RenderableType]:
     heard = [row for row in report.rows[1:] if row.clips]
     for row in heard:
-        cells = [clip_cells(clip, report.sample_rate or 1) for clip in row.clips[: view.top]]
+        cells = [words.clip_cells(clip, report.sample_rate or 1) for clip in row.clips[: view.top]]
         more = f", the first {len(cells)}; --all lists all" if len(cells) < len(row.clips) else ""
         title = Text.assemble(plain(row.name, "cyan"), plain(f"  {row.clips[0].path} and on{more}", "dim"))
-        yield Group(title, indented(table(AUDIO_HEADINGS, cells, words=0)))
+        yield Group(title, indented(table(words.AUDIO_HEADINGS, cells, words=0)))
     if heard:
-        yield plain(AUDIO_KEY, "dim")
+        yield plain(words.AUDIO_KEY, "dim")
