@@ -10,7 +10,7 @@ import numpy as np
 
 from tracer.analysis.outputs import GoldenOutputs, Harm
 from tracer.analysis.stats import Reference, Sums, joined, total
-from tracer.analysis.trials import Lab
+from tracer.analysis.trials import Lab, emulate_fully, golden_outputs
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun, InputError
 from tracer.protocols import Arrays, Step, Unit
@@ -71,11 +71,10 @@ def exits(units: Sequence[Unit], members: Sequence[str]) -> dict[str, str]:
 
 def measure_blocks(lab: Lab, blocks: Blocks, samples: Sequence[int]) -> dict[str, BlockTally]:
     tallies: dict[str, BlockTally] = {}
-    size = min(lab.batch_size, -(-len(samples) // 2)) if len(samples) <= 8 else lab.batch_size
-    jobs = [(batch, blocks) for batch in lab.case.data.split(samples, size)] if blocks else []
+    jobs = [(batch, {name: blocks[name] for name in hand}) for batch, hand in lab.deal(list(blocks), samples)]
     for results in lab.workers.map("Blocks", _measure_batch, jobs):
-        tallies |= {name: tallies[name] + tally if name in tallies else tally for name, tally in results.items()}
-    return tallies
+        tallies |= {name: joined(tallies.get(name), tally) for name, tally in results.items()}
+    return {name: tallies[name] for name in blocks}
 
 
 class _Recorder:
@@ -102,42 +101,35 @@ class _Recorder:
 
 def _measure_batch(case: Case, job: tuple[tuple[int, ...], Blocks]) -> dict[str, BlockTally]:
     samples, blocks = job
-    batch, points, target = case.data.load(samples), case.setup.points, case.setup.target
-    leaving = {name: exits(case.model.units, members) for name, members in blocks.items()}
-    golden = _Recorder(
-        {tap: unit for taps in leaving.values() for tap, unit in taps.items()}, lambda step: step.outputs
-    )
-    judge = GoldenOutputs(case.model.golden(batch, partial(_ignoring_result, golden)), samples)
-    runs: list[tuple[str, _Recorder]] = []
+    batch, points, target, units = case.data.load(samples), case.setup.points, case.setup.target, case.model.units
+    judge = GoldenOutputs(golden_outputs(case, batch), samples)
+    runs: dict[tuple[str, str], tuple[Sequence[str], _Recorder]] = {}
     for name, members in blocks.items():
-        last = members[-1] if target else None
-        runs.append((name, _Recorder(leaving[name], lambda step: step.emulate(points.get(step.unit.name, ())), last)))
+        leaving = exits(units, members)
+        last = members[-1]
+        runs[name, "golden"] = [*leaving.values(), last], _Recorder(leaving, lambda step: step.outputs, last)
+        emulate = partial(emulate_fully, case.setup)
+        runs[name, "emulated"] = members, _Recorder(leaving, emulate, last if target else None)
         if target:
-            runs.append((name, _Recorder(leaving[name], target.run_unit)))
-    results = case.model.resume(batch, [dict.fromkeys(blocks[name], recorder) for name, recorder in runs])
-    harms = {name: judge.judge(result) for (name, _), result in zip(runs, results, strict=True)}
-    axes = {name: unit.channel_axis for unit in case.model.units for name in unit.outputs}
+            runs[name, "target"] = members, _Recorder(leaving, target.run_unit)
+    positions = {unit.name: position for position, unit in enumerate(units)}
+    order = sorted(runs, key=lambda key: positions[runs[key][0][0]])
+    results = case.model.resume(batch, [dict.fromkeys(*runs[key]) for key in order])
+    harms = {key: judge.judge(result) for key, result in zip(order, results, strict=True)}
+    axes = {name: unit.channel_axis for unit in units for name in unit.outputs}
 
     def compare(expected: _Recorder | None, got: _Recorder | None) -> Sums | None:
-        if (
-            expected is None
-            or got is None
-            or not got.has_run
-            or not (shared := [n for n in got.taps if n in expected.taps])
-        ):
+        if expected is None or got is None or not got.has_run:
             return None
-        return total(Reference(expected.taps[name], samples, 0, axes[name]).compare(got.taps[name]) for name in shared)
+        shared = [name for name in got.taps if name in expected.taps]
+        parts = [Reference(expected.taps[name], samples, 0, axes[name]).compare(got.taps[name]) for name in shared]
+        return total(parts) if parts else None
 
     tallies = {}
     for name, members in blocks.items():
-        recorders = [recorder for block, recorder in runs if block == name]
-        emulated = recorders[0] if all(member in points for member in members) else None
-        real = recorders[1] if target else None
-        tallies[name] = BlockTally(
-            compare(golden, emulated), compare(golden, real), compare(emulated, real), harms[name]
-        )
+        golden = runs[name, "golden"][1]
+        emulated = runs[name, "emulated"][1] if all(member in points for member in members) else None
+        real = runs[name, "target"][1] if target else None
+        harm = harms[name, "target" if target else "emulated"]
+        tallies[name] = BlockTally(compare(golden, emulated), compare(golden, real), compare(emulated, real), harm)
     return tallies
-
-
-def _ignoring_result(recorder: _Recorder, step: Step) -> None:
-    recorder(step)

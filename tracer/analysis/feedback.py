@@ -1,12 +1,14 @@
 """Models with state: the samples are steps, and the target feeds its own outputs back."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from reports.trace import StepReport
 from tracer.analysis.outputs import GoldenOutputs, Harm
 from tracer.analysis.stats import finite_or_none
+from tracer.analysis.trials import emulate_fully, golden_outputs
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
 from tracer.protocols import Arrays, Batch
@@ -18,7 +20,7 @@ def follow_state(case: Case, state: Mapping[str, str]) -> tuple[StepReport, ...]
     carried: dict[str, np.ndarray] = {}
     for step in range(len(case.data)):
         batch = case.data.load((step,))
-        judge = GoldenOutputs(case.model.golden(batch, lambda step: None), batch.samples)
+        judge = GoldenOutputs(golden_outputs(case, batch), batch.samples)
         try:
             outputs = _low_precision(case, Batch(batch.samples, {**batch.feed, **carried}))
         except CannotRun as error:
@@ -43,7 +45,7 @@ def follow_state(case: Case, state: Mapping[str, str]) -> tuple[StepReport, ...]
 def _low_precision(case: Case, batch: Batch) -> Arrays:
     setup = case.setup
     if setup.target is None:
-        return case.model.follow(batch, lambda step: step.emulate(setup.points.get(step.unit.name, ()))).outputs()
+        return case.model.follow(batch, partial(emulate_fully, setup)).outputs()
     if setup.target.runs_whole:
         return setup.target.run_untouched(batch)
     return setup.target.run_free(case.model, batch).outputs()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from tracer.analysis.outputs import GoldenOutputs, Harm, as_array, compare_taps
 from tracer.analysis.ranges import Spread, describe_point
 from tracer.analysis.stats import Reference, Sums, are_equal, joined, total
 from tracer.analysis.survey import Survey, unusable_data
+from tracer.analysis.trials import emulate_fully
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
 from tracer.protocols import Arrays, Batch, Point, Step, UnitFacts
@@ -91,7 +93,7 @@ class Meter:
         self._batch, self._job = batch, job
         self._units: dict[str, Tally] = {}
         if self._target is None:
-            self._free = case.model.follow(batch, lambda step: step.emulate(self._points.get(step.unit.name, ())))
+            self._free = case.model.follow(batch, partial(emulate_fully, case.setup))
         else:
             self._free = self._target.run_free(case.model, batch)
 

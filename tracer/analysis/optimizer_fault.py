@@ -7,7 +7,7 @@ from reports.trace import Finding
 from tracer.analysis.measure import Measurement
 from tracer.analysis.outputs import GoldenOutputs, Harm
 from tracer.analysis.stats import finite_or_none
-from tracer.analysis.trials import Lab
+from tracer.analysis.trials import Lab, golden_outputs
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
 
@@ -58,7 +58,7 @@ def with_optimizer_faults(
 def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Harm, Harm]:
     assert case.setup.target is not None
     batch = case.data.load(samples)
-    judge = GoldenOutputs(case.model.golden(batch, lambda step: None), samples)
+    judge = GoldenOutputs(golden_outputs(case, batch), samples)
     harms = []
     for run in (case.setup.target.run_untouched, case.setup.target.run_unoptimized):
         try:

@@ -1,5 +1,6 @@
 """Experiments: switch some of the loss on, leave the rest in FP32, and see what reaches the outputs."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from tracer.analysis.outputs import GoldenOutputs, Harm
 from tracer.analysis.survey import unusable_data
 from tracer.analysis.workers import Case, Workers
 from tracer.errors import CannotRun
-from tracer.protocols import Arrays, Point, Setup, Step
+from tracer.protocols import Arrays, Batch, Point, Setup, Step
 
 Key = TypeVar("Key", bound=Hashable)
 Region = Literal["out_of_range", "subnormal"]
@@ -73,6 +74,17 @@ def _restricted(step: Step, point: Point, region: Region) -> Point:
     return replace(point, rounder=within)
 
 
+def emulate_fully(setup: Setup, step: Step) -> Arrays:
+    return step.emulate(setup.points.get(step.unit.name, ()))
+
+
+def golden_outputs(case: Case, batch: Batch) -> Arrays:
+    outputs = next(case.model.resume(batch, [{}]))
+    if isinstance(outputs, CannotRun):
+        raise unusable_data(batch.samples, outputs)
+    return outputs
+
+
 def apply_loss(setup: Setup, loss: Loss, step: Step) -> Arrays:
     points = setup.points.get(loss.unit)
     chosen = [points[position] for position in loss.points] if points else []
@@ -129,18 +141,17 @@ class Lab:
         is_few = _FEWEST_TO_HALVE <= len(picked) < len(self.case.data)
         return self.case.data.split(picked, min(self.batch_size, -(-len(picked) // 2)) if is_few else self.batch_size)
 
+    def deal(self, keys: Sequence[Key], samples: Sequence[int]) -> list[tuple[tuple[int, ...], Sequence[Key]]]:
+        """Each batch with all keys. Where too few batches would leave workers idle, the keys are dealt out too."""
+        batches, workers = self.batches(samples), self.workers.count
+        hands = min(len(keys), workers // math.gcd(workers, len(batches)) if len(batches) < 3 * workers else 1)
+        return [(batch, keys[first::hands]) for batch in batches for first in range(hands)]
+
     def run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Harm]:
         if not trials or not samples:
             return {}
         keys = sorted(trials, key=lambda key: min(self.positions[loss.unit] for loss in trials[key]))
-        batches = self.batches(samples)
-        # Too few batches would leave workers idle, so the trials are dealt out as well.
-        hands = (
-            min(len(keys), self.workers.count // np.gcd(self.workers.count, len(batches)))
-            if len(batches) < 3 * self.workers.count
-            else 1
-        )
-        dealt = [(batch, keys[first::hands]) for batch in batches for first in range(hands)]
+        dealt = self.deal(keys, samples)
         jobs = [(batch, [trials[key] for key in hand]) for batch, hand in dealt]
         harms = dict.fromkeys(keys, Harm())
         for results, (_, hand) in zip(self.workers.map(stage, _run_batch, jobs), dealt, strict=True):

@@ -29,7 +29,7 @@ def as_users_do(path: Path, runtime: OnnxRuntime) -> Run:
 def forced(graph: Graph) -> Run:
     """One node at a time on FP32 kernels, with each result rounded to the type that the graph gives it."""
     lifted = lift(graph, {spec.name for spec in graph.inputs if graph.is_float(spec.name)})
-    runner = LiftedRunner(lifted, WeightCache())
+    runner = LiftedRunner(lifted, WeightCache(2 * graph.weight_bytes))  # as FP32
     nodes, views = lifted.graph.nodes, {name: lifted.output_view(name) for name in graph.outputs}
     kept = {view.base for view in views.values()} | {name for node in nodes for name, _ in node.guard}
     reads = Counter(name for node in nodes for name in node.reads)

@@ -37,7 +37,7 @@ def with_recipe(model: LoadedModel, recipe: Recipe) -> tuple[OnnxModel, Setup]:
     graph = model.graph
     parts = cut(graph, graph.producers, {})
     setup = Setup(recipe_points(graph, parts, recipe), None, recipe.name, "none: emulated only", notes=_notes(model))
-    return OnnxModel(graph, parts, Interpreter(graph.opsets), WeightCache()), setup
+    return OnnxModel(graph, parts, Interpreter(graph.opsets), WeightCache(graph.weight_bytes)), setup
 
 
 def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: Runtime) -> tuple[OnnxModel, Setup]:
@@ -45,8 +45,8 @@ def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: 
     _check_order(model, target)
     inputs = pair_names("input", [s.name for s in target.graph.inputs], [s.name for s in golden.inputs], target)
     outputs = pair_names("output", list(target.graph.outputs), list(golden.outputs), target)
-    interpreter, cache = Interpreter(golden.opsets), WeightCache()
-    with ThreadPoolExecutor(1) as helper:  # sessions are made without the interpreter's lock
+    interpreter, cache = Interpreter(golden.opsets), WeightCache(golden.weight_bytes)
+    with ThreadPoolExecutor(2) as helper:  # sessions are made without the interpreter's lock
         whole = helper.submit(load_whole, target, runtime)
         taps = _probe_taps(model, interpreter, probe)
         try:
@@ -65,9 +65,8 @@ def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: 
         counterparts = {part.unit.name: piece for part in parts if (piece := placer.place(part)) is not None}
         onnx_target = OnnxTarget(runner, counterparts, session, inputs, outputs, runtime, target)
         checked = helper.submit(_check_same_model, golden, parts, onnx_target, probe, taps, target.label)
-        for position, part in enumerate(parts):
-            if all(name in taps for name in (*part.unit.inputs, *part.unit.outputs)):
-                onnx_target.prepare(onnx_model.step(position, taps))
+        probed = [at for at, part in enumerate(parts) if taps.keys() >= {*part.unit.inputs, *part.unit.outputs}]
+        list(helper.map(lambda at: onnx_target.prepare(onnx_model.step(at, taps)), probed))
     checked.result()
     # A unit that the target lacks is computed inside others there, and loses nothing of its own.
     points = {

@@ -19,6 +19,7 @@ from tracer.onnx_frontend.runtimes import Compiled, Runtime
 from tracer.onnx_frontend.sessions import CPU, OnnxRuntime, make_model
 from tracer.protocols import Arrays
 
+_LARGE_BYTES = 2**20
 _CONVERSIONS = frozenset(
     {
         "QuantizeLinear",
@@ -130,6 +131,7 @@ class Cutout:
         """The whole target runs these nodes as they are. Alone, with fewer readers, they might get fused.
 
         On the CPU, weights that it would dequantize in every run are fed from the cache, which is bit-equal.
+        Other large ones are fed too, so that the session holds no copy.
         """
         weights = {
             node.outputs[0]: weight
@@ -141,10 +143,16 @@ class Cutout:
             if (weight := self._lifted.weights.get(self._lifted.views[node.outputs[0]].base)) is not None
         }
 
-        def with_weights(feed: Mapping[str, Any]) -> dict[str, Any]:
-            return {**feed, **{name: self._cache.values(weight) for name, weight in weights.items()}}
-
         nodes = [node for node in self.nodes if node.outputs[0] not in weights]
+        constants = self._real.constants if self._runtime.provider == CPU else {}
+        read = {name: constants[name] for node in nodes for name in node.reads if name in constants}
+        large = {
+            name: array for name, array in read.items() if array.nbytes >= _LARGE_BYTES and array.dtype.kind == "f"
+        }
+
+        def with_weights(feed: Mapping[str, Any]) -> dict[str, Any]:
+            return {**feed, **large, **{name: self._cache.values(weight) for name, weight in weights.items()}}
+
         model = make_model(nodes, self._real.constants, with_weights(feed), self._exits, self._real.opsets)
         session = self._runtime.load(model, optimize=False)
         return lambda feed: session.run(with_weights(feed))

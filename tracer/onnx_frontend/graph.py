@@ -87,6 +87,10 @@ class Graph:
                 readers[name].append(node)
         return dict(readers)
 
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self.constants.values())
+
     def readers(self, tensor: str) -> list[Node]:
         return self._readers.get(tensor, [])
 

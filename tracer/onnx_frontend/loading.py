@@ -17,6 +17,7 @@ import onnx.inliner
 from tracer.errors import CannotRun, InputError
 from tracer.files import require_file
 from tracer.onnx_frontend import ops
+from tracer.onnx_frontend.external import ExternalWeights
 from tracer.onnx_frontend.graph import Graph, Guard, Node, nested_nodes, subgraphs
 from tracer.onnx_frontend.interpreter import Interpreter
 from tracer.onnx_frontend.limits import MAX_CONSTANT_VALUES, check_limits
@@ -59,7 +60,7 @@ def load_model(source: OnnxSource, what: str) -> LoadedModel:
     has_noise = pin_noise(proto)
     original = partial(_joined, proto.SerializeToString(), weights) if path is None or renamed or has_noise else path
     try:
-        graph = _build_graph(proto, weights, folder)
+        graph = _build_graph(proto, _Flattener(ExternalWeights(folder, path), weights))
     except InputError as error:
         raise InputError(f"The {what} ({label}) {error}") from None
     return LoadedModel(graph, original, folder, label, has_noise)
@@ -82,14 +83,13 @@ def name_nodes(graph: onnx.GraphProto) -> bool:
     return renamed
 
 
-def _build_graph(proto: onnx.ModelProto, weights: Mapping[str, np.ndarray], folder: Path) -> Graph:
+def _build_graph(proto: onnx.ModelProto, flat: "_Flattener") -> Graph:
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
     if opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
         raise InputError(
             f"has opset {opsets['']}, and ONNX Runtime needs {_OLDEST_OPSET} or later. "
             "Upgrade it with onnx.version_converter."
         )
-    flat = _Flattener(folder, weights)
     flat.add(proto.graph, guard=())
     inputs = tuple(input_spec(value) for value in proto.graph.input if value.name not in flat.constants)
     nodes = _sorted(flat.nodes, {*flat.constants, *(spec.name for spec in inputs)})
@@ -108,8 +108,8 @@ def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
 class _Flattener:
     """Gathers nodes and constants under unique names. Both branches of an If join the main graph, guarded."""
 
-    def __init__(self, folder: Path, weights: Mapping[str, np.ndarray]) -> None:
-        self.folder = folder
+    def __init__(self, external: ExternalWeights, weights: Mapping[str, np.ndarray]) -> None:
+        self._external = external
         self.nodes: list[Node] = []
         self.constants = dict(weights)
         self._tensor_names: set[str] = set()
@@ -159,11 +159,8 @@ class _Flattener:
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 return onnx.numpy_helper.to_array(tensor)
-            import onnx_ir  # slow to import, and needed only here
-
-            # It maps the weights instead of reading them, and refuses a path that leaves the model's folder.
-            return onnx_ir.serde.deserialize_tensor(tensor, self.folder).numpy()
-        except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+            return self._external.array(tensor)
+        except (OSError, ValueError, TypeError, KeyError, OverflowError, RuntimeError) as error:
             raise InputError(
                 f"has a weight, {tensor.name!r}, that cannot be read: {error}. "
                 "Weights kept in external files must lie, whole, in the model's own folder."

@@ -14,7 +14,7 @@ from tracer.errors import InputError
 from tracer.files import StrPath, require_file
 
 _LARGE = 2**16  # bytes
-_PLAIN_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+PLAIN_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 # Protobuf's wire types that have a fixed size, and the two that have none.
 _FIXED_SIZES, _VARINT, _SIZED = {1: 8, 5: 4}, 0, 2
 
@@ -24,7 +24,7 @@ Span = tuple[int, int]
 def read_proto(path: StrPath, what: str) -> onnx.ModelProto:
     """The file's proto, with external weights left where they are."""
     with _opened(path, what) as content, memoryview(content) as view:
-        return _whole(onnx.ModelProto.FromString(view))  # type: ignore[arg-type]
+        return _whole(onnx.ModelProto.FromString(view))
 
 
 def read_apart(path: StrPath, what: str) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
@@ -66,7 +66,7 @@ def _whole(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 def _array(file: StrPath, tensor: onnx.TensorProto, span: Span) -> np.ndarray | None:
     """A copy, since the user may write the file again while it is traced."""
-    if tensor.data_type not in _PLAIN_TYPES or tensor.data_location or min(tensor.dims, default=0) < 0:
+    if tensor.data_type not in PLAIN_TYPES or tensor.data_location or min(tensor.dims, default=0) < 0:
         return None
     dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
     if count * dtype.itemsize != span[1] - span[0]:

@@ -83,7 +83,7 @@ class RowSegment(Segment):
 
 def plan_segments(graph: Graph, parts: Sequence[Part], expiring: Sequence[Sequence[str]]) -> list[Segment]:
     """Cuts where the fewest float taps are alive, which is between layers. Branches of an If are left out."""
-    if sum(array.nbytes for array in graph.constants.values()) > _MOST_WEIGHT_BYTES:
+    if graph.weight_bytes > _MOST_WEIGHT_BYTES:
         return []
     change = (
         sum(map(graph.is_float, part.unit.outputs)) - sum(map(graph.is_float, expired))

@@ -14,11 +14,13 @@ import onnxruntime as ort
 
 from tracer.errors import CannotRun, InputError
 from tracer.files import StrPath, require_file, scratch_folder
+from tracer.onnx_frontend.external import release_pages
 from tracer.onnx_frontend.graph import Node, nested_nodes
 
 CPU = "CPUExecutionProvider"
 _IR_VERSION = 10  # the first with 4-bit types
 _FATAL_ONLY = 4
+_LARGE_BYTES = 2**20
 
 
 def make_model(
@@ -68,6 +70,9 @@ class Session:
             return dict(zip(self.output_names, self._session.run(self.output_names, feed, _QUIET), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise CannotRun(reason_of(error)) from None
+        finally:
+            if any(getattr(value, "nbytes", 0) >= _LARGE_BYTES for value in feed.values()):
+                release_pages()
 
 
 _QUIET = ort.RunOptions()
@@ -170,6 +175,7 @@ class OnnxRuntime:
     def _open(
         self, model: onnx.ModelProto | Path | bytes, options: ort.SessionOptions, optimized: Path | None
     ) -> Session:
+        release_pages()
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         try:
             session = ort.InferenceSession(source, options, [self.provider], enable_fallback=False)

@@ -52,9 +52,10 @@ class Weight:
 class WeightCache:
     """Keeps decoded weights until it is full. Every batch reads them all in turn, so evicting would not help."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_bytes: int = 0) -> None:
         self._arrays: dict[object, np.ndarray] = {}
-        self._room = _CACHE_BYTES
+        # Holding a small part of a very large model gains little, where memory is scarcest.
+        self._room = _CACHE_BYTES if model_bytes < 2 * _CACHE_BYTES else _CACHE_BYTES // 8
         self._lock = threading.Lock()
 
     def get(self, key: object, make: Callable[[], np.ndarray]) -> np.ndarray:
