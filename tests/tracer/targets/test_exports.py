@@ -146,3 +146,14 @@ def test_torchs_own_encoder_is_exported_without_a_word(capfd):
     assert 0 < report.outputs[0].rel_l2 < 0.05
     assert capfd.readouterr().out == ""
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_cross_attention_behind_a_transpose_is_paired(tmp_path):
+    def body(self, x):
+        return self.attention(x, x.flip(1), x.tanh())[0]
+
+    module = seeded(Function, body, attention=nn.MultiheadAttention(16, 4, batch_first=True))
+    data = {"x": normal(2, 5, 16)}
+    assert causes(tracer.trace(module, data, target=exported(module, data, tmp_path))) == []
+    report = tracer.trace(module, data, target=exported(transposed(module, "attention.out_proj"), data, tmp_path))
+    assert causes(report) == [("graph_mismatch", "attention.multi_head_attention_forward")]

@@ -30,6 +30,7 @@ from tracer.onnx_frontend.weights import WeightCache
 from tracer.protocols import Arrays, Batch, Point, Setup, Step, Unit
 from tracer.targets.exports.model import Group, GroupStep, Regrouped
 from tracer.targets.exports.value_matching import ValueMatcher
+from tracer.torch_frontend.catalog import Entry
 from tracer.torch_frontend.model import TorchModel
 
 _SAME_MODULE = "Pass the module that this target was exported from, and inputs of the shapes that it takes."
@@ -82,9 +83,8 @@ def with_export(model: TorchModel, target: LoadedModel, probe: Batch, runtime: R
     lifted = runner.lifted.graph
     ends = {lifted.outputs[name]: tap for name, ours in outputs.items() if (tap := model.catalog.outputs.get(ours))}
     weights = {entry.unit.name: model.weights_of(entry) for entry in model.catalog}
-    matcher = ValueMatcher(
-        model.units, {name: len(found) for name, found in weights.items()}, taps, runner, inputs, ends
-    )
+    uses = {entry.unit.name: _weight_uses(entry) for entry in model.catalog}
+    matcher = ValueMatcher(model.units, uses, taps, runner, inputs, ends)
     groups, counterparts = _Grouper(model.units, matcher, runner, taps, weights).run()
     if not counterparts:
         raise InputError(f"The target ({target.label}) has no tensor of the module, nor its outputs. {_SAME_MODULE}")
@@ -111,6 +111,12 @@ def with_export(model: TorchModel, target: LoadedModel, probe: Batch, runtime: R
         tuple(notes[:4]),
     )
     return Regrouped(model, groups), setup
+
+
+def _weight_uses(entry: Entry) -> int:
+    """Not its weights: cross-attention cuts one into a matrix for each of its inputs."""
+    operands = (operand for operation in entry.operations for operand in operation.operands.values())
+    return sum(source.kind == "weight" and rank > 1 for source, rank in operands)
 
 
 def _pair_outputs(theirs: Arrays, ours: Arrays, label: str) -> dict[str, str]:

@@ -32,6 +32,7 @@ _SEARCHED_NODES = 200
 _MOST_UNPAIRED = 16  # units before a tap; past that, the graphs have parted for good
 _FOLDED_UNITS = 3
 _TRIED_TENSORS = 24
+_VIEWS = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 
 
 def clamped(values: np.ndarray, golden: np.ndarray, op: str) -> np.ndarray:
@@ -60,7 +61,7 @@ class ValueMatcher:
         inputs: Mapping[str, str],
         outputs: Mapping[str, str],
     ) -> None:
-        """`weights` counts each unit's weight matrices. `inputs` and `outputs` give taps by the export's tensor."""
+        """`weights` counts each unit's uses of a matrix. `inputs` and `outputs` give taps by the export's tensor."""
         self._units, self._weights, self._taps, self._runner = units, weights, taps, runner
         self._lifted, self._graph = runner.lifted, runner.lifted.graph
         self._writers = {tap: unit for unit in units for tap in unit.outputs}
@@ -100,12 +101,21 @@ class ValueMatcher:
             found = self._best(tap)
         if found is not None and (end is not None or not self._belongs_further_on(tap, *found)):
             self._pair(found[1], tap)
-        elif end is not None and np.shape(self._value(end)) == self._taps[tap].shape:
+        elif end is not None and (end := self._before_views(end, self._taps[tap].shape)):
             if end in self.pairs:  # the export stops short of this unit
                 self._unpair(end)
             self._pair(end, tap)
         if tap in self._partners and self._is_folded(self._partners[tap], tap):
             self.folded_clamps.add(tap)
+
+    def _before_views(self, name: str, shape: tuple[int, ...]) -> str | None:
+        """The tensor, or one that it is a view of, in this shape. A module may return a view of its last tap."""
+        while np.shape(self._value(name)) != shape:
+            node = self._graph.producers[name]
+            if node.op not in _VIEWS or node.inputs[0] not in self._graph.producers:
+                return None
+            name = node.inputs[0]
+        return name
 
     def _pair(self, name: str, tap: str) -> None:
         self.pairs[name], self._partners[tap] = tap, name
