@@ -92,7 +92,7 @@ def places(finding: Finding | FindingChange, limit: int | None) -> tuple[list[st
 def no_findings(report: TraceReport) -> str:
     if verdict_of(report).level != "bad":
         return "No findings."
-    return "No findings: no unit stands out as the cause. The ranking below shows where the error comes from."
+    return "No findings: no unit was found to be the cause. See the ranking and the notes."
 
 
 def finding_numbers(report: TraceReport) -> dict[str, int]:

@@ -132,6 +132,19 @@ def mask_of_float_minimum(seed):
 
 
 @fault("outliers")
+def mask_of_minus_infinity(seed):
+    with np.errstate(invalid="ignore"):
+        return _attention(seed, -np.inf, shortest=2)
+
+
+@fault("clipping")
+def mask_that_calibration_never_saw(seed):
+    model, _, data, culprit = _attention(seed, -30.0, shortest=2)
+    target = static(model, data | {"mask": np.zeros_like(data["mask"])})
+    return model, target, data | {"mask": np.where(data["mask"] < 0, -np.inf, 0).astype(np.float32)}, culprit
+
+
+@fault("outliers")
 def mask_of_ten_thousand_on_last_token(seed):
     return _attention(seed, -10_000.0, shortest=5)
 

@@ -8,8 +8,9 @@ from functools import partial
 
 import numpy as np
 
+from tracer.analysis.comparing import Reference
 from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.analysis.stats import Reference, Sums, joined, total
+from tracer.analysis.stats import Sums, joined, total
 from tracer.analysis.trials import Lab, emulate_fully, golden_outputs
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun, InputError

@@ -164,8 +164,11 @@ def _confirm(lab: Lab, looks: Mapping[str, _Look], sizes: Mapping[str, float], s
 
 
 def _plain_loss(point: Point, local: float, impact: float) -> Symptom:
-    start = f"rounding {subject(point)} to {point.rounder.label} changes the unit's result by"
-    figures = {"local_rel_l2": local} if math.isfinite(local) else {}
+    rounding = f"rounding {subject(point)} to {point.rounder.label}"
+    if math.isinf(local):
+        evidence = f"{rounding} breaks the unit's result, as a value that becomes 0 does under a Log or a Div"
+        return Symptom("amplification", "", evidence)
+    start, figures = f"{rounding} changes the unit's result by", {"local_rel_l2": local}
     # Its own error must be no more than is usual for 8 bits, or the format is to blame after all.
     if local < _USUAL_ERROR and impact >= _AMPLIFIED * local > 0:
         if math.isinf(impact):

@@ -11,6 +11,8 @@ from tracer.analysis.outputs import Harm
 from tracer.analysis.stats import finite_or_none
 from tracer.analysis.trials import Loss
 
+UNEXPLAINED = 3  # a whole target that is so many times worse than its units has a fault that none of them shows
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -21,6 +23,7 @@ class Evidence:
     impacts: Mapping[str, Impact]
     ranked: Sequence[str]
     total_error: float
+    traced_error: float  # of the units run one after another, which is all that their roundings can explain
     tolerance: float
     is_cheap: bool  # a small model, on which no experiment need be spared
 
@@ -43,10 +46,7 @@ def effect(harm: Harm) -> str:
     size, where = harm.worst
     if harm.failure:
         return f"stops the model: {harm.failure}"
-    if math.isinf(size):
-        return (
-            f"changes the shape of output {where}"
-            if harm.missing == "shape_mismatch"
-            else f"makes output {where} NaN or infinite"
-        )
-    return f"puts output {where} off by {size:.2g}"
+    output = f"the {where}" if where and where.partition(" ")[0] == "output" else f"output {where}"
+    if math.isfinite(size):
+        return f"puts {output} off by {size:.2g}"
+    return f"changes the shape of {output}" if harm.missing == "shape_mismatch" else f"makes {output} NaN or infinite"

@@ -80,5 +80,6 @@ def describe_departure(cause: Cause, tally: Tally) -> tuple[str, dict[str, float
     if cause == "graph_mismatch":
         how = f": {'; '.join(tally.facts.differences[:3])}" if tally.facts.differences else ""
         return f"The target's graph computes another function{how}. Even in exact arithmetic its result {gap}.", figures
-    kernel = f"the {', '.join(tally.facts.kernels)} kernel's" if tally.facts.kernels else "the target's"
+    kernels = tally.facts.kernels
+    kernel = f"the {', '.join(kernels)} kernel's" if 0 < len(kernels) <= 3 else "the target's"
     return f"On the same inputs, {kernel} result {gap}.", figures

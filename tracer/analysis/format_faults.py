@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from reports.trace import Finding
 from tracer.analysis.diagnosis import Diagnosis, diagnose
-from tracer.analysis.evidence import Evidence, effect, make_finding
+from tracer.analysis.evidence import UNEXPLAINED, Evidence, effect, make_finding
 from tracer.analysis.impact import Impact
 from tracer.analysis.remedies import remedy
 from tracer.analysis.trials import Lab
@@ -129,7 +129,7 @@ class FormatFaults:
 
     def _which_sample(self, name: str, diagnosis: Diagnosis) -> str:
         sums = self._evidence.tallies[name].emulated
-        if sums is None or diagnosis.role in ("weight", "bias"):
+        if sums is None or diagnosis.role in ("weight", "bias") or diagnosis.symptom.kind == "mask":
             return ""
         if diagnosis.symptom.cause == "overflow" and sums.first_broken is not None:
             return f", first in sample {sums.first_broken}"
@@ -141,13 +141,14 @@ class FormatFaults:
         """The outputs are off, and no unit stands out."""
         impacts = self._evidence.impacts
         names = [name for name in self._evidence.ranked if name in impacts and 0 < impacts[name].size < math.inf]
-        if not names or math.isinf(self._evidence.total_error):
+        total = self._evidence.total_error
+        if not names or math.isinf(total) or total > UNEXPLAINED * self._evidence.traced_error:
             return []
         largest = impacts[names[0]]
         leaders = [name for name in names[:5] if impacts[name].size >= largest.size / 2]
         text = (
-            f"No unit stands out: the outputs are off by {self._evidence.total_error:.2g}, from the rounding in "
-            f"{len(names)} units. These lose most; the first alone {self._effect(largest)}."
+            f"No unit stands out: the outputs are off by {total:.2g}, from the rounding in "
+            f"{len(names)} unit{'s' * (len(names) > 1)}. These lose most; the first alone {self._effect(largest)}."
         )
-        figures = {"total_rel_l2": self._evidence.total_error}
+        figures = {"total_rel_l2": total}
         return [make_finding(leaders, "resolution", text, remedy("resolution"), largest.harm, figures)]

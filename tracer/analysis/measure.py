@@ -8,10 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from reports.trace import PointReport
+from tracer.analysis.comparing import Reference, are_equal
 from tracer.analysis.departures import departs, output_step
 from tracer.analysis.outputs import GoldenOutputs, Harm, as_array, compare_taps
 from tracer.analysis.ranges import Spread, describe_point
-from tracer.analysis.stats import Reference, Sums, are_equal, joined, total
+from tracer.analysis.stats import Sums, joined, total
 from tracer.analysis.survey import Survey, unusable_data
 from tracer.analysis.trials import emulate_fully
 from tracer.analysis.workers import Case

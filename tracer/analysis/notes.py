@@ -1,5 +1,6 @@
 """What a reader must know to trust a trace."""
 
+from tracer.analysis.evidence import UNEXPLAINED
 from tracer.analysis.measure import Measurement
 from tracer.analysis.risks import some_of
 
@@ -16,6 +17,12 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
             notes.append(
                 "This runtime hides the fault by computing in more bits than the graph asks for. The units were "
                 "measured with every rounding forced, as on a device that keeps to the format."
+            )
+        elif untouched.size > max(tolerance, UNEXPLAINED * traced.size):
+            notes.append(
+                f"The units do not explain the loss: run one by one they are off by {_size(traced.size)}, and the "
+                f"untouched target by {_size(untouched.size)}. Look at what the runtime fuses across units, and at "
+                "any nodes that are not aligned."
             )
         elif shift.is_broken:
             notes.append(

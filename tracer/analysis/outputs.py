@@ -10,7 +10,8 @@ import numpy as np
 
 from reports.measures import Missing
 from reports.trace import OutputReport
-from tracer.analysis.stats import Reference, Sums, is_numeric, largest, total
+from tracer.analysis.comparing import Reference, is_numeric
+from tracer.analysis.stats import Sums, largest, largest_of, total
 from tracer.errors import CannotRun
 from tracer.protocols import Arrays
 
@@ -190,7 +191,7 @@ class _Output:
             errors, powers = (_squares_along(a.reshape(len(samples), -1), 0) for a in (got - expected, expected))
             # rel-L2 over the output's own rms, which does not depend on the length of a sample
             frailty = np.sqrt(errors * (expected.size / len(samples))) / powers
-        return largest(zip(np.where(np.isfinite(frailty), frailty, 0).tolist(), samples, strict=True), _FRAILEST_KEPT)
+        return largest_of(np.where(np.isfinite(frailty), frailty, 0), samples, _FRAILEST_KEPT)
 
 
 def _squares_along(values: np.ndarray, axis: int) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 
 from reports.measures import Bin, Distribution
 from reports.trace import PointReport
-from tracer.analysis.stats import Reference, Sums, finite_or_none
+from tracer.analysis.comparing import Reference
+from tracer.analysis.stats import Sums, finite_or_none
 from tracer.protocols import Point
 
 _HISTOGRAM_VALUES = 2048  # from each sample

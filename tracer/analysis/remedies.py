@@ -20,6 +20,10 @@ _REMEDIES: dict[tuple[Cause, str | None], str] = {
         "Calibrate again on data like this, or with a method that cuts less (min-max). "
         "Dynamic quantization needs no calibration."
     ),
+    ("clipping", "mask"): (
+        "Leave the mask, and the sum that it is added to, in float. "
+        "Or export with a finite mask value, such as -30, and calibrate again."
+    ),
     ("clipping", "weight"): "Quantize this weight with a range that holds all of it (min-max).",
     ("outliers", None): (
         "Leave this tensor in float or give it 16 bits. If the large values do not matter, "

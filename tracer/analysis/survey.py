@@ -11,7 +11,7 @@ from tracer.errors import CannotRun, InputError
 from tracer.protocols import Step
 
 _BATCH_VALUES = 128_000_000  # in all taps of a batch; larger batches fall out of the cache and gain nothing
-_LARGEST_BATCH = 256
+_LARGEST_BATCH = 4096
 
 
 @dataclass(frozen=True)

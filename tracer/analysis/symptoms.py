@@ -9,6 +9,8 @@ from reports.trace import Cause
 from tracer.analysis.trials import Region, in_region
 from tracer.protocols import Point
 
+_STILL_MASKS = 30  # a softmax makes 1e-13 of a score that is so far below the rest
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -20,9 +22,9 @@ class Symptom:
 
 
 def percent(share: float) -> str:
-    return (
-        f"{share:.0%}" if 0.0095 <= share <= 0.995 or share in (0, 1) else f"{100 * share:.{2 if share < 0.5 else 4}g}%"
-    )
+    if 0.0095 <= share <= 0.995 or share in (0, 1):
+        return f"{share:.0%}"
+    return f"{100 * share:.2g}%" if share < 0.5 else f"{100 * min(share, 0.9999):.4g}%"
 
 
 def symptoms_of(
@@ -33,7 +35,13 @@ def symptoms_of(
         return []
     with np.errstate(all="ignore"):
         grid = point.rounder.grid(exact)
-        found = [_out_of_range(point, exact, rounded, grid), _subnormal(point, exact, rounded, grid)]
+        if grid.smallest_normal is None and not np.isfinite(grid.step).all():
+            return [_infinite_scale(point, exact)]
+        found = [
+            _out_of_range(point, exact, rounded, grid),
+            _subnormal(point, exact, rounded, grid),
+            _lost_infinity(point, exact, rounded),
+        ]
         if grid.smallest_normal is None:
             values = np.where(np.isfinite(exact), exact, 0)
             if point.role in ("weight", "bias"):
@@ -76,6 +84,28 @@ def _out_of_range(point: Point, exact: np.ndarray, rounded: np.ndarray, grid: Gr
     return Symptom("clipping", "weight" if point.role == "weight" else "activation", evidence, figures, "out_of_range")
 
 
+def _infinite_scale(point: Point, exact: np.ndarray) -> Symptom:
+    infinite, fate = np.isinf(exact), f"the scale is not finite ({point.rounder.label}), so no value survives"
+    if not infinite.any():
+        evidence = f"the calibration data had an infinity or a NaN in {subject(point)}; {fate}"
+        return Symptom("outliers", "calibration", evidence)
+    evidence = f"{percent(infinite.mean())} of {subject(point)} is {exact[infinite][0]}, like a mask; {fate}"
+    return Symptom("outliers", "mask", evidence, {"share_out_of_range": float(infinite.mean())})
+
+
+def _lost_infinity(point: Point, exact: np.ndarray, rounded: np.ndarray) -> Symptom | None:
+    """A mask that is cut to the end of a narrow range no longer masks."""
+    lost = np.isinf(exact) & (np.abs(rounded) < _STILL_MASKS)
+    if not lost.any():
+        return None
+    share, infinity, becomes = float(lost.mean()), float(exact[lost][0]), float(rounded[lost][0])
+    evidence = (
+        f"{percent(share)} of {subject(point)} is {infinity}, like a mask, which {point.rounder.label} "
+        f"turns into {becomes:.3g}"
+    )
+    return Symptom("clipping", "mask", evidence, {"share_out_of_range": share, "clipped_to": becomes})
+
+
 def _subnormal(point: Point, exact: np.ndarray, rounded: np.ndarray, grid: Grid) -> Symptom | None:
     tiny = in_region("subnormal", exact, grid)
     if not tiny.any() or grid.smallest_normal is None:
@@ -83,9 +113,8 @@ def _subnormal(point: Point, exact: np.ndarray, rounded: np.ndarray, grid: Grid)
     share, flushed = float(tiny.mean()), float(np.mean(tiny & (rounded == 0)))
     smallest, typical = float(np.max(grid.smallest_normal)), float(np.median(np.abs(exact[tiny])))
     if exact.size == 1:
-        evidence = (
-            f"{subject(point)} is {exact.item():.3g}, which {point.rounder.label} turns into {rounded.item():.3g}"
-        )
+        evidence = f"{subject(point)} is {exact.item():.3g}, too small for {point.rounder.label}, "
+        evidence += f"and becomes {rounded.item():.3g}"
     else:
         evidence = (
             f"{percent(share)} of the values of {subject(point)} (typically {typical:.2g}) lie under {smallest:.2g}, "

@@ -71,7 +71,8 @@ def explain(
     few = order.samples if is_cheap else order.first(CLOSE_LOOK_SAMPLES)
     tolerance = options.tolerance or usual_tolerance(setup)
     runs = [harm for harm in (measurement.untouched, measurement.traced) if harm is not None]
-    evidence = Evidence(tallies, losses, impacts, ranked, max(harm.size for harm in runs), tolerance, is_cheap)
+    errors = [harm.size for harm in runs]
+    evidence = Evidence(tallies, losses, impacts, ranked, max(errors), errors[-1], tolerance, is_cheap)
     findings = with_optimizer_faults(lab, measurement, find(lab, evidence, few), tolerance, few)
     block_samples = order.first(count if is_cheap or options.exact or options.blocks else _BLOCK_SAMPLES)
     block_tallies = measure_blocks(lab, blocks, block_samples)

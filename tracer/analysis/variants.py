@@ -122,7 +122,7 @@ def _with_verdicts(finding: Finding, verdicts: Mapping[str, Verdict]) -> Finding
                 f"to {first.left:.2g} (one sample)."
             )
         else:
-            sentences.append(f"None of {first.tried} variants of the arithmetic reproduces it{where}.")
+            sentences.append(f"No variant of the arithmetic ({first.tried} tried) reproduces it{where}.")
     named = next((verdict for verdict in tried.values() if verdict.words), None)
     advice = f" If that is by design, say so in the recipe: {named.rule}." if named and named.rule else ""
     return replace(

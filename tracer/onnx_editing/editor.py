@@ -19,7 +19,7 @@ from tracer.onnx_editing.canvas import Canvas
 from tracer.onnx_editing.roundings import DYNAMIC_UINT8, Roundings
 from tracer.onnx_frontend import ops
 from tracer.onnx_frontend.graph import Graph, Node, free_inputs
-from tracer.onnx_frontend.lifting import Chain, View
+from tracer.onnx_frontend.lifted import Chain, View
 from tracer.onnx_frontend.model import OnnxModel
 from tracer.onnx_frontend.target import OnnxTarget
 from tracer.onnx_frontend.weights import Weight

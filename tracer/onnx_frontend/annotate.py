@@ -7,7 +7,7 @@ import onnx
 
 from reports.text import MISSING_WORDS, number, printable
 from reports.trace import FLAT_FIELDS, TraceReport, UnitReport
-from reports.wording.trace import CAUSES, finding_numbers
+from reports.wording.trace import finding_numbers
 from tracer.errors import InputError
 from tracer.files import StrPath, atomic_output, check_output, require_file
 from tracer.onnx_frontend.reading import read_proto
@@ -60,13 +60,11 @@ def _attach(node: onnx.NodeProto, unit: UnitReport, report: TraceReport, place: 
         figures[name] = MISSING_WORDS[missing[name]] if name in missing else number(getattr(unit, name), 6)
     summary = f"{_LEAD}rank {unit.rank} of {len(report.units)}, impact {figures['impact']}."
     if place is not None:
+        # Netron shows one short line of the description, and a dozen entries, before it scrolls.
         finding = report.findings[place - 1]
-        figures |= {
-            "cause": finding.cause,
-            "evidence": printable(finding.evidence),
-            "remedy": printable(finding.remedy),
-        }
-        summary += f" Finding {place}: {CAUSES[finding.cause]}."
+        told = {"cause": finding.cause, "evidence": printable(finding.evidence), "remedy": printable(finding.advice)}
+        figures = told | figures
+        summary = f"{_LEAD}finding {place}, {finding.cause}; {summary.removeprefix(_LEAD)}"
 
     # A copy that is annotated again keeps the newer figures only.
     kept = [(entry.key, entry.value) for entry in node.metadata_props if not entry.key.startswith(_PREFIX)]

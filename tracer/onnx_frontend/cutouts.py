@@ -11,8 +11,8 @@ from emulators.rounder import Rounder
 from tracer.errors import CannotRun
 from tracer.onnx_frontend import ops
 from tracer.onnx_frontend.interpreter import Interpreter
+from tracer.onnx_frontend.lifted import View
 from tracer.onnx_frontend.lifted_runner import LiftedRunner
-from tracer.onnx_frontend.lifting import View
 from tracer.onnx_frontend.placement import Counterpart
 from tracer.onnx_frontend.program import Program
 from tracer.onnx_frontend.runtimes import Compiled, Runtime

@@ -12,7 +12,7 @@ from tracer.errors import CannotRun
 from tracer.onnx_frontend.differences import is_rounding_of
 from tracer.onnx_frontend.graph import Node, guard_holds
 from tracer.onnx_frontend.interpreter import Interpreter
-from tracer.onnx_frontend.lifting import Lifted
+from tracer.onnx_frontend.lifted import Lifted
 from tracer.onnx_frontend.weights import Weight, WeightCache
 
 

@@ -5,7 +5,7 @@ matched with the FP32 graph and run in exact arithmetic.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,43 +15,8 @@ from emulators.floats import rounder_for_dtype
 from emulators.rounder import Rounder
 from tracer.onnx_frontend import ops
 from tracer.onnx_frontend.graph import Graph, Node, nested_nodes, subgraphs
+from tracer.onnx_frontend.lifted import Chain, Lifted, View
 from tracer.onnx_frontend.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
-
-Chain = tuple[Rounder, ...]
-
-
-@dataclass(frozen=True)
-class View:
-    """A real tensor of the target, as a float tensor of the lifted graph after some roundings."""
-
-    base: str
-    chain: Chain = ()
-
-    @property
-    def rounder(self) -> Rounder | None:
-        """The one whose values the tensor holds."""
-        return self.chain[-1] if self.chain else None
-
-    def then(self, rounder: Rounder) -> "View":
-        repeats = self.chain and same_grid(self.chain[-1], rounder)
-        return self if repeats else View(self.base, (*self.chain, rounder))
-
-
-@dataclass
-class Lifted:
-    real: Graph
-    graph: Graph  # its constants are only names: `weights` has their values
-    weights: dict[str, Weight]
-    views: dict[str, View]  # by real tensor
-    chains: dict[Node, tuple[Chain, ...]]  # the roundings on the way into each input of a node
-    born_rounded: set[str] = field(default_factory=set)  # written by a kernel that rounds its own result
-    opaque: set[Node] = field(default_factory=set)  # they round in ways that cannot be seen from outside
-
-    def edges(self, node: Node) -> list[tuple[str, Chain]]:
-        return [edge for edge in zip(node.inputs + node.captures, self.chains[node], strict=True) if edge[0]]
-
-    def output_view(self, name: str) -> View:
-        return self.views[self.real.outputs[name]]
 
 
 class _NotUnderstood(Exception):

@@ -4,7 +4,7 @@ import copy
 import heapq
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -203,6 +203,9 @@ def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
 
 def _sorted(nodes: list[Node], given: set[str]) -> tuple[Node, ...]:
     """The file's own order where that is valid. Some converters leave nodes unsorted."""
+    written = Counter([*given, *(name for node in nodes for name in node.writes)])
+    if twice := [name for name, count in written.items() if count > 1]:
+        raise InputError(f"is not a valid graph: {twice[0]!r} is written twice. Export it again.")
     needs = [{*node.reads, *(name for name, _ in node.guard)} - given for node in nodes]
     waiting = defaultdict(list)
     for position, names in enumerate(needs):

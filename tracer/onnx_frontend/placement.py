@@ -1,6 +1,6 @@
 """Reads the recipe out of a lifted target: which points each unit has, and which of them it is the reason for."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,8 +15,8 @@ from tracer.onnx_frontend import ops
 from tracer.onnx_frontend.differences import describe_nodes, describe_weight, distance
 from tracer.onnx_frontend.graph import Graph, Node
 from tracer.onnx_frontend.interpreter import Interpreter
+from tracer.onnx_frontend.lifted import Chain
 from tracer.onnx_frontend.lifted_runner import LiftedRunner
-from tracer.onnx_frontend.lifting import Chain
 from tracer.onnx_frontend.parts import Part
 from tracer.onnx_frontend.program import Program, TargetPoint
 from tracer.onnx_frontend.weights import Weight, same_grid
@@ -221,8 +221,11 @@ class Placer:
     def _points_in_target(
         self, nodes: Sequence[Node], taps: Mapping[str, str], inner: Mapping[str, Chain]
     ) -> list[Point]:
+        stems = Counter(name.partition("#")[0] for name in {n for node in nodes for n in (*node.reads, *node.writes)})
+
         def renamed(name: str) -> str:
-            return name and taps.get(name, f"{name} (target)")
+            stem = name.partition("#")[0]  # what follows is the lifter's, to tell the readers of a weight apart
+            return name and taps.get(name, f"{stem if stems[stem] == 1 else name} (target)")
 
         weights = {
             name: self.lifted.weights[name] for node in nodes for name in node.reads if name in self.lifted.weights

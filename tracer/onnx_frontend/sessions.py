@@ -194,6 +194,6 @@ def _kernels(optimized: Path) -> dict[str, str]:
 
 def reason_of(error: Exception) -> str:
     """The runtime's message, without its status code and the places in its own source."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     text = re.sub(r"\S*/\S+\.(?:cc|h):\d+ .*?onnxruntime::\S+\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
-    return text.rstrip(". ")
+    return re.sub(r"\b\w+\.(?:cc|h):\d+ \S+ ", "", text).rstrip(". ")

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from emulators.affine import INT8, Affine
-from tracer.analysis.stats import are_equal
+from tracer.analysis.comparing import are_equal
 from tracer.errors import CannotRun
 from tracer.onnx_frontend.cutouts import Cutout, decode, encode
 from tracer.onnx_frontend.graph import Node

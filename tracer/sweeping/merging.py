@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from reports.record import Report
+from reports.stored import is_report
 from tracer.errors import InputError
 from tracer.files import StrPath, atomic_output
 
@@ -17,7 +18,7 @@ def holds_other_things(path: StrPath) -> bool:
         entries = _read(path)
     except InputError:
         return False
-    return bool(entries) and not _is_report(entries)
+    return bool(entries) and not is_report(entries)
 
 
 def check_merge(path: StrPath, key: str) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def check_merge(path: StrPath, key: str) -> dict[str, Any]:
     entries = _read(path)
     if not key.strip():
         raise InputError("The key is empty. Give a name, such as --key resnet50.")
-    if key in entries and not (_is_report(entries[key]) and entries[key]["kind"] == "sweep"):
+    if key in entries and not (is_report(entries[key]) and entries[key]["kind"] == "sweep"):
         raise InputError(f"{path} has something other than a sweep under {key!r}. Choose another --key.")
     return entries
 
@@ -34,10 +35,6 @@ def merge_report(report: Report, path: StrPath, key: str) -> None:
     entries = check_merge(path, key) | {key: json.loads(report.to_json())}
     with atomic_output(path) as temporary:
         temporary.write_text(json.dumps(entries, indent=1) + "\n", "utf-8")
-
-
-def _is_report(value: Any) -> bool:
-    return isinstance(value, dict) and "schema" in value and "kind" in value
 
 
 def _read(path: StrPath) -> dict[str, Any]:

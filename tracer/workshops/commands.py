@@ -30,9 +30,9 @@ def with_commands(report: TraceReport, request: Request) -> TraceReport:
     output = f"more-{output}" if output in map(os.path.basename, paths) else output
     # A plan is judged on ONNX Runtime, where another runtime's fault does not show.
     is_elsewhere = (request.runtime or "onnxruntime").strip().casefold() != "onnxruntime"
+    remedies = "all" if has_integers and any(f.cause in _WITH_CHEAPER_REMEDIES for f in report.findings) else None
 
     def mended(finding: Finding) -> Finding:
-        remedies = "all" if has_integers and finding.cause in _WITH_CHEAPER_REMEDIES else None
         goal, keep = _goal(report, finding)
         command = command_line("plan", request.model, **given, goal=goal, keep=keep, remedies=remedies, output=output)
         if command is None or (is_elsewhere and finding.cause == "runtime"):

@@ -91,6 +91,15 @@ def test_a_fault_of_the_optimizer_is_called_that(monkeypatch):
     assert "optimizations off" in finding.evidence
 
 
+def test_a_loss_that_no_unit_shows_is_not_blamed_on_rounding(monkeypatch):
+    model, data = mlp()
+    whole = OnnxTarget.run_like_it
+    monkeypatch.setattr(OnnxTarget, "run_like_it", lambda *given: {k: v * 1.2 for k, v in whole(*given).items()})
+    report = tracer.trace(model, data, target=dynamic(model))
+    assert report.findings == ()
+    assert any("do not explain" in note for note in report.notes)
+
+
 def test_values_near_the_limit_of_fp16_are_a_warning():
     net = Net()
     large = net.op("Mul", net.op("Tanh", net.input("x", net.normal(8, 16) * 3)), 40_000.0, name="large")

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.analysis.stats import Reference, total
+from tracer.analysis.comparing import Reference
+from tracer.analysis.stats import total
 
 
 def figures(got, expected, **settings):

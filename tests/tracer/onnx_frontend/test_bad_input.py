@@ -54,6 +54,12 @@ def test_a_tensor_that_nothing_writes():
     assert "'dense1' reads 'nowhere'" in refusal(model, data, mlp()[0])
 
 
+def test_a_tensor_that_is_written_twice():
+    model, data = mlp()
+    model.graph.node.append(helper.make_node("Neg", ["x"], ["tanh0_out"]))
+    assert "'tanh0_out' is written twice" in refusal(model, data, mlp()[0])
+
+
 def test_data_that_the_model_cannot_take():
     net = Net()
     model = net.model(net.op("Gather", net.normal(10, 4), net.input("ids", np.arange(12)), name="embed"))

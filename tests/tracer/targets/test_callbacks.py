@@ -59,7 +59,7 @@ def test_a_correct_device_is_the_emulation():
         (lambda x, w: bf16(top_bits(bf16(x), 6) @ top_bits(bf16(w), 4)), "fidelity LoFi"),
         (lambda x, w: bf16(top_bits(bf16(x), 6) @ bf16(w)), "fidelity HiFi2"),
         (chunked, "16-bit accumulator (bf16, rounded every 8 products)"),
-        (lambda x, w: bf16(1.02 * bf16(x) @ bf16(w)), "variants of the arithmetic reproduces it"),
+        (lambda x, w: bf16(1.02 * bf16(x) @ bf16(w)), "No variant of the arithmetic"),
     ],
 )
 def test_a_faulty_kernel_is_found_and_its_arithmetic_named(kernel, words):

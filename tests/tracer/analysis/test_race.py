@@ -1,0 +1,63 @@
+"""Which samples the race takes, and what it makes of figures from few."""
+
+import numpy as np
+import pytest
+
+import tracer
+from tests.support.onnx_models import Net
+from tracer.analysis import sampling, tracing
+
+
+@pytest.fixture
+def raced(monkeypatch):
+    monkeypatch.setattr(tracing, "_CHEAP_SCAN", 0)
+    monkeypatch.setattr(sampling, "_ROUND_WORK", 0)
+
+
+def offset_taken_off(net, x, offset, name):
+    """In bf16 this loses about offset / 512, however small x is."""
+    return net.op("Add", net.op("Add", x, offset, name=name), -offset)
+
+
+def test_the_race_starts_on_the_sample_with_the_weakest_output(raced):
+    net = Net()
+    values = net.normal(64, 256)
+    values[41] /= 2
+    x = net.input("x", values)
+    for position in range(20):
+        x = offset_taken_off(net, x, 8.0 + position, f"offset{position}")
+    report = tracer.trace(net.model(x), net.data, recipe="bf16")
+    alone = tracer.trace(net.model(x), {"x": values[41:42]}, recipe="bf16")
+    pairs = [
+        (ours.impact, its.impact)
+        for ours, its in zip(report.units, alone.units, strict=True)
+        if ours.impact_samples == 1
+    ]
+    assert len(pairs) > 3
+    assert all(ours == pytest.approx(its) for ours, its in pairs)
+
+
+def test_findings_discount_a_figure_from_picked_samples(raced):
+    net = Net()
+    values = net.normal(256, 256) * 0.62
+    values[:4] /= 50
+    x = net.input("x", values)
+    # The second output is past the tolerance only on the weak samples. The first, of another cause, ends its race.
+    spiked = net.op("Mul", x, 2e-40, name="always")
+    model = net.model(spiked, offset_taken_off(net, x, 16.0, "on weak samples"))
+    exact, quick = (tracer.trace(model, net.data, recipe="bf16", exact=exact) for exact in (True, False))
+    weak = [next(unit for unit in report.units if unit.name == "on weak samples") for report in (exact, quick)]
+    assert weak[0].impact < quick.tolerance < weak[1].impact
+    assert (
+        [finding.units for finding in quick.findings] == [finding.units for finding in exact.findings] == [("always",)]
+    )
+
+
+def test_small_samples_are_raced_by_the_hundred(monkeypatch):
+    monkeypatch.setattr(tracing, "_CHEAP_SCAN", 0)
+    net = Net()
+    x = net.input("x", net.normal(12_000, 64).astype(np.float32))
+    for _ in range(17):
+        x = net.layer(x, 64, 64)
+    report = tracer.trace(net.model(x), net.data, recipe="bf16")
+    assert 500 < min(unit.impact_samples for unit in report.units) < report.samples
