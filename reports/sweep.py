@@ -52,6 +52,7 @@ class SweepRow(Closeness):
     unbeaten: bool = False
     meets_goal: bool | None = None  # None without a goal
     path: str | None = None  # where the model is, if it was given or kept
+    plan_command: str | None = None  # that would mend it, if it misses a goal
     clips: tuple[Clip, ...] = ()
     notes: tuple[str, ...] = ()
 

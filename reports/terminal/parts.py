@@ -1,8 +1,11 @@
 """The pieces that every screen is made of. All text goes through `plain`, so none of it is read as markup."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.measure import Measurement
 from rich.padding import Padding
 from rich.segment import Segment, Segments
 from rich.table import Table
@@ -12,6 +15,7 @@ from reports.text import printable
 from reports.wording.verdict import Level
 
 LEVEL_STYLES: dict[Level, str] = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
+_UP_TO_A_BREAK = re.compile(r".+[:,/ -]")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -64,9 +68,29 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], words: 
     return grid
 
 
+@dataclass(frozen=True)
+class _Name:
+    """Wraps after a recipe's colon and commas, and within a word only where it must."""
+
+    text: Text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, self.text)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        rest = self.text
+        while rest.cell_len > options.max_width and (found := _UP_TO_A_BREAK.match(rest.plain[: options.max_width])):
+            line, rest = rest.divide([found.end()])
+            yield line
+        yield rest
+
+
 def wide_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], names: int = 0) -> Table:
     """Where the terminal is too narrow, the column at `names` wraps and the figures stay whole."""
-    grid = table(headings, rows, words=names + 1)
+    grid = table(headings, (), words=names + 1)
+    for row in rows:
+        cells = [plain(cell) if isinstance(cell, str) else cell for cell in row]
+        grid.add_row(*cells[:names], _Name(cells[names]), *cells[names + 1 :])
     for index, column in enumerate(grid.columns):
         column.no_wrap = index != names
     return grid

@@ -22,6 +22,7 @@ _JUDGED: dict[Judged, str] = {
     "target": "Measured on the target with the plan applied.",
     "emulated": "Emulated, not run on a real target.",
 }
+_MUCH_SLOWER = 1.5
 CHANGES = "Impact and MACs are those of each change alone. Changes at one product share its cost."
 CURVE = (
     "Error is the outputs' rel-L2 on the search's samples. For another point, plan again with its figure as the goal."
@@ -100,6 +101,12 @@ def remarks(report: PlanReport) -> list[str]:
     if report.stopped:
         why = "The time budget ran out" if report.stopped == "time_budget" else "The search was interrupted"
         found.append(f"{why} after {count(report.plans_tried, 'plan')}; this is the best of them.")
+    before, after = report.before.latency_ms, report.after.latency_ms
+    if before and after and after > _MUCH_SLOWER * before:
+        found.append(
+            f"The changed model takes {after / before:.1f} times as long as the target, so it may be no faster than "
+            "FP32. `tracer sweep --target` times it beside FP32."
+        )
     return found
 
 

@@ -39,7 +39,7 @@ def sweep_verdict(report: SweepReport) -> tuple[Level, str, str]:
     best = next((row for row in others if row.name == report.recommended), None)
     if best is not None:
         summary = f"{best.name} meets {goals}{_gains(best)}."
-        if (best.relative_latency or 0) > 1 - TIMING_NOISE:
+        if not _is_fast(best):
             return (
                 "warn",
                 "Recommended",
@@ -132,6 +132,7 @@ def error_grid(report: SweepReport) -> Grid:
     key += ", at the worst output." if len(report.rows[0].outputs) > 1 else "."
     if "agreement" in figures:
         key += " Top-1 and top-5: FP32's class is the row's first, or among its first five."
+        key += " They mean little for embeddings."
     headings = [*(HEADINGS[name] for name in figures), "NaN/∞"]
     if any(row.reshaped for row, _ in rows):
         headings.append("samples")
@@ -164,7 +165,24 @@ def _kernel_line(entry: SlowKernel) -> str:
 
 
 def next_steps(report: SweepReport) -> list[tuple[str, str]]:
-    """A title and the command that explains the row that lost most, if any lost much."""
+    return [*_tracing(report), *_mending(report)]
+
+
+def _mending(report: SweepReport) -> list[tuple[str, str]]:
+    """Unless a fast row meets the goals, the command that mends the closest one that has speed to spare."""
+    if any(row.name == report.recommended and _is_fast(row) for row in report.rows):
+        return []
+    missed = [row for row in report.rows if row.plan_command and (_is_fast(row) or not report.recommended)]
+    best = min(missed, key=lambda row: (not _is_fast(row), row.is_broken, row.rel_l2 or 0), default=None)
+    return [(f"To make {best.name} meet the goal", best.plan_command)] if best and best.plan_command else []
+
+
+def _is_fast(row: SweepRow) -> bool:
+    return (row.relative_latency or 0) <= 1 - TIMING_NOISE
+
+
+def _tracing(report: SweepReport) -> list[tuple[str, str]]:
+    """The command that explains the row that lost most, if any lost much."""
     ran = [row for row in report.rows if row.trace_command and not row.error]
     bad = [row for row in ran if (not row.meets_goal if report.goals else (row.rel_l2 or 0) > _NOTABLE_ERROR)]
     bad += [row for row in ran if row.is_broken]

@@ -80,3 +80,10 @@ def test_a_name_stays_text():
         "<script>" not in line.replace("\\<", "") for line in report.to_markdown().splitlines() if line[:4] != "    "
     )
     assert next(csv.DictReader(io.StringIO(report.to_csv())))["unit"].startswith("'=")
+
+
+@pytest.mark.parametrize(("latency", "is_said"), [(23.0, True), (12.0, False), (None, False)])
+def test_a_plan_that_costs_much_of_the_speed_says_so(latency, is_said):
+    plan = record()
+    plan = replace(plan, before=replace(plan.before, latency_ms=10.0), after=replace(plan.after, latency_ms=latency))
+    assert ("times as long as the target" in " ".join(str(plan).split())) == is_said

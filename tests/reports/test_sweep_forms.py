@@ -10,6 +10,7 @@ from reports.terminal.console import plain_text
 from reports.terminal.sweep import sweep_screen
 from reports.view import View
 from reports.wording.closeness import goal_line
+from reports.wording.sweep import next_steps
 
 ODD = "=<script>|[red]\x1b"
 
@@ -88,3 +89,18 @@ def test_a_page_embeds_no_file_that_is_not_audio(tmp_path):
     )
     report = replace(REPORT, rows=(replace(REPORT.rows[0], clips=clips),), sample_rate=8000)
     assert "notes.wav" in report.to_html() and "base64" not in report.to_html()
+
+
+def test_a_long_recipe_wraps_between_its_options():
+    long = replace(REPORT, rows=(REPORT.rows[0], row("int8-dynamic:per=channel,reduce_range=true", 1_000_000, 0.5)))
+    lines = [line.strip() for line in plain_text(sweep_screen(long, View()), 80).splitlines()]
+    assert lines.count("reduce_range=true") == 2
+
+
+@pytest.mark.parametrize(("time_of_the_best", "mended"), [(1.1, ["near"]), (None, ["near"]), (0.7, [])])
+def test_a_plan_is_offered_for_the_closest_fast_row_unless_a_fast_one_meets_the_goal(time_of_the_best, mended):
+    figures = {"far": (0.5, 0.3), "near": (0.6, 0.1), "slow": (1.5, 0.05)}
+    missed = [row(name, 1, time, rel_l2=error, plan_command=name) for name, (time, error) in figures.items()]
+    best = [row("best", 2, time_of_the_best, meets_goal=True)] if time_of_the_best else []
+    report = replace(REPORT, rows=(REPORT.rows[0], *missed, *best), recommended="best" if best else None)
+    assert [command for _, command in next_steps(report)] == mended

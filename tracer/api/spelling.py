@@ -14,12 +14,20 @@ def command_line(command: str, model: Any, **options: Any) -> str | None:
     return shlex.join(map(os.fspath, words))
 
 
+def unlike(name: str, given: Iterable[Any]) -> str:
+    """A name for a command's output that none of the paths among its arguments has."""
+    taken = {os.path.basename(value) for value in given if isinstance(value, str | os.PathLike)}
+    while name in taken:
+        name = f"more-{name}"
+    return name
+
+
 def _words(name: str, value: Any) -> Iterator[Any]:
     values: Iterable[Any]
     if name == "session_options":
         name, values = "session_option", [f"{key}={entry}" for key, entry in (value or {}).items()]
     else:
-        values = value if name in ("custom_ops", "keep") and isinstance(value, list | tuple) else [value]
+        values = value if name in ("custom_ops", "keep", "goal") and isinstance(value, list | tuple) else [value]
     for one in values:
         if one is not None:
             yield from (f"--{name.replace('_', '-')}", str(one) if isinstance(one, int) else one)

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from emulators.recipes import Recipe
 from reports.closeness import Stage
 from reports.provenance import Provenance
 from tracer import environment
-from tracer.api.spelling import command_line
+from tracer.api.spelling import command_line, unlike
 from tracer.building import Builder, needs_calibration, read_recipe
 from tracer.building.builder import file_stem
 from tracer.cases import is_device, is_module
@@ -64,15 +64,26 @@ class Given:
 
     def trace_command(self, **subject: Any) -> str | None:
         """The command that explains one row, if all that it needs has a path. `subject` is its keywords."""
+        return self._command("trace", subject)
+
+    def plan_command(self, goals: Sequence[str], **subject: Any) -> str | None:
+        """The command that mends one row, likewise. A plan writes no ONNX model for a module."""
+        if is_module(self.model):
+            return None
+        wishes = {"labels": self.labels, "metric": self.metric, "goal": goals, "batch_size": self.batch_size}
+        return self._command("plan", subject, **wishes, output=unlike("fixed.onnx", [self.model, *subject.values()]))
+
+    def _command(self, name: str, subject: Mapping[str, Any], **others: Any) -> str | None:
         is_calibrated = subject.get("target") is None and needs_calibration(read_recipe(subject["recipe"]))
         return command_line(
-            "trace",
+            name,
             self.model,
             **subject,
             data=self.data.label if isinstance(self.data, Dataset) and self.data.paths else self.data,
             calibration_data=self.calibration_data if is_calibrated else None,
             samples=self.samples,
             custom_ops=self.custom_ops,
+            **others,
         )
 
 

@@ -104,6 +104,9 @@ class Sweeper:
                 bench.notes.append(f"FP32 itself gives {judged.golden_nan_count:,} NaN values, which no figure counts.")
         row = replace(row, clips=tuple(clips), **judged.fields(self.goals))
         meets_goal = not row.is_broken and all(goal.met for goal in row.goals)
+        if file and entry.kind != "model" and not all(goal.met for goal in row.goals):
+            command = bench.given.plan_command(list(map(str, self.goals)), **{entry.kind: entry.source})
+            row = replace(row, plan_command=command)
         return replace(row, meets_goal=meets_goal if self.goals else None), file
 
     def _file(self, entry: Entry) -> ModelFile:

@@ -54,7 +54,7 @@ def timing_feeds(
         return {size: first}, [f"Latency is timed at batch {size} only, as the model's inputs have no free batch axis."]
     shapes = {tuple(value.shape for value in data.load(group).feed.values()) for group in groups}
     if len(shapes) > 1 and not asked:
-        note = "The feeds differ in shape, so latency is that of the first. --latency-batch repeats it to a batch."
+        note = "The feeds differ in shape, so only the first is timed. --latency-batch 8 times a batch of 8 copies."
         return {lengths.pop(): first}, [note]
     rows = {size: np.arange(size) % max(lengths) for size in sizes}
     return {size: {**first, **{name: first[name][rows[size]] for name in free}} for size in sizes}, notes

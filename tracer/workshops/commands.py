@@ -1,10 +1,9 @@
 """The `tracer plan` command that would mend each finding of a trace."""
 
-import os
 from dataclasses import replace
 
 from reports.trace import RUN, Finding, TraceReport
-from tracer.api.spelling import command_line
+from tracer.api.spelling import command_line, unlike
 from tracer.cases import Request, is_device, is_module
 from tracer.targets.dumps import is_dump
 
@@ -15,6 +14,8 @@ _SHARED_OPTIONS = (
 _WITH_CHEAPER_REMEDIES = ("weight_range", "clipping", "outliers", "runtime")
 _AGREEMENT = 0.97
 _MOST_PINS = 8
+# A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
+_SAMPLES_FOR_AGREEMENT, _SAMPLES_FOR_AN_ERROR = 256, 32
 
 
 def with_commands(report: TraceReport, request: Request) -> TraceReport:
@@ -25,16 +26,16 @@ def with_commands(report: TraceReport, request: Request) -> TraceReport:
     given = {name: getattr(request, name) for name in _SHARED_OPTIONS}
     is_edited = report.provenance.target is not None and not is_module(request.model) and not is_device(request.target)
     has_integers = is_edited and "int" in report.provenance.recipe
-    output = "fixed.onnx" if is_edited else "plan.toml"
-    paths = [value for value in (request.model, *given.values()) if isinstance(value, str | os.PathLike)]
-    output = f"more-{output}" if output in map(os.path.basename, paths) else output
+    output = unlike("fixed.onnx" if is_edited else "plan.toml", [request.model, *given.values()])
     # A plan is judged on ONNX Runtime, where another runtime's fault does not show.
     is_elsewhere = (request.runtime or "onnxruntime").strip().casefold() != "onnxruntime"
     remedies = "all" if has_integers and any(f.cause in _WITH_CHEAPER_REMEDIES for f in report.findings) else None
 
     def mended(finding: Finding) -> Finding:
         goal, keep = _goal(report, finding)
-        command = command_line("plan", request.model, **given, goal=goal, keep=keep, remedies=remedies, output=output)
+        fewest = _SAMPLES_FOR_AGREEMENT if goal.startswith("agreement") else _SAMPLES_FOR_AN_ERROR
+        shared = given | {"samples": request.samples and max(request.samples, fewest)}
+        command = command_line("plan", request.model, **shared, goal=goal, keep=keep, remedies=remedies, output=output)
         if command is None or (is_elsewhere and finding.cause == "runtime"):
             return finding
         return replace(finding, remedy=f"{finding.remedy}{RUN}{command}")

@@ -324,3 +324,11 @@ def test_the_demo_ends_by_mending_its_model(tmp_path, capsys):
         for name in ("float", "int8", "fixed")
     )
     assert broken < 0.5 and fixed >= golden - 0.02
+
+
+@pytest.mark.parametrize(("traced", "planned"), [(4, "32"), (40, "40")])
+def test_the_command_of_a_short_trace_has_samples_to_hold_out(traced, planned, folder):
+    name, _, target, _, data = folder(*planted("boxes_beside_scores_in_one_output")[:3])
+    report = tracer.trace(name, data, target=target, samples=traced)
+    words = shlex.split(report.findings[0].command)
+    assert words[words.index("--samples") + 1] == planned

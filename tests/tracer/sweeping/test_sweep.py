@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import wave
 from dataclasses import replace
 
@@ -336,3 +337,14 @@ def test_a_module_is_exported_and_its_parity_is_checked():
 
     with pytest.raises(tracer.InputError, match="differs from PyTorch at batch 64"):
         tracer.sweep(Fickle(), data, recipe="fp16")
+
+
+def test_a_missed_goal_leads_to_a_plan_that_meets_it(folder):
+    onnx.save(models.static(*convnet(samples=40)), "fixed.onnx")
+    goals = ["rel_l2<=0.002", "pcc>=0.99"]
+    row = tracer.sweep("float.onnx", "inputs.npz", target="fixed.onnx", recipe="fp16", goal=goals, latency=False).rows[
+        1
+    ]
+    assert not row.meets_goal and all(goal in row.plan_command for goal in goals)
+    assert tracer_command(*shlex.split(row.plan_command)[1:]).status == 0
+    assert rel_l2(plain_run("more-fixed.onnx"), plain_run("float.onnx")) <= 0.002
