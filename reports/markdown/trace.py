@@ -19,6 +19,7 @@ from reports.wording.trace import (
     output_table,
     places,
     pooling_remark,
+    ranked_by,
     step_table,
     unaligned_line,
 )
@@ -84,7 +85,7 @@ def _ranking(report: TraceReport) -> str:
     ]
     marks = legend(cell for row in rows for cell in row)
     return document(
-        f"### Top {len(units)} of {count(len(report.units), 'unit')} by impact",
+        f"### Top {len(units)} of {count(len(report.units), 'unit')} {ranked_by(report)}",
         table(["#", "unit", "impact", "n", *columns], rows, words=[1]),
         f"{IMPACT.format(noun='unit')} {impact_basis(units, report.samples)} {marks}".rstrip(),
         pooling_remark(units, report.tolerance),

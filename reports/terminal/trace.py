@@ -15,6 +15,7 @@ from reports.wording.trace import (
     no_findings,
     origin,
     output_table,
+    ranked_by,
     step_table,
     unaligned_line,
 )
@@ -85,7 +86,8 @@ def _ranking(report: TraceReport, view: View) -> RenderableType:
         return plain(f"This report has no {noun}s{filtered}.{advice}")
     title = count(len(candidates), noun) + filtered
     if len(rows) < len(candidates):
-        title = f"Top {len(rows):,} of {title} by impact" + (", in execution order" if view.order != "impact" else "")
+        title = f"Top {len(rows):,} of {title} {ranked_by(report)}"
+        title += ", in execution order" * (view.order != "impact")
     else:
-        title += " by impact" if view.order == "impact" else " in execution order"
+        title += f" {ranked_by(report)}" if view.order == "impact" else " in execution order"
     return Group(plain(title, "bold"), Ranking(report, rows, view.blocks))

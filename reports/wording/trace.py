@@ -6,7 +6,18 @@ from collections.abc import Iterable, Sequence
 from reports.diff import FindingChange
 from reports.measures import Comparison
 from reports.plan import PlanReport
-from reports.text import MISSING_MARKS, MISSING_WORDS, count, error, error_or_mark, figure, number, percent, printable
+from reports.text import (
+    BROKEN,
+    MISSING_MARKS,
+    MISSING_WORDS,
+    count,
+    error,
+    error_or_mark,
+    figure,
+    number,
+    percent,
+    printable,
+)
 from reports.trace import Cause, Finding, Measured, OutputReport, TraceReport, Unaligned
 from reports.wording.names import join_numbered
 from reports.wording.verdict import severity, small_channel, verdict_of, worst_first
@@ -130,6 +141,12 @@ def pooling_remark(rows: Sequence[Measured], tolerance: float) -> str:
     ]
     where = f"rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks)}"
     return f"At {where}, rel-L2 and PCC look fine but hide channels that are off by half or more." if ranks else ""
+
+
+def ranked_by(report: TraceReport) -> str:
+    """Without the model no impact can be measured."""
+    is_measured = any(unit.impact is not None or unit.impact_missing in BROKEN for unit in report.units)
+    return "by impact" if is_measured else "by error"
 
 
 def impact_basis(rows: Sequence[Measured], samples: int) -> str:

@@ -19,6 +19,7 @@ _SOURCES = {
     "traced": "Measured on the target run unit by unit (not as a whole)",
     "emulated": "Only emulated, as no target ran,",
 }
+_ESTIMATED = "Estimated from the emulation and what the device added in each unit,"
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,18 @@ def worst_first(outputs: Sequence[OutputReport]) -> list[OutputReport]:
 
 
 def verdict_of(report: TraceReport) -> Verdict:
-    source = f"{_SOURCES[report.outputs_from]} over {count(report.samples, 'sample')}."
+    # A teacher-forced dump has run, but never as a whole.
+    is_estimate = report.outputs_from == "emulated" and report.provenance.runtime == "a dump"
+    source = f"{_ESTIMATED if is_estimate else _SOURCES[report.outputs_from]} over {count(report.samples, 'sample')}."
     judged = [output for output in worst_first(report.outputs) if severity(output) is not None]
     if not judged:
-        return Verdict("warn", "No verdict", "The model's outputs could not be compared; the notes say why.", "")
+        title = f"No verdict on the outputs, with {count(len(report.findings), 'finding')}"
+        summary = "The model's outputs could not be compared; the notes say why."
+        return Verdict("warn", title if report.findings else "No verdict", summary, "")
     if len(judged) < len(report.outputs):
         source += f" {count(len(report.outputs) - len(judged), 'output')} could not be compared."
     worst, tolerance, hidden = judged[0], number(report.tolerance), _hidden_fault(report)
-    emulated = " in emulation" if report.outputs_from == "emulated" else ""
+    emulated = " by estimate" if is_estimate else " in emulation" if report.outputs_from == "emulated" else ""
     if (severity(worst) or 0) > report.tolerance:
         past = f", past the tolerance of {tolerance}" if severity(worst) != math.inf else ""
         summary = f"{_output(worst)} {_damage(worst)}{past}.{_changed_answers(worst)}"

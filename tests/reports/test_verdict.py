@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from reports.trace import OutputReport
@@ -6,6 +8,7 @@ from tests.support.records import finding, output, report
 
 NAN = OutputReport(name="y", nan_count=3, missing={"rel_l2": "not_finite"})
 SHORTER = OutputReport(name="y", missing={"rel_l2": "shape_mismatch"})
+DUMP = replace(report().provenance, runtime="a dump")
 DEAD_SCORES = output(0.001, small_channel="axis 1, index 4", small_channel_rel_l2=1.0)
 
 
@@ -26,6 +29,8 @@ DEAD_SCORES = output(0.001, small_channel="axis 1, index 4", small_channel_rel_l
         ({"outputs": (output(0.01), OutputReport(name="y"))}, "warn", "1 output could not be compared"),
         ({"outputs_from": "target"}, "good", "untouched target over 200 samples"),
         ({"outputs_from": "emulated"}, "good", "Within tolerance in emulation"),
+        ({"outputs_from": "emulated", "provenance": DUMP}, "good", "Estimated from the emulation and what the device"),
+        ({"outputs": (), "findings": (finding("a"),)}, "warn", "No verdict on the outputs, with 1 finding"),
     ],
 )
 def test_the_verdict(changes, level, words):

@@ -13,16 +13,16 @@ from tracer.cli.streams import progress_bar
 def capture(
     model: options.Model,
     *,
-    output: Annotated[str, typer.Option("--output", metavar="DIR", help="A folder that is new or empty.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A folder that is new or empty.")],
     inputs: groups.Inputs,
     recipe: Annotated[
         str | None, typer.Option("--recipe", metavar="RECIPE", help="Also save this recipe's emulation of each unit.")
     ] = None,
     device: options.Device = None,
 ) -> None:
-    """Save each unit's golden inputs and outputs, for a device on another machine.
+    """Save each unit's FP32 inputs and outputs, for a device.
 
-    The folder of outputs that comes back is a target of `tracer trace`.
+    Run them on another machine. The folder of outputs that comes back is a target of `tracer trace`.
 
     \b
     Example:
@@ -43,6 +43,6 @@ def capture(
         f"Saved {count(len(manifest.units), 'unit')} on {count(len(manifest.samples), 'sample')} in "
         f"{printable(output)} ({size / 1e6:,.1f} MB).\n"
         f"Save the device's results under the names in manifest.json, as in DUMP/0000/{example}. Then trace with\n"
-        "  --target DUMP --dump-mode teacher-forced\n",
+        f"  --target DUMP --dump-mode teacher-forced{f' --samples {inputs.samples}' if inputs.samples else ''}\n",
         sys.stdout,
     )

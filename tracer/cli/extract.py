@@ -13,8 +13,10 @@ def extract(
     model: options.Model,
     *,
     unit: Annotated[str, typer.Option("--unit", metavar="NAME", help="The unit, as a trace names it.")],
-    output: Annotated[str, typer.Option("--output", metavar="DIR", help="A folder that is new or empty.")],
-    target: options.Target = None,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A folder that is new or empty.")],
+    target: Annotated[
+        str | None, typer.Option("--target", metavar="FILE", help="The low-precision .onnx file.")
+    ] = None,
     recipe: options.Recipe = None,
     inputs: groups.Inputs,
     sessions: groups.Sessions,

@@ -22,10 +22,13 @@ Model = Annotated[
         metavar="MODEL", help="The FP32 model: an .onnx file, or file.py:function for PyTorch.", show_default=False
     ),
 ]
-Target = Annotated[str | None, typer.Option("--target", metavar="FILE", help="The low-precision model to examine.")]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", metavar="TARGET", help="The low-precision .onnx file, or a device as `trace` takes it."),
+]
 Recipe = Annotated[
     str | None,
-    typer.Option("--recipe", metavar="RECIPE", help="The formats to use, such as bf16 or fp16. Needs no target."),
+    typer.Option("--recipe", metavar="RECIPE", help="A name from `tracer recipes`, or a TOML file."),
 ]
 CalibrationData = Annotated[
     str | None,

@@ -141,7 +141,10 @@ class Dump:
         if self._strays:
             notes.append(f"{len(self._strays)} files of the dump match no one unit, such as {self._strays[0]!r}.")
         if len(self._read) < samples:
-            notes.append(f"The dump has only {len(self._read)} of the {samples} samples. Its figures are of those.")
+            notes.append(
+                f"The dump has only {len(self._read)} of the {samples} samples. The others add none of the device's "
+                "error, so impacts and the outputs' error look too small. Trace only the dump's, with --samples."
+            )
         return notes
 
 

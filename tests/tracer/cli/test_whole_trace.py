@@ -43,7 +43,7 @@ def test_an_overflow_reaches_every_form(trace, tmp_path):
     assert tracer.show("r.json").to_html() == (tmp_path / "r.html").read_text("utf-8")
     row = next(csv.DictReader((tmp_path / "r.csv").read_text("utf-8").splitlines()))
     assert "rel_l2_emu:not_finite" in row["missing"]
-    assert "Finding 1" in onnx.load("copy.onnx").graph.node[0].doc_string
+    assert "finding 1" in onnx.load("copy.onnx").graph.node[0].doc_string
 
 
 def test_random_inputs_follow_the_shape_and_the_seed(trace):

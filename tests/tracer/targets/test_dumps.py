@@ -127,6 +127,13 @@ def test_a_capture_holds_each_units_inputs_before_it_overwrites_them(tmp_path):
         tracer.capture(module, x, folder)
 
 
+def test_without_the_model_a_ranking_is_not_said_to_be_by_impact(tmp_path):
+    folder, dump = tracer.capture(net(), X, tmp_path / "taps"), saved(tmp_path / "dump", free_run())
+    stored = tracer.trace(folder, target=dump, dump_mode="free-running")
+    assert all("units by error" in text for text in (str(stored), stored.to_markdown()))
+    assert "units by impact" in str(traced(dump))
+
+
 def test_stored_taps_stand_in_for_the_model(tmp_path):
     folder, dump = tracer.capture(net(), X, tmp_path / "taps"), saved(tmp_path / "dump", free_run())
     report, live = tracer.trace(folder, target=dump, dump_mode="free-running"), traced(dump)
