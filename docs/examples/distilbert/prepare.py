@@ -9,6 +9,7 @@ Needs torch and transformers, and downloads the model from Hugging Face.
 import csv
 import os
 import sys
+import warnings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -20,6 +21,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 CHECKPOINT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SAMPLES, TOKENS = 256, 56
 INPUTS = ["input_ids", "attention_mask"]
+
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
+warnings.simplefilter("ignore")  # the exporter has many, and none concerns this model
 
 with open(sys.argv[1], encoding="utf-8-sig", newline="") as table:
     sentences, labels = zip(
@@ -52,3 +57,4 @@ class FirstSentences(CalibrationDataReader):
 
 
 quantize_static("float.onnx", "int8.onnx", FirstSentences())
+print("Wrote float.onnx, int8.onnx, inputs.npz and labels.npy.")
