@@ -36,7 +36,7 @@ class Reference:
         is_channel = axis not in (0, self._sample_axis)
         self._inner = (values.shape[axis], math.prod(after)) if is_channel else (1, 1)
         self.rows = self._arranged(values)
-        self.extremes = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)  # NaN if any is
+        self.extremes = (0.0, 0.0)  # NaN if any value is
         self._powers: np.ndarray | None = None
         self.own = self._summarize()  # the reference against itself
 
@@ -50,11 +50,21 @@ class Reference:
 
     def _summarize(self) -> Sums:
         """Keeps the squares by sample and channel, if float32 sums are good enough for this tensor."""
-        peak = max(map(abs, self.extremes))
-        if self.values.dtype == np.float32 and self.values.size >= _SMALL and _SAFE_LOW < peak < _SAFE_HIGH:
-            powers = _squares(self.rows).astype(np.float64)
+        if not self.values.size:
+            return self._compare_in_float64(self.rows)
+        is_quick = self.values.dtype == np.float32 and self.values.size >= _SMALL
+        ends, value_sum, powers = [], 0.0, np.zeros((len(self.rows), self._inner[0]))
+        with np.errstate(all="ignore"):
+            for piece in _pieces(self.rows.shape):
+                part = self.rows[piece]
+                ends += [part.min(), part.max()]
+                if is_quick:
+                    powers[piece[0], piece[2]] += _squares(part)
+                    value_sum += _sum(part)
+        self.extremes = float(np.min(ends)), float(np.max(ends))
+        if is_quick and _SAFE_LOW < max(map(abs, self.extremes)) < _SAFE_HIGH:
             count, power = self.values.size, float(powers.sum())
-            mean = _sum(self.rows) / count
+            mean = value_sum / count
             spread = power - count * mean * mean
             if spread > 0.02 * power:  # else the mean is far from zero, and the difference has lost its digits
                 self._powers = powers
@@ -189,6 +199,8 @@ _ONES = np.ones(_PIECE, np.float32)
 def _sum(values: np.ndarray) -> float:
     """A dot product with ones is several times quicker than NumPy's sum."""
     flat = values.reshape(-1)
+    if flat.size <= _PIECE:
+        return float(flat @ _ONES[: flat.size])
     return sum(
         float(flat[at : at + _PIECE] @ _ONES[: min(_PIECE, flat.size - at)]) for at in range(0, flat.size, _PIECE)
     )

@@ -29,10 +29,9 @@ class _Round(NamedTuple):
 _ROUNDS = (
     _Round(1),
     _Round(2, 32, 0.001),
-    _Round(CLOSE_LOOK_SAMPLES, 20, 0.02),
-    _Round(8, 14, 0.1),
-    _Round(16, 8, 0.4),
-    _Round(32, 3, 0.5),
+    _Round(CLOSE_LOOK_SAMPLES, 20, 0.01),
+    _Round(12, 14, 0.05),
+    _Round(32, 2, 0.5),
 )
 
 

@@ -19,7 +19,7 @@ from tracer.protocols import Arrays
 _SMALL_CHANNEL = 1 / 32
 _FEWEST_VALUES = 16
 _MOST_CHANNELS = 4096
-_FRAILEST_KEPT = 3
+_FRAILEST_KEPT = 4
 _CHANNEL_NOISE = 0.1  # a small channel always carries more of the noise; under this it counts as healthy
 
 

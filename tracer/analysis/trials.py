@@ -136,10 +136,11 @@ class Lab:
         self.positions = {unit.name: position for position, unit in enumerate(case.model.units)}
 
     def batches(self, samples: Iterable[int]) -> list[tuple[int, ...]]:
-        """A few picked samples make at least two batches, so that a second core has work."""
-        picked = list(samples)
-        is_few = _FEWEST_TO_HALVE <= len(picked) < len(self.case.data)
-        return self.case.data.split(picked, min(self.batch_size, -(-len(picked) // 2)) if is_few else self.batch_size)
+        """A part of the data makes an even number of like batches, so that a second core has as much work."""
+        picked, size = list(samples), self.batch_size
+        if _FEWEST_TO_HALVE <= len(picked) < len(self.case.data):
+            size = math.ceil(len(picked) / (2 * math.ceil(len(picked) / (2 * size))))
+        return self.case.data.split(picked, size)
 
     def deal(self, keys: Sequence[Key], samples: Sequence[int]) -> list[tuple[tuple[int, ...], Sequence[Key]]]:
         """Each batch with all keys. Where too few batches would leave workers idle, the keys are dealt out too."""
