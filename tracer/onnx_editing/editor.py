@@ -72,6 +72,10 @@ def _ends_in_a_byte(chain: Chain) -> bool:
     return bool(chain) and chain[-1].significant_bits <= 8
 
 
+def _is_in_bytes(weight: Weight) -> bool:
+    return isinstance(weight.rounder, Affine) and weight.rounder.format.bits == 8 and not weight.rounder.block_size
+
+
 class _Editor:
     def __init__(self, canvas: Canvas, pairing: Pairing, revision: Revision) -> None:
         self.canvas, self.pairing, self.revision = canvas, pairing, revision
@@ -80,6 +84,7 @@ class _Editor:
         self.fresh: dict[str, ir.Value] = {}  # by lifted tensor: its new, unrounded value
         self.made: dict[tuple[ir.Graph, View], ir.Value] = {}
         self.constants: dict[str, ir.Value] = {}
+        self.decoded: dict[tuple[ir.Graph, Weight], ir.Value] = {}
 
     def run(self) -> ir.Model:
         touched = {*self.revision.points, *self.revision.in_float}
@@ -211,6 +216,7 @@ class _Editor:
             return {output: self.roundings.dynamic_product(scope, node.op, output, attributes, value, weight)}
         if chain and weight and (bias := self._rescaled_bias(node, chain[-1], weight.rounder)):
             weights = {**weights, node.inputs[2]: bias}
+        is_float_product = node.op in ("MatMul", "Gemm") and weight and weight.rounder and not _ends_in_a_byte(chain)
         # One tensor may reach two inputs through different roundings, so each input gets a name of its own.
         slots = tuple(name and f"input#{slot}" for slot, name in enumerate(node.inputs))
         given = {
@@ -221,12 +227,21 @@ class _Editor:
             if name
         }
         # From a float or 16-bit input and a quantized weight, the runtime makes a kernel that rounds that input again.
-        if node.op in ("MatMul", "Gemm") and weight and weight.rounder and not _ends_in_a_byte(chain):
+        if is_float_product and weight and _is_in_bytes(weight):
+            given[slots[0]] = self._fenced(scope, given[slots[0]])
+            given[slots[1]] = self._decoded_at_load(scope, node.inputs[1], weight)
+        elif is_float_product:
             given[slots[1]] = self._fenced(scope, given[slots[1]])
         elif in_float:
             given = {slot: self._fenced(scope, value) for slot, value in given.items()}
         source = Graph((), {}, (), {}, self.real.opsets)
         return self.canvas.splice(scope, [replace(node, inputs=slots)], given, source)
+
+    def _decoded_at_load(self, scope: ir.Graph, name: str, weight: Weight) -> ir.Value:
+        if (scope, weight) not in self.decoded:
+            stem = name.partition("#")[0].removesuffix("_quantized")
+            self.decoded[scope, weight] = self.roundings.weight_decoded_at_load(scope, stem, weight)
+        return self.decoded[scope, weight]
 
     def _loses_a_mask(self, unit: str) -> bool:
         """An integer kernel works with the ratio of its scales, which cancels or overflows if a mask sets one."""

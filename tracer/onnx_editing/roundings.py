@@ -49,6 +49,22 @@ class Roundings:
             return self._canvas.constant(name, weight.decode())
         return self.decode(scope, self._codes(name, weight, weight.rounder), weight.rounder, len(weight.shape))
 
+    def weight_decoded_at_load(self, scope: ir.Graph, name: str, weight: Weight) -> ir.Value:
+        """For a float product. ONNX Runtime folds these nodes as it loads, but runs a DequantizeLinear every time."""
+        rounder, canvas = weight.rounder, self._canvas
+        assert isinstance(rounder, Affine)
+        layout = [-1 if axis == (rounder.axis or 0) % len(weight.shape) else 1 for axis in range(len(weight.shape))]
+
+        def constant(kind: str, values: np.ndarray) -> ir.Value:
+            return canvas.constant(
+                f"{name}_{kind}", values.astype(np.float32).reshape(layout if values.size > 1 else ())
+            )
+
+        value = canvas.add(scope, "Cast", [self._codes(name, weight, rounder)], f"{name}_codes", to=ir.DataType.FLOAT)
+        if rounder.zero_point.any():
+            value = canvas.add(scope, "Sub", [value, constant("offset", rounder.zero_point)], f"{name}_centred")
+        return canvas.add(scope, "Mul", [value, constant("step", rounder.scale)], f"{name}_in_float")
+
     def dynamic_product(
         self, scope: ir.Graph, op: str, name: str, attributes: dict, value: ir.Value, weight: Weight
     ) -> ir.Value:

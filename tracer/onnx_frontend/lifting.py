@@ -14,6 +14,7 @@ from emulators.affine import INT8, INT32, UINT8, Affine, DynamicAffine
 from emulators.floats import rounder_for_dtype
 from emulators.rounder import Rounder
 from tracer.onnx_frontend import ops
+from tracer.onnx_frontend.decoded_at_load import decoded_at_load
 from tracer.onnx_frontend.graph import Graph, Node, nested_nodes, subgraphs
 from tracer.onnx_frontend.lifted import Chain, Lifted, View
 from tracer.onnx_frontend.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
@@ -252,6 +253,10 @@ class _Lifter:
             self._round_into(node, rounder)
         elif from_float and self.real.dtypes[source].itemsize < 4 and self.real.dtypes[output] == ops.FLOAT32:
             self.views[output] = self._view(source)
+        elif decoded := decoded_at_load(self.real, node):
+            name = decoded.nodes[-1].outputs[0]
+            self.views[name] = self._add_weight(name, decoded.weight)
+            self.absorbed.update(decoded.nodes)
         else:
             self._plain(node)
 

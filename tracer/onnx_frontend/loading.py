@@ -17,6 +17,7 @@ import onnx.inliner
 from tracer.errors import CannotRun, InputError
 from tracer.files import require_file
 from tracer.onnx_frontend import ops
+from tracer.onnx_frontend.decoded_at_load import decoded_at_load
 from tracer.onnx_frontend.external import ExternalWeights
 from tracer.onnx_frontend.graph import Graph, Guard, Node, nested_nodes, subgraphs
 from tracer.onnx_frontend.interpreter import Interpreter
@@ -250,7 +251,7 @@ def _simplified(graph: Graph) -> Graph:
         if _changes_nothing(node, dtypes, constants, graph) and node.outputs[0] not in captured:
             source[node.outputs[0]] = node.inputs[0]
             passed_on[node.inputs[0]].append(node)
-        elif folded := _folded(node, dtypes, constants, interpreter):
+        elif not decoded_at_load(graph, node) and (folded := _folded(node, dtypes, constants, interpreter)):
             constants.update(folded)
             dtypes.update({name: array.dtype for name, array in folded.items()})
         else:

@@ -180,6 +180,23 @@ def test_a_matmul_with_a_float_input_is_not_quantized_behind_our_back(tmp_path):
     assert ops.count("DynamicQuantizeMatMul") + ops.count("MatMulIntegerToFloat") == 3
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("weight_type", [QuantType.QInt8, QuantType.QUInt8])
+def test_a_float_product_keeps_its_small_weight_and_does_not_decode_it_on_every_run(per_channel, weight_type, tmp_path):
+    model, data = models.mlp()
+    one = Subject(model, data, models.dynamic(model, per_channel=per_channel, weight_type=weight_type))
+    edited = one.edited([one.fix("dense1", "input")])
+    assert edited.ByteSize() < 1.1 * one.target.ByteSize()
+    assert {"DequantizeLinear", "Cast", "Sum"}.isdisjoint(kernels(edited, tmp_path))
+
+    def weight(points):
+        return next(point for point in points["dense1"] if point.role == "weight")
+
+    before, after = weight(one.case.setup.points), weight(open_case(Request(model, data, edited))[0].setup.points)
+    assert after.rounder.label == before.rounder.label
+    assert np.array_equal(after.stored(), before.stored())
+
+
 def test_per_channel_weights_keep_a_dynamic_kernel(tmp_path):
     one = subject("dynamic")
     model = one.edited([one.fix("dense1", "operation", "per_channel")])
