@@ -27,7 +27,7 @@ from tracer.protocols import InputSpec, Model, Setup
 from tracer.targets.callback import CallbackTarget
 from tracer.targets.devices import FP32, FirstLook
 from tracer.targets.dump_target import DumpTarget
-from tracer.targets.dumps import Dump, is_dump, is_free_running, singly
+from tracer.targets.dumps import Dump, is_dump, is_free_running, samples_in, singly
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,10 @@ def open_cases(request: Request, pairs: Sequence[tuple[Any, Any]]) -> list[tuple
     return [opener.open(target, recipe) for target, recipe in opener.pairs]
 
 
-def open_reference(request: Request, one_by_one: bool = False) -> Reference:
+def open_reference(request: Request, one_by_one: bool = False, most_runs: int | None = None) -> Reference:
     def data(specs: Sequence[InputSpec]) -> Dataset:
         loaded = load_data(request.data, specs, samples=request.samples)
-        return singly(loaded) if one_by_one else loaded
+        return singly(loaded).first(most_runs) if one_by_one else loaded
 
     if is_module(request.model):
         from tracer.torch_frontend.loading import load_module
@@ -145,7 +145,9 @@ class _Opener:
             raise InputError("--runtime, --provider and --session-option are for an ONNX target, and none runs.")
         if request.calibration_data is not None and not any(map(needs_calibration, built)):
             raise InputError("--calibration-data is for building a target with --recipe int8. Leave it out.")
-        self._reference = open_reference(request, has_dump)
+        # A sample that a dump lacks would count as one without error.
+        counts = [samples_in(target) for target, _ in pairs if is_dump(target)]
+        self._reference = open_reference(request, has_dump, min(filter(None, counts), default=None))
         self._calibration: Dataset | None = None
         self._emulations: dict[str, tuple[Recipe, Model, Setup]] = {}
 

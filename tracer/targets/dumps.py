@@ -43,6 +43,13 @@ def is_free_running(mode: str | None) -> bool:
     return spelt == "freerunning"
 
 
+def samples_in(source: Any) -> int | None:
+    """Up to the last sample folder. Stacked arrays cannot be counted without the model."""
+    path = Path(os.path.expanduser(source))
+    matches = (_SAMPLE_FOLDER.fullmatch(entry.name) for entry in (_entries(path) if path.is_dir() else ()))
+    return max((int(match[1]) + 1 for match in matches if match), default=None)
+
+
 def sample_folder(sample: int) -> str:
     return f"{sample:04d}"
 

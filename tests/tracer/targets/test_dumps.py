@@ -91,6 +91,11 @@ def test_an_archive_and_folders_by_sample_are_dumps_too(tmp_path):
     assert drifts(traced(tmp_path / "dump.npz")) == drifts(traced(tmp_path / "dump"))
 
 
+def test_samples_past_the_last_folder_do_not_water_the_error_down(tmp_path):
+    saved(tmp_path, {f"0000/{name}": x[0] for name, x in free_run("1.0").items()})
+    assert traced(tmp_path).outputs == traced(tmp_path, samples=1).outputs
+
+
 def test_what_a_dump_lacks_or_has_besides_is_said(tmp_path):
     taps = {name: values[:2] for name, values in free_run().items() if name != "1.1"} | {"debug": X}
     notes = " ".join(traced(saved(tmp_path, taps)).notes)
