@@ -8,7 +8,7 @@ from reports.trace import Cause, Finding
 from tracer.analysis.evidence import Evidence, effect, make_finding
 from tracer.analysis.format_faults import FormatFaults
 from tracer.analysis.measure import Tally
-from tracer.analysis.remedies import remedy
+from tracer.analysis.remedies import kind_of_target, remedy
 from tracer.analysis.trials import Lab, Loss
 
 _DEPARTURE = 0.05  # of the tolerance
@@ -49,9 +49,9 @@ def _departures(lab: Lab, evidence: Evidence, samples: Sequence[int]) -> list[Fi
             names.sort(key=lambda name: -_departure_size(evidence.tallies[name]))
         tally = evidence.tallies[names[0]]
         text, figures = describe_departure(cause, tally)
-        subject = "This alone" if len(names) == 1 else f"In these {len(names)} units together, that"
+        subject = "That difference alone" if len(names) == 1 else f"In these {len(names)} units together, that"
         text = f"{text} {subject} {effect(harm)} ({len(samples)} samples)."
-        fix = (cause == "runtime" and tally.facts.runtime_hint) or remedy(cause)
+        fix = (cause == "runtime" and tally.facts.runtime_hint) or remedy(cause, kind_of_target(target))
         if cause == "graph_mismatch":  # its ranges were chosen for the wrong function too, so all of its harm counts
             harm = max(
                 [harm, *(evidence.impacts[name].harm for name in names if name in evidence.impacts)],

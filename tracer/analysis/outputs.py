@@ -1,6 +1,7 @@
 """The model's outputs against golden: pooled, and in the channels that a pooled norm hides."""
 
 import math
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -17,8 +18,11 @@ from tracer.protocols import Arrays
 
 # A channel is looked at alone if it is this much smaller than the output's largest value, and is mostly not zero.
 _SMALL_CHANNEL = 1 / 32
+_DEAD_CHANNEL = 2.0**-24  # under FP32's own step at the largest value, it is rounding residue and carries nothing
 _FEWEST_VALUES = 16
 _MOST_CHANNELS = 4096
+# Its values do not tell an embedding from class scores, but its name often does.
+_EMBEDDING = re.compile("embed|pooler|pooled|hidden|feature", re.IGNORECASE)
 _FRAILEST_KEPT = 4
 _CHANNEL_NOISE = 0.1  # a small channel always carries more of the noise; under this it counts as healthy
 
@@ -57,6 +61,7 @@ class OutputSums:
         for axis, channels in self.axes.items():
             errors, powers, nonzero, counts = channels.sums
             small = (channels.peaks < _SMALL_CHANNEL * channels.peaks.max()) & (powers > 0)
+            small &= channels.peaks > _DEAD_CHANNEL * channels.peaks.max()
             small &= (nonzero > counts / 2) & (counts >= _FEWEST_VALUES)
             if small.any():
                 sizes = np.where(small, np.sqrt(errors / np.where(small, powers, 1)), 0)
@@ -122,7 +127,7 @@ class GoldenOutputs:
     """One batch's golden outputs, ready to judge any number of other runs."""
 
     def __init__(self, outputs: Arrays, samples: tuple[int, ...]) -> None:
-        self._outputs = {name: _Output(value, samples) for name, value in _flattened(outputs).items()}
+        self._outputs = {name: _Output(name, value, samples) for name, value in _flattened(outputs).items()}
 
     def judge(self, outputs: Arrays | CannotRun) -> Harm:
         if isinstance(outputs, CannotRun):
@@ -150,9 +155,10 @@ def as_array(value: object) -> np.ndarray | None:
 
 
 class _Output:
-    def __init__(self, values: np.ndarray, samples: tuple[int, ...]) -> None:
+    def __init__(self, name: str, values: np.ndarray, samples: tuple[int, ...]) -> None:
         self._reference = Reference(values, samples, channel_axis=1 if values.ndim == 4 else -1)
-        self._is_scores = values.dtype.kind == "f" and values.ndim == 2 and values.shape[1] > 1
+        is_table = values.dtype.kind == "f" and values.ndim == 2 and values.shape[1] > 1
+        self._is_scores = is_table and not _EMBEDDING.search(name)
         self._axes: dict[int, _Channels] = {}
         if values.dtype.kind != "f" or not values.size or not math.isfinite(sum(self._reference.extremes)):
             return

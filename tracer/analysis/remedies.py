@@ -1,6 +1,7 @@
 """What a user can do about each kind of fault."""
 
 from reports.trace import Cause
+from tracer.protocols import Target
 
 _REMEDIES: dict[tuple[Cause, str | None], str] = {
     ("overflow", None): (
@@ -73,7 +74,15 @@ _REMEDIES: dict[tuple[Cause, str | None], str] = {
         "The graph is right, so another format may not be needed. Keep these nodes off this kernel (leave them in "
         "float, or use another provider), and report it to the runtime's makers."
     ),
+    ("runtime", "device"): (
+        "Check this unit's kernel: on the same inputs it does not compute what the model and the recipe say."
+    ),
 }
+
+
+def kind_of_target(target: Target | None) -> str | None:
+    """A target that runs only single units is a callback or a dump, whose kernels are the user's own."""
+    return "device" if target is not None and target.is_under_test and not target.runs_whole else None
 
 
 def remedy(cause: Cause, kind: str | None = None) -> str:

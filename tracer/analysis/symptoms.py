@@ -216,9 +216,7 @@ def _crushed(
         indices = np.flatnonzero(is_large)
         which = f"{len(indices)} of the {len(is_large)} channels on axis {axis} of {subject(point)}"
         which += f" ({', '.join(map(str, indices))})" if len(indices) <= 4 else ""
-        evidence = (
-            f"{which} reach{'es' * (len(indices) == 1)} {peak:.3g} while the rest stay under {small_peak:.3g}; {rest}"
-        )
+        evidence = f"{which} reach{'es' * (len(indices) == 1)} {peak:.3g} and no other passes {small_peak:.3g}; {rest}"
         # Stray spikes land in many channels too, but leave most of each one small.
         in_large = (is_small.compress(is_large, axis).sum(), np.count_nonzero(values.compress(is_large, axis)))
         if is_joined or (is_large.mean() >= 0.08 and in_large[0] < 0.7 * in_large[1]):

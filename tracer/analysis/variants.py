@@ -15,7 +15,7 @@ from emulators.summing import Summing
 from emulators.two_term import TwoTerm
 from reports.trace import Finding, TraceReport
 from tracer.analysis.outputs import compare_taps
-from tracer.analysis.remedies import remedy
+from tracer.analysis.remedies import kind_of_target, remedy
 from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES
 from tracer.analysis.stats import finite_or_none
 from tracer.analysis.trials import Lab, Loss
@@ -98,7 +98,7 @@ def _quiet_faults(report: TraceReport, lab: Lab, names: Sequence[str]) -> list[F
             units=tuple(names),
             cause="runtime",
             evidence=evidence.format(*figures.values()),
-            remedy=remedy("runtime"),
+            remedy=remedy("runtime", kind_of_target(lab.case.setup.target)),
             impact=finite_or_none(harm.size),
             impact_missing=harm.missing,
             figures=figures,

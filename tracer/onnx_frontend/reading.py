@@ -3,17 +3,20 @@
 import math
 import mmap
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracer.errors import InputError
 from tracer.files import StrPath, require_file
 
 _LARGE = 2**16  # bytes
+_READERS = 4
 PLAIN_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 # Protobuf's wire types that have a fixed size, and the two that have none.
 _FIXED_SIZES, _VARINT, _SIZED = {1: 8, 5: 4}, 0, 2
@@ -32,17 +35,17 @@ def read_apart(path: StrPath, what: str) -> tuple[onnx.ModelProto, dict[str, np.
 
     Protobuf would copy each weight twice on its way to an array, and hold all of them twice meanwhile.
     """
-    proto, weights = onnx.ModelProto(), {}
-    with _opened(path, what) as content:
+    proto, file, weights = onnx.ModelProto(), require_file(path, what), {}
+    with _opened(file, what) as content, ThreadPoolExecutor(_READERS) as readers:
         for graph in _large_fields(content, (0, len(content)), proto, onnx.ModelProto.GRAPH_FIELD_NUMBER):
             for span in _large_fields(content, graph, proto.graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER):
                 tensor = onnx.TensorProto()
                 data = list(_large_fields(content, span, tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER))
-                if data and (array := _array(require_file(path, what), tensor, data[-1])) is not None:
-                    weights[tensor.name] = array
+                if data and _is_plain(tensor, data[-1]):
+                    weights[tensor.name] = readers.submit(_array, file, tensor, data[-1])
                 else:
                     proto.graph.initializer.add().MergeFromString(content[slice(*span)])
-        return _whole(proto), weights
+        return _whole(proto), {name: reading.result() for name, reading in weights.items()}
 
 
 @contextmanager
@@ -64,14 +67,16 @@ def _whole(proto: onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
-def _array(file: StrPath, tensor: onnx.TensorProto, span: Span) -> np.ndarray | None:
-    """A copy, since the user may write the file again while it is traced."""
+def _is_plain(tensor: onnx.TensorProto, span: Span) -> bool:
     if tensor.data_type not in PLAIN_TYPES or tensor.data_location or min(tensor.dims, default=0) < 0:
-        return None
-    dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
-    if count * dtype.itemsize != span[1] - span[0]:
-        return None
-    return np.fromfile(file, dtype, count, offset=span[0]).reshape(tensor.dims)
+        return False
+    return math.prod(tensor.dims) * tensor_dtype_to_np_dtype(tensor.data_type).itemsize == span[1] - span[0]
+
+
+def _array(file: StrPath, tensor: onnx.TensorProto, span: Span) -> np.ndarray:
+    """A copy, since the user may write the file again while it is traced."""
+    dtype = tensor_dtype_to_np_dtype(tensor.data_type)
+    return np.fromfile(file, dtype, math.prod(tensor.dims), offset=span[0]).reshape(tensor.dims)
 
 
 def _large_fields(content: mmap.mmap, span: Span, message: Any, number: int) -> Iterator[Span]:

@@ -100,6 +100,14 @@ def test_a_loss_that_no_unit_shows_is_not_blamed_on_rounding(monkeypatch):
     assert any("do not explain" in note for note in report.notes)
 
 
+def test_a_dead_channel_is_no_finding_and_an_embedding_has_no_class():
+    net = Net()
+    x = net.op("Tanh", net.input("x", net.normal(32, 16)))
+    model = net.model(net.op("Mul", x, np.r_[6e-33, [1.0] * 15], name="embedding"))
+    report = tracer.trace(model, net.data, recipe="fp16", emulate=True)
+    assert (report.findings, report.outputs[0].small_channel, report.outputs[0].agreement) == ((), None, None)
+
+
 def test_values_near_the_limit_of_fp16_are_a_warning():
     net = Net()
     large = net.op("Mul", net.op("Tanh", net.input("x", net.normal(8, 16) * 3)), 40_000.0, name="large")

@@ -39,7 +39,7 @@ def test_the_race_starts_on_the_sample_with_the_weakest_output(raced):
 
 def test_findings_discount_a_figure_from_picked_samples(raced):
     net = Net()
-    values = net.normal(256, 256) * 0.62
+    values = net.normal(256, 256) * 0.57
     values[:4] /= 50
     x = net.input("x", values)
     # The second output is past the tolerance only on the weak samples. The first, of another cause, ends its race.
