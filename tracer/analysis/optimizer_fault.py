@@ -1,5 +1,6 @@
 """A target that is right with the runtime's graph optimizations off, and wrong with them on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tracer.analysis.trials import Lab, golden_outputs
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
 
-_MUCH_WORSE = 2
+_MUCH_WORSE, _MUCH_OF_IT = 2, 0.25
 _REMEDY = (
     "Lower graph_optimization_level for this model, or find the optimizer with `disabled_optimizers`, "
     "and report it to the runtime's makers."
@@ -21,12 +22,13 @@ _REMEDY = (
 def with_optimizer_faults(
     lab: Lab, measurement: Measurement, findings: Sequence[Finding], tolerance: float, samples: Sequence[int]
 ) -> list[Finding]:
-    """Worth a look if a kernel is at fault, or if the whole target is much worse than its units one by one."""
+    """Worth a look if kernels do much of the harm, or if the whole target is much worse than its units one by one."""
     untouched, traced = measurement.untouched, measurement.traced
     if untouched is None or traced is None:
         return list(findings)
     only_when_whole = untouched.size > max(tolerance, _MUCH_WORSE * traced.size)
-    if not only_when_whole and not any(finding.cause == "runtime" for finding in findings):
+    by_kernels = sum(math.inf if f.impact is None else f.impact for f in findings if f.cause == "runtime")
+    if not only_when_whole and (not by_kernels or by_kernels < _MUCH_OF_IT * untouched.size):
         return list(findings)
     on, off = Harm(), Harm()
     for optimized, plain in lab.workers.map("Without optimizations", _both_ways, lab.batches(samples)):

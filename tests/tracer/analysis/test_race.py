@@ -39,8 +39,8 @@ def test_the_race_starts_on_the_sample_with_the_weakest_output(raced):
 
 def test_findings_discount_a_figure_from_picked_samples(raced):
     net = Net()
-    values = net.normal(256, 256) * 0.57
-    values[:4] /= 50
+    values = net.normal(256, 256) * 0.64
+    values[:4] /= 8
     x = net.input("x", values)
     # The second output is past the tolerance only on the weak samples. The first, of another cause, ends its race.
     spiked = net.op("Mul", x, 2e-40, name="always")
