@@ -40,8 +40,10 @@ def departs(
         return against_golden.error > emulated.error
     if step:
         # A tie moves a value by one step, and so does QLinearSoftmax. Truncation moves half of all values.
-        mean_square = against_emulated.error / against_emulated.count
-        return against_emulated.max_abs > 1.5 * step or (mean_square > 0.3 * step**2 and against_emulated.count > 100)
+        # Half may also be ties, as in a sum at twice its inputs' scale, but those end no further from golden.
+        all_steps = against_emulated.count * step**2
+        is_biased = against_emulated.error > 0.3 * all_steps and against_golden.error > emulated.error + 0.1 * all_steps
+        return against_emulated.max_abs > 1.5 * step or (is_biased and against_emulated.count > 100)
     difference, expected = math.sqrt(against_emulated.error), math.sqrt(emulated.error)
     noise = _FLOAT_NOISE * math.sqrt(emulated.power)
     # A further rounding adds about a third to the squared error of three. Few values give a rough estimate of that.

@@ -1,6 +1,6 @@
 """One pass over the data: every unit teacher-forced and free-running, and the target untouched."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import TypeVar
@@ -17,7 +17,7 @@ from tracer.analysis.survey import Survey, unusable_data
 from tracer.analysis.trials import emulate_fully
 from tracer.analysis.workers import Case
 from tracer.errors import CannotRun
-from tracer.protocols import Arrays, Batch, Point, Step, UnitFacts
+from tracer.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
 
 Value = TypeVar("Value")
 
@@ -76,14 +76,28 @@ class MeasureJob:
     is_first: bool
 
 
+def measure_jobs(data: Data, survey: Survey, batch_size: int) -> list[MeasureJob]:
+    return [MeasureJob(batch, survey, not at) for at, batch in enumerate(data.split(range(len(data)), batch_size))]
+
+
 def measure_batch(case: Case, job: MeasureJob) -> Measurement:
+    return measure_setups([case.setup], case, job)[0]
+
+
+def measure_setups(setups: Sequence[Setup], case: Case, job: MeasureJob) -> list[Measurement]:
+    """Several setups of the case's model, on one golden run."""
     batch = case.data.load(job.samples)
-    meter = Meter(case, batch, job)
+    meters = [Meter(replace(case, setup=setup), batch, job) for setup in setups]
+
+    def visit(step: Step) -> None:
+        for meter in meters:
+            meter.visit(step)
+
     try:
-        golden = case.model.golden(batch, meter.visit)
+        golden = case.model.golden(batch, visit)
     except CannotRun as error:
         raise unusable_data(job.samples, error) from None
-    return meter.finish(golden)
+    return [meter.finish(golden) for meter in meters]
 
 
 class Meter:

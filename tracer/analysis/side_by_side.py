@@ -2,21 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from reports.provenance import Provenance
 from reports.trace import TraceReport
 from tracer.analysis.blocks import choose_blocks
-from tracer.analysis.measure import MeasureJob, Measurement, Meter
+from tracer.analysis.measure import Measurement, measure_jobs, measure_setups
 from tracer.analysis.outputs import Harm
-from tracer.analysis.survey import take_survey, unusable_data
+from tracer.analysis.survey import take_survey
 from tracer.analysis.tracing import Options, explain
 from tracer.analysis.trials import Key, Lab, Trial
 from tracer.analysis.workers import Case, Threads, Workers
-from tracer.errors import CannotRun
 from tracer.progress import Progress
-from tracer.protocols import Setup, Step
 
 Known = dict[tuple[Trial, tuple[int, ...]], Harm]
 
@@ -35,11 +32,9 @@ def trace_together(
         workers, blocks = Threads(first, progress), choose_blocks(first.model.units, chosen.blocks)
         (survey,) = workers.map("First look", take_survey, first.data.split([0], 1))
         size = chosen.batch_size or survey.batch_size
-        jobs = [
-            MeasureJob(batch, survey, not at) for at, batch in enumerate(first.data.split(range(len(first.data)), size))
-        ]
+        jobs = measure_jobs(first.data, survey, size)
         totals = [Measurement() for _ in members]
-        task = partial(_measure_batch, [cases[position][0].setup for position in members])
+        task = partial(measure_setups, [cases[position][0].setup for position in members])
         for measurements in workers.map("Measuring units", task, jobs):
             totals = [total + measurement for total, measurement in zip(totals, measurements, strict=True)]
         known: dict[int, Known] = defaultdict(dict)
@@ -48,21 +43,6 @@ def trace_together(
             lab = _SharingLab(case, Threads(case, progress), size, known[id(case.setup.points)])
             reports[position] = explain(lab, survey, measurement, blocks, chosen, provenance)
     return [reports[position] for position in range(len(cases))]
-
-
-def _measure_batch(setups: Sequence[Setup], case: Case, job: MeasureJob) -> list[Measurement]:
-    batch = case.data.load(job.samples)
-    meters = [Meter(replace(case, setup=setup), batch, job) for setup in setups]
-
-    def visit(step: Step) -> None:
-        for meter in meters:
-            meter.visit(step)
-
-    try:
-        golden = case.model.golden(batch, visit)
-    except CannotRun as error:
-        raise unusable_data(job.samples, error) from None
-    return [meter.finish(golden) for meter in meters]
 
 
 class _SharingLab(Lab):

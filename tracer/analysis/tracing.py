@@ -11,7 +11,7 @@ from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, mea
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.findings import find
 from tracer.analysis.impact import MOST_RACERS, Impact, race, ranking, sift, whole_loss
-from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
+from tracer.analysis.measure import Measurement, Tally, measure_batch, measure_jobs
 from tracer.analysis.notes import tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
 from tracer.analysis.outputs import Harm
@@ -47,7 +47,7 @@ def run_trace(case: Case, workers: Workers, options: Options, provenance: Proven
     blocks = choose_blocks(case.model.units, options.blocks)
     (survey,) = workers.map("First look", take_survey, case.data.split([0], 1))
     lab = Lab(case, workers, options.batch_size or survey.batch_size)
-    jobs = [MeasureJob(batch, survey, not at) for at, batch in enumerate(lab.batches(range(len(case.data))))]
+    jobs = measure_jobs(case.data, survey, lab.batch_size)
     measurement = sum(workers.map("Measuring units", measure_batch, jobs), Measurement())
     return explain(lab, survey, measurement, blocks, options, provenance)
 

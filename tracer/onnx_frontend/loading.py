@@ -2,11 +2,10 @@
 
 import copy
 import heapq
-import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +13,14 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from tracer.errors import CannotRun, InputError
+from tracer.errors import InputError
 from tracer.files import require_file
-from tracer.onnx_frontend import ops
-from tracer.onnx_frontend.decoded_at_load import decoded_at_load
 from tracer.onnx_frontend.external import ExternalWeights
 from tracer.onnx_frontend.graph import Graph, Guard, Node, nested_nodes, subgraphs
-from tracer.onnx_frontend.interpreter import Interpreter
-from tracer.onnx_frontend.limits import MAX_CONSTANT_VALUES, check_limits
+from tracer.onnx_frontend.limits import check_limits
 from tracer.onnx_frontend.noise import pin_noise
 from tracer.onnx_frontend.reading import read_apart
+from tracer.onnx_frontend.simplifying import simplified
 from tracer.protocols import InputSpec
 
 _OLDEST_OPSET = 7
@@ -94,7 +91,7 @@ def _build_graph(proto: onnx.ModelProto, flat: "_Flattener") -> Graph:
     flat.add(proto.graph, guard=())
     inputs = tuple(input_spec(value) for value in proto.graph.input if value.name not in flat.constants)
     nodes = _sorted(flat.nodes, {*flat.constants, *(spec.name for spec in inputs)})
-    return _simplified(Graph(nodes, flat.constants, inputs, {o.name: o.name for o in proto.graph.output}, opsets))
+    return simplified(Graph(nodes, flat.constants, inputs, {o.name: o.name for o in proto.graph.output}, opsets))
 
 
 def input_spec(value: onnx.ValueInfoProto) -> InputSpec:
@@ -229,75 +226,3 @@ def _sorted(nodes: list[Node], given: set[str]) -> tuple[Node, ...]:
             "Export it again."
         )
     return tuple(order)
-
-
-def _simplified(graph: Graph) -> Graph:
-    """Folds constants and drops nodes that change nothing, so that two exports of one model look alike."""
-    interpreter = Interpreter(graph.opsets)
-    constants = dict(graph.constants)
-    dtypes = {name: array.dtype for name, array in constants.items()}
-    dtypes.update({spec.name: spec.dtype for spec in graph.inputs if spec.dtype is not None})
-    captured = {name for node in graph.nodes for name in node.captures}
-    source: dict[str, str] = {}
-    passed_on = defaultdict(list)
-    nodes = []
-    for node in graph.nodes:
-        node = replace(
-            node,
-            inputs=tuple(source.get(name, name) for name in node.inputs),
-            guard=tuple((source.get(name, name), taken) for name, taken in node.guard),
-        )
-        dtypes.update(zip(node.outputs, ops.output_dtypes(node, dtypes), strict=False))
-        if _changes_nothing(node, dtypes, constants, graph) and node.outputs[0] not in captured:
-            source[node.outputs[0]] = node.inputs[0]
-            passed_on[node.inputs[0]].append(node)
-        elif not decoded_at_load(graph, node) and (folded := _folded(node, dtypes, constants, interpreter)):
-            constants.update(folded)
-            dtypes.update({name: array.dtype for name, array in folded.items()})
-        else:
-            nodes.append(node)
-    outputs = {name: source.get(name, name) for name in graph.outputs}
-    used = {*outputs.values(), *_names_read(nodes)}
-    if unwritten := [
-        name for name, tensor in outputs.items() if tensor not in {*dtypes, *(s.name for s in graph.inputs)}
-    ]:
-        raise InputError(f"is not a valid graph: nothing writes its output {unwritten[0]!r}. Export it again.")
-    constants = {name: array for name, array in constants.items() if name in used}
-    return Graph(tuple(nodes), constants, graph.inputs, outputs, graph.opsets, dtypes, dict(passed_on))
-
-
-def _names_read(nodes: Iterable[Node]) -> Iterable[str]:
-    return (name for node in nodes for name in node.reads)
-
-
-def _changes_nothing(node: Node, dtypes: dict[str, np.dtype], constants: dict[str, np.ndarray], graph: Graph) -> bool:
-    if node.op == "Dropout":
-        training = node.input(2) and np.any(constants.get(node.input(2), True))
-        return not training and not any(graph.readers(mask) or mask in graph.outputs for mask in node.writes[1:])
-    if node.op in ("Cast", "CastLike"):
-        return node.inputs[0] in dtypes and dtypes[node.inputs[0]] == dtypes[node.outputs[0]]
-    return node.op == "Identity"
-
-
-def _folded(
-    node: Node, dtypes: dict[str, np.dtype], constants: dict[str, np.ndarray], interpreter: Interpreter
-) -> dict[str, np.ndarray] | None:
-    if not all(name in constants for name in node.reads) or node.op in ops.RANDOM or ops.is_quantizing(node.op):
-        return None
-    if (
-        node.op in ("ConstantOfShape", "Expand")
-        and math.prod(constants[node.inputs[-1]].tolist()) > MAX_CONSTANT_VALUES
-    ):
-        raise InputError(f"builds a constant of over {MAX_CONSTANT_VALUES:,} values, the limit, at node {node.name!r}.")
-    # A cast to or from a narrow float is a rounding point, which folding would hide.
-    if node.op == "Cast" and any(_is_narrow_float(dtypes[name]) for name in (*node.reads, *node.writes)):
-        return None
-    try:
-        values = interpreter.run_node(node, constants)
-    except CannotRun:
-        return None
-    return values if all(isinstance(value, np.ndarray) for value in values.values()) else None
-
-
-def _is_narrow_float(dtype: np.dtype) -> bool:
-    return "float" in dtype.name and dtype.itemsize < 4
