@@ -6,12 +6,12 @@ The records lie at the top of the package. `wording` turns them into sentences a
 and `markdown` lay out. `stored` is their JSON, `rows` their tables, and `kinds` joins each record to its forms.
 """
 
-from reports.check import CheckReport
-from reports.diff import DiffReport
-from reports.plan import PlanReport
-from reports.record import Report
-from reports.side_by_side import SideBySideReport
-from reports.sweep import SweepReport
-from reports.trace import TraceReport
+from reports.records.check import CheckReport
+from reports.records.diff import DiffReport
+from reports.records.plan import PlanReport
+from reports.records.record import Report
+from reports.records.side_by_side import SideBySideReport
+from reports.records.sweep import SweepReport
+from reports.records.trace import TraceReport
 
 __all__ = ["CheckReport", "DiffReport", "PlanReport", "Report", "SideBySideReport", "SweepReport", "TraceReport"]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from reports.diff import Change, DiffReport, Direction, Fate, FindingChange
 from reports.errors import ReportError
-from reports.measures import Missing
+from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
+from reports.records.measures import Missing
+from reports.records.trace import Finding, OutputReport, TraceReport, UnitReport
 from reports.text import BROKEN, error_or_mark, printable
-from reports.trace import Finding, OutputReport, TraceReport, UnitReport
 from reports.wording.trace import CAUSES
 from reports.wording.verdict import severity
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from reports.check import CheckReport, CheckResult
+from reports.records.check import CheckReport, CheckResult
 from reports.text import printable
 from reports.wording.check import details
 

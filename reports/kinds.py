@@ -6,8 +6,6 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from reports.check import CheckReport
-from reports.diff import DiffReport
 from reports.markdown.check import check_markdown
 from reports.markdown.diff import diff_markdown
 from reports.markdown.plan import plan_markdown
@@ -20,18 +18,20 @@ from reports.pages.plan import plan_page
 from reports.pages.side_by_side import side_by_side_page
 from reports.pages.sweep import sweep_page
 from reports.pages.trace import trace_page
-from reports.plan import PlanReport
-from reports.record import Report
+from reports.records.check import CheckReport
+from reports.records.diff import DiffReport
+from reports.records.plan import PlanReport
+from reports.records.record import Report
+from reports.records.side_by_side import SideBySideReport
+from reports.records.sweep import SweepReport
+from reports.records.trace import TraceReport
 from reports.rows import Row, check_rows, diff_rows, plan_rows, side_by_side_rows, sweep_rows, trace_rows
-from reports.side_by_side import SideBySideReport
-from reports.sweep import SweepReport
 from reports.terminal.check import check_screen
 from reports.terminal.diff import diff_screen
 from reports.terminal.plan import plan_screen
 from reports.terminal.side_by_side import side_by_side_screen
 from reports.terminal.sweep import sweep_screen
 from reports.terminal.trace import trace_screen
-from reports.trace import TraceReport
 from reports.view import View
 
 

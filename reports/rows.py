@@ -5,14 +5,14 @@ import io
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from reports.check import CheckReport
-from reports.closeness import FIGURES, Closeness
-from reports.diff import DiffReport
-from reports.plan import PlanReport
-from reports.side_by_side import SideBySideReport
-from reports.sweep import SweepReport
+from reports.records.check import CheckReport
+from reports.records.closeness import FIGURES, Closeness
+from reports.records.diff import DiffReport
+from reports.records.plan import PlanReport
+from reports.records.side_by_side import SideBySideReport
+from reports.records.sweep import SweepReport
+from reports.records.trace import FLAT_FIELDS, TraceReport
 from reports.text import printable
-from reports.trace import FLAT_FIELDS, TraceReport
 from reports.wording.trace import finding_numbers
 
 Row = dict[str, str | float | None]

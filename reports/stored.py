@@ -10,7 +10,7 @@ import msgspec
 
 from reports.errors import ReportError
 from reports.kinds import KINDS, kind_of
-from reports.record import Report
+from reports.records.record import Report
 
 SCHEMA = 1
 MAX_BYTES = 512 * 2**20

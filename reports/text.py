@@ -3,7 +3,7 @@
 import math
 import re
 
-from reports.measures import Comparison, Missing
+from reports.records.measures import Comparison, Missing
 
 # Short enough for a cell of the terminal's table.
 MISSING_MARKS: dict[Missing, str] = {

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.errors import ReportError
+from reports.records.trace import BlockReport, Measured, TraceReport, UnitReport
 from reports.text import count, printable
-from reports.trace import BlockReport, Measured, TraceReport, UnitReport
 from reports.wording.names import GAP
 
 DEFAULT_TOP = 10

@@ -79,7 +79,7 @@ def files(tmp_path_factory):
 def pytorch_files(folder):
     import torch
 
-    from tracer.files import load_function
+    from tracer.core.files import load_function
 
     shutil.copy(ROOT / "docs/examples/device/model.py", folder)
     images = torch.as_tensor(

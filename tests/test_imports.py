@@ -10,12 +10,12 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 FRAMEWORKS = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "torch")
-FRONT_ENDS = ("tracer.onnx_frontend", "tracer.torch_frontend")
+FRONT_ENDS = ("tracer.backends.onnx", "tracer.backends.torch")
 FORBIDDEN = {
     "emulators": ("tracer", "reports", *FRAMEWORKS),
     "reports": ("tracer", "emulators", *FRAMEWORKS),
     "tracer/analysis": (*FRAMEWORKS, *FRONT_ENDS),
-    "tracer/planning": (*FRAMEWORKS, *FRONT_ENDS, "tracer.onnx_editing"),
+    "tracer/planning": (*FRAMEWORKS, *FRONT_ENDS, "tracer.backends.onnx.edit"),
 }
 
 
@@ -45,7 +45,7 @@ def test_the_import_rule_holds(folder):
 
 
 @pytest.mark.parametrize(
-    "source", ["import torch.nn", "def f():\n  from onnx import helper", "from .. import onnx_frontend"]
+    "source", ["import torch.nn", "def f():\n  from onnx import helper", "from .. import backends"]
 )
 def test_the_check_sees_late_and_relative_imports(source):
     assert forbidden_imports(source, "tracer.analysis", FORBIDDEN["tracer/analysis"])

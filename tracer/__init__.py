@@ -4,19 +4,19 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tracer.api.apply_plan import apply_plan
-    from tracer.api.capture import capture
-    from tracer.api.check import check
-    from tracer.api.demo import demo
-    from tracer.api.diff import diff
-    from tracer.api.extract import extract
-    from tracer.api.plan import plan
-    from tracer.api.show import show
-    from tracer.api.sweep import sweep
-    from tracer.api.trace import trace
+    from tracer.commands.apply_plan import apply_plan
+    from tracer.commands.capture import capture
+    from tracer.commands.check import check
+    from tracer.commands.demo import demo
+    from tracer.commands.diff import diff
+    from tracer.commands.extract import extract
+    from tracer.commands.plan import plan
+    from tracer.commands.show import show
+    from tracer.commands.sweep import sweep
+    from tracer.commands.trace import trace
 
 __all__ = ["InputError", "apply_plan", "capture", "check", "demo", "diff", "extract", "plan", "show", "sweep", "trace"]
 
@@ -27,5 +27,5 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `tracer --help` does not wait for the runtimes.
     if name in __all__:
-        return getattr(import_module(f"tracer.api.{name}"), name)
+        return getattr(import_module(f"tracer.commands.{name}"), name)
     raise AttributeError(f"module 'tracer' has no attribute {name!r}")

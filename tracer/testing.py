@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from reports.check import CheckResult
-from tracer.api.check import check
+from reports.records.check import CheckResult
+from tracer.commands.check import check
 
 __all__ = ["assert_close"]
 

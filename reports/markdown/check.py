@@ -1,7 +1,7 @@
 """A check as Markdown."""
 
-from reports.check import CheckReport, CheckResult
 from reports.markdown.parts import bullets, code, document, prose, table
+from reports.records.check import CheckReport, CheckResult
 from reports.text import count
 from reports.wording.check import COMMANDS, check_notes, check_verdict, details, explained, result_grid
 

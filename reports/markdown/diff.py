@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from reports.diff import Change, DiffReport
 from reports.markdown.parts import bullets, code, document, prose, table
+from reports.records.diff import Change, DiffReport
 from reports.text import count
 from reports.wording.diff import change_cells, diff_verdict, fate_and_cause
 from reports.wording.trace import places

@@ -1,7 +1,7 @@
 """A plan as Markdown."""
 
 from reports.markdown.parts import bullets, code, code_block, document, prose, table
-from reports.plan import PlanReport
+from reports.records.plan import PlanReport
 from reports.text import count
 from reports.wording import plan as words
 

@@ -1,7 +1,7 @@
 """Several traces as Markdown."""
 
 from reports.markdown.parts import bullets, code, commands, document, prose, table
-from reports.side_by_side import SideBySideReport
+from reports.records.side_by_side import SideBySideReport
 from reports.view import View
 from reports.wording.side_by_side import (
     LEGEND,

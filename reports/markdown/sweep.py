@@ -1,7 +1,7 @@
 """A sweep as Markdown."""
 
 from reports.markdown.parts import bullets, code, commands, document, prose, table
-from reports.sweep import SweepReport
+from reports.records.sweep import SweepReport
 from reports.wording import sweep as words
 from reports.wording.closeness import made_from
 

@@ -1,8 +1,8 @@
 """A trace as Markdown."""
 
 from reports.markdown.parts import bullets, code, commands, document, prose, table
+from reports.records.trace import Finding, TraceReport
 from reports.text import count, error_or_mark, figure
-from reports.trace import Finding, TraceReport
 from reports.view import View, leading
 from reports.wording.trace import (
     CAUSES,

@@ -1,8 +1,8 @@
 """A check as a page."""
 
-from reports.check import CheckReport, CheckResult
 from reports.pages.markup import Markup, tag
 from reports.pages.shell import banner, bullet_section, code_block, definitions, page, section, table
+from reports.records.check import CheckReport, CheckResult
 from reports.wording.check import COMMANDS, LEVELS, check_notes, check_verdict, details, explained, result_grid
 from reports.wording.closeness import made_from
 

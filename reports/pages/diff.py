@@ -1,6 +1,5 @@
 """A diff as a page."""
 
-from reports.diff import DiffReport, FindingChange
 from reports.pages.markup import Child, tag
 from reports.pages.shell import (
     Cell,
@@ -15,6 +14,7 @@ from reports.pages.shell import (
     section,
     table,
 )
+from reports.records.diff import DiffReport, FindingChange
 from reports.wording.diff import NO_CHANGE, change_cells, diff_verdict, fate_and_cause
 from reports.wording.trace import IMPACT, legend, places
 

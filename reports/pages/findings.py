@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import commands, definitions, folded
-from reports.trace import Finding, TraceReport
+from reports.records.trace import Finding, TraceReport
 from reports.wording.trace import CAUSES, finding_tags, mending_commands, no_findings
 
 _FINDINGS = 5

@@ -15,7 +15,7 @@ from reports.pages.shell import (
     section,
     table,
 )
-from reports.plan import Change, CurvePoint, PlanReport
+from reports.records.plan import Change, CurvePoint, PlanReport
 from reports.text import count
 from reports.wording import plan as words
 from reports.wording.names import GAP, shorten

@@ -15,7 +15,7 @@ from reports.pages.shell import (
     section,
     table,
 )
-from reports.side_by_side import SideBySideReport
+from reports.records.side_by_side import SideBySideReport
 from reports.text import count
 from reports.view import View
 from reports.wording.side_by_side import LEGEND, letter, note_lines, shared_origin, summary_table, unit_table

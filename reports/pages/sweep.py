@@ -8,7 +8,7 @@ from pathlib import Path
 from reports.pages.charts import Axis, Mark, Series, Shape, chart, linear_axis, log_axis
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import banner, bullet_section, commands, definitions, page, remark, section, table
-from reports.sweep import SweepReport, SweepRow
+from reports.records.sweep import SweepReport, SweepRow
 from reports.text import count
 from reports.wording import sweep as words
 from reports.wording.closeness import made_from

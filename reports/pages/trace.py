@@ -20,8 +20,8 @@ from reports.pages.shell import (
     table,
 )
 from reports.pages.unit import unit_details
+from reports.records.trace import Measured, TraceReport, UnitReport
 from reports.text import BROKEN, count, error_or_mark, figure, number
-from reports.trace import Measured, TraceReport, UnitReport
 from reports.wording.names import shorten
 from reports.wording.trace import (
     IMPACT,

@@ -4,9 +4,9 @@ import math
 from functools import lru_cache
 from typing import Literal
 
-from reports.measures import Bin, Distribution, Worst
+from reports.records.measures import Bin, Distribution, Worst
+from reports.records.trace import PointReport, TraceReport, UnitReport
 from reports.text import error_or_mark, number, percent, printable
-from reports.trace import PointReport, TraceReport, UnitReport
 from reports.wording.unit import facts, figure_table, measures_of, point_lines, value_summary
 
 Fate = Literal["held", "zero", "outside"]

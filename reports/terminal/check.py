@@ -5,7 +5,7 @@ from pathlib import PurePath
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from reports.check import CheckReport, CheckResult
+from reports.records.check import CheckReport, CheckResult
 from reports.terminal.parts import (
     LEVEL_STYLES,
     bullets,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 
-from reports.diff import Change, DiffReport
+from reports.records.diff import Change, DiffReport
 from reports.terminal.findings import place_lines
 from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
 from reports.text import count

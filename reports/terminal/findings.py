@@ -7,10 +7,10 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
-from reports.diff import FindingChange
+from reports.records.diff import FindingChange
+from reports.records.trace import Finding, TraceReport
 from reports.terminal.parts import indented, labelled, plain, table
 from reports.text import count, error_or_mark
-from reports.trace import Finding, TraceReport
 from reports.wording.names import shorten
 from reports.wording.trace import CAUSES, blame, finding_tags, places
 

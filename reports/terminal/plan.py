@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
-from reports.plan import Change, PlanReport, Settings
+from reports.records.plan import Change, PlanReport, Settings
 from reports.terminal.parts import bullets, headline, labelled, plain, sections, table
 from reports.text import count, printable
 from reports.view import View

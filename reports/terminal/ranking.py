@@ -8,9 +8,9 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
+from reports.records.trace import Measured, TraceReport, UnitReport
 from reports.terminal.parts import plain
 from reports.text import MISSING_MARKS, error_or_mark, figure
-from reports.trace import Measured, TraceReport, UnitReport
 from reports.wording.names import shorten
 from reports.wording.trace import (
     IMPACT,

@@ -2,7 +2,7 @@
 
 from rich.console import Group, RenderableType
 
-from reports.side_by_side import SideBySideReport
+from reports.records.side_by_side import SideBySideReport
 from reports.terminal.parts import bullets, commands, labelled, plain, sections, table
 from reports.terminal.trace import trace_screen
 from reports.view import View

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from reports.sweep import SweepReport
+from reports.records.sweep import SweepReport
 from reports.terminal.parts import (
     bullets,
     commands,

@@ -2,12 +2,12 @@
 
 from rich.console import Group, RenderableType
 
+from reports.records.trace import TraceReport
 from reports.terminal.findings import Overview, finding_block
 from reports.terminal.parts import bullets, commands, headline, labelled, plain, sections, table
 from reports.terminal.ranking import Ranking
 from reports.terminal.unit import unit_screen
 from reports.text import count
-from reports.trace import TraceReport
 from reports.view import View, find_unit, leading, matching
 from reports.wording.trace import (
     STEPS_TITLE,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from reports.measures import Bin, Distribution, Worst
+from reports.records.measures import Bin, Distribution, Worst
+from reports.records.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
 from reports.terminal.findings import finding_block
 from reports.terminal.parts import bullets, commands, indented, labelled, plain, sections, table
 from reports.text import error_or_mark, number, percent
-from reports.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
 from reports.wording.trace import mending_commands
 from reports.wording.unit import facts, figure_table, measures_of, point_lines, value_summary
 

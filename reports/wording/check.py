@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import get_args
 
-from reports.check import CheckReport, CheckResult, Status
+from reports.records.check import CheckReport, CheckResult, Status
 from reports.text import count
 from reports.wording.closeness import HEADINGS, figure_cell, goal_line
 from reports.wording.trace import CAUSES, finding_tags, places

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from reports.closeness import Closeness, GoalResult
-from reports.provenance import Provenance
+from reports.records.closeness import Closeness, GoalResult
+from reports.records.provenance import Provenance
 from reports.text import MISSING_MARKS, correlation, count, error, number, percent, printable
 
 HEADINGS = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from reports.diff import Change, DiffReport, FindingChange
+from reports.records.diff import Change, DiffReport, FindingChange
 from reports.text import error, error_or_mark, number, printable
 from reports.wording.trace import CAUSES
 from reports.wording.verdict import Level

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from reports.plan import Change, CurvePoint, Figure, Judged, PartResult, PlanReport, Remedy
+from reports.records.plan import Change, CurvePoint, Figure, Judged, PartResult, PlanReport, Remedy
 from reports.text import count, error, number, percent
 from reports.wording.verdict import Level
 

@@ -1,8 +1,8 @@
 """Several traces in the tables that set them beside each other."""
 
-from reports.side_by_side import SideBySideReport
+from reports.records.side_by_side import SideBySideReport
+from reports.records.trace import Measured
 from reports.text import error_or_mark, figure
-from reports.trace import Measured
 from reports.view import View, matching
 from reports.wording.trace import mending_commands, origin, places
 from reports.wording.verdict import verdict_of, worst_first

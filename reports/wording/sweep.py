@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from reports.sweep import TIMING_NOISE, Clip, SlowKernel, SweepReport, SweepRow
+from reports.records.sweep import TIMING_NOISE, Clip, SlowKernel, SweepReport, SweepRow
 from reports.text import count, error, number, percent
 from reports.wording.closeness import HEADINGS, faults, figure_cell, goal_line
 from reports.wording.names import join_numbered

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from reports.diff import FindingChange
-from reports.measures import Comparison
-from reports.plan import PlanReport
+from reports.records.diff import FindingChange
+from reports.records.measures import Comparison
+from reports.records.plan import PlanReport
+from reports.records.trace import Cause, Finding, Measured, OutputReport, TraceReport, Unaligned
 from reports.text import (
     BROKEN,
     MISSING_MARKS,
@@ -18,7 +19,6 @@ from reports.text import (
     percent,
     printable,
 )
-from reports.trace import Cause, Finding, Measured, OutputReport, TraceReport, Unaligned
 from reports.wording.names import join_numbered
 from reports.wording.verdict import severity, small_channel, verdict_of, worst_first
 

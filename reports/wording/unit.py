@@ -1,8 +1,8 @@
 """One unit's details in the words that every renderer uses."""
 
-from reports.measures import Comparison, Distribution
+from reports.records.measures import Comparison, Distribution
+from reports.records.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
 from reports.text import MISSING_WORDS, count, error, figure, number
-from reports.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
 from reports.wording.trace import FIGURES, MEASURES, legend
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from reports.measures import Comparison
+from reports.records.measures import Comparison
+from reports.records.trace import OutputReport, TraceReport
 from reports.text import BROKEN, count, error, number, percent, printable
-from reports.trace import OutputReport, TraceReport
 
 Level = Literal["good", "warn", "bad"]
 

@@ -14,9 +14,9 @@ import torch
 from measuring import PASS_BATCH
 
 import tracer
-from tracer.building import read_recipe
-from tracer.files import load_function
-from tracer.torch_frontend.casting import apply_recipe
+from tracer.backends.onnx.quantize import read_recipe
+from tracer.backends.torch.casting import apply_recipe
+from tracer.core.files import load_function
 
 
 def timed(work):

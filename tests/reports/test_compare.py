@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reports import stored
 from reports.compare import compare
 from reports.errors import ReportError
-from reports.trace import OutputReport
+from reports.records.trace import OutputReport
 from tests.support.records import awkward, finding, output, report, transformer, unit
 
 NAN = OutputReport(name="logits", nan_count=1, missing={"rel_l2": "not_finite"})

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reports.compare import compare
-from reports.measures import Bin, Comparison
 from reports.pages.charts import linear_axis, log_axis
 from reports.pages.unit import on_grid
-from reports.side_by_side import Configuration, SideBySideReport
+from reports.records.measures import Bin, Comparison
+from reports.records.side_by_side import Configuration, SideBySideReport
+from reports.records.trace import RUN
 from reports.text import printable
-from reports.trace import RUN
 from tests.support import records
 
 UNIT = records.unit("a")  # its grid is -8 to 7.9375 in steps of 1/16

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from reports.plan import Change, CurvePoint, Figure, Footprint, GoalResult, PartResult, PlanReport, Settings
-from reports.provenance import Provenance
+from reports.records.plan import Change, CurvePoint, Figure, Footprint, GoalResult, PartResult, PlanReport, Settings
+from reports.records.provenance import Provenance
 from reports.stored import from_json
 from reports.terminal.console import plain_text
 from reports.terminal.plan import plan_screen

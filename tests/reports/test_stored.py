@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tracer
 from reports import stored
 from reports.errors import ReportError
-from reports.measures import Comparison
+from reports.records.measures import Comparison
 from tests.support import records
 
 

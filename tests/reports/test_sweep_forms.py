@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from reports import stored
-from reports.closeness import GoalResult
-from reports.provenance import Provenance
-from reports.sweep import Clip, SlowKernel, SweepReport, SweepRow
+from reports.records.closeness import GoalResult
+from reports.records.provenance import Provenance
+from reports.records.sweep import Clip, SlowKernel, SweepReport, SweepRow
 from reports.terminal.console import plain_text
 from reports.terminal.sweep import sweep_screen
 from reports.view import View

@@ -7,11 +7,11 @@ import pytest
 from rich.cells import cell_len
 
 from reports.errors import ReportError
-from reports.measures import Bin, Comparison, Distribution, Worst
+from reports.records.measures import Bin, Comparison, Distribution, Worst
+from reports.records.trace import RUN
 from reports.terminal.console import plain_text, write
 from reports.terminal.trace import trace_screen
 from reports.text import printable
-from reports.trace import RUN
 from reports.view import View, find_unit
 from tests.support import records
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from reports.trace import OutputReport
+from reports.records.trace import OutputReport
 from reports.wording.verdict import verdict_of
 from tests.support.records import finding, output, report
 

@@ -3,9 +3,9 @@
 import random
 from dataclasses import replace
 
-from reports.measures import Bin, Comparison, Distribution, Worst
-from reports.provenance import Provenance
-from reports.trace import BlockReport, Finding, OutputReport, PointReport, TraceReport, Unaligned, UnitReport
+from reports.records.measures import Bin, Comparison, Distribution, Worst
+from reports.records.provenance import Provenance
+from reports.records.trace import BlockReport, Finding, OutputReport, PointReport, TraceReport, Unaligned, UnitReport
 
 # Each of these acts, or breaks out, somewhere that a name is written.
 AWKWARD_NAMES = (

@@ -1,1 +1,1 @@
-"""The one analysis, written against `tracer.protocols`. Imports neither onnx nor torch."""
+"""The one analysis, written against `tracer.core.protocols`. Imports neither onnx nor torch."""

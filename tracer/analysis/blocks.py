@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from tracer.analysis.comparing import Reference
-from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.analysis.stats import Sums, joined, total
-from tracer.analysis.trials import Lab, emulate_fully, golden_outputs
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun, InputError
-from tracer.protocols import Arrays, Step, Unit
+from tracer.analysis.trials import TrialRunner, emulate_fully, golden_outputs
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun, InputError
+from tracer.core.protocols import Arrays, Step, Unit
+from tracer.metrics.comparing import Reference
+from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.stats import Sums, joined, total
 
 _LARGEST_SHARE = 0.4  # of the units; a scope with more is opened
 
@@ -26,7 +26,7 @@ class BlockTally:
     emulated: Sums | None
     target: Sums | None
     target_vs_emulated: Sums | None
-    harm: Harm
+    harm: Scores
 
     def __add__(self, other: "BlockTally") -> "BlockTally":
         return BlockTally(
@@ -70,7 +70,7 @@ def exits(units: Sequence[Unit], members: Sequence[str]) -> dict[str, str]:
     return {name: unit for name, unit in taps if name in read_outside or name not in read_inside}
 
 
-def measure_blocks(lab: Lab, blocks: Blocks, samples: Sequence[int]) -> dict[str, BlockTally]:
+def measure_blocks(lab: TrialRunner, blocks: Blocks, samples: Sequence[int]) -> dict[str, BlockTally]:
     tallies: dict[str, BlockTally] = {}
     jobs = [(batch, {name: blocks[name] for name in hand}) for batch, hand in lab.deal(list(blocks), samples)]
     for results in lab.workers.map("Blocks", _measure_batch, jobs):

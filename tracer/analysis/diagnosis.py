@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.analysis.impact import Impact
-from tracer.analysis.outputs import compare_taps
-from tracer.analysis.stats import Sums
 from tracer.analysis.symptoms import Symptom, subject, symptoms_of
-from tracer.analysis.trials import Lab, Loss, apply_loss
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
-from tracer.protocols import Point, Step
+from tracer.analysis.trials import Perturbation, TrialRunner, perturb
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Point, Step
+from tracer.metrics.outputs import compare_taps
+from tracer.metrics.stats import Sums
 
 _AMPLIFIED = 5  # impact over local error
 _MAGNIFIED = 3
@@ -36,7 +36,11 @@ class _Look:
 
 
 def diagnose(
-    lab: Lab, losses: Mapping[str, Loss], impacts: Mapping[str, Impact], samples: Sequence[int], thorough: bool = False
+    lab: TrialRunner,
+    losses: Mapping[str, Perturbation],
+    impacts: Mapping[str, Impact],
+    samples: Sequence[int],
+    thorough: bool = False,
 ) -> dict[str, Diagnosis]:
     """A unit whose harm is all the target's own doing gets no diagnosis: that is no matter of format."""
     points = lab.case.setup.points
@@ -46,13 +50,15 @@ def diagnose(
     for name, split in pieces.items():
         if roundings := [piece for piece in split if piece.points]:
             worst[name] = max(roundings, key=sizes.__getitem__)
-            shares[name] = _share_of_rounding([sizes[piece] for piece in roundings], sizes.get(Loss(name, (), True), 0))
+            shares[name] = _share_of_rounding(
+                [sizes[piece] for piece in roundings], sizes.get(Perturbation(name, (), True), 0)
+            )
     looks = _look(lab, worst, {name: impacts[name].size for name in worst}, samples)
     confirmed = _confirm(lab, looks, {name: sizes[loss] for name, loss in worst.items()}, samples)
     diagnoses = {}
     for name, look in looks.items():
         found = [(position, symptom) for position, symptoms in look.symptoms.items() for symptom in symptoms]
-        proven = [(at, s) for at, s in found if s.region and Loss(name, (at,), region=s.region) in confirmed]
+        proven = [(at, s) for at, s in found if s.region and Perturbation(name, (at,), region=s.region) in confirmed]
         position, symptom = next(iter(proven + [(at, s) for at, s in found if not s.region]), (None, None))
         point = points[name][worst[name].points[0] if position is None else position]
         if impacts[name].harm.resized and look.local.size < _USUAL_ERROR:
@@ -67,22 +73,22 @@ def diagnose(
     return {name: diagnoses[name] for name in losses if name in diagnoses}
 
 
-def _pieces(loss: Loss, points: Sequence[Point]) -> list[Loss]:
+def _pieces(loss: Perturbation, points: Sequence[Point]) -> list[Perturbation]:
     """What the target adds, each activation by itself, and the constants together."""
     groups = defaultdict(list)
     for position in loss.points:
         groups[None if points[position].role in ("weight", "bias") else points[position].tensor].append(position)
-    pieces = [Loss(loss.unit, tuple(group)) for group in groups.values()]
-    return [Loss(loss.unit, (), True)] * loss.departure + pieces
+    pieces = [Perturbation(loss.unit, tuple(group)) for group in groups.values()]
+    return [Perturbation(loss.unit, (), True)] * loss.departure + pieces
 
 
 def _piece_sizes(
-    lab: Lab,
-    pieces: Mapping[str, Sequence[Loss]],
+    lab: TrialRunner,
+    pieces: Mapping[str, Sequence[Perturbation]],
     impacts: Mapping[str, Impact],
     samples: Sequence[int],
     thorough: bool,
-) -> dict[Loss, float]:
+) -> dict[Perturbation, float]:
     """The impact of each piece. Where the race has the whole on these samples, the last piece is what remains."""
     wholes = {name: impacts[name].history.get(len(samples), math.inf) for name in pieces}
     inferred = {name for name, split in pieces.items() if wholes[name] < math.inf and (len(split) == 1 or not thorough)}
@@ -102,7 +108,7 @@ def _share_of_rounding(roundings: Sequence[float], departure: float) -> float:
 
 
 def _look(
-    lab: Lab, losses: Mapping[str, Loss], impacts: Mapping[str, float], samples: Sequence[int]
+    lab: TrialRunner, losses: Mapping[str, Perturbation], impacts: Mapping[str, float], samples: Sequence[int]
 ) -> dict[str, _Look]:
     """The symptoms come from the batch that suffers most."""
     looks: dict[str, _Look] = {}
@@ -118,7 +124,7 @@ def _look(
 
 
 def _look_at_batch(
-    case: Case, job: tuple[tuple[int, ...], Mapping[str, Loss], Mapping[str, float]]
+    case: Case, job: tuple[tuple[int, ...], Mapping[str, Perturbation], Mapping[str, float]]
 ) -> dict[str, _Look]:
     samples, losses, impacts = job
     writers = {name: unit for unit in case.model.units for name in unit.outputs}
@@ -128,7 +134,7 @@ def _look_at_batch(
         loss = losses.get(step.unit.name)
         if loss is None:
             return
-        local = compare_taps(step.outputs, apply_loss(case.setup, loss, step))
+        local = compare_taps(step.outputs, perturb(case.setup, loss, step))
         is_magnified = impacts[loss.unit] >= _MAGNIFIED * local.size
         symptoms = {}
         for position in loss.points:
@@ -150,10 +156,12 @@ def _look_at_batch(
     return looks
 
 
-def _confirm(lab: Lab, looks: Mapping[str, _Look], sizes: Mapping[str, float], samples: Sequence[int]) -> set[Loss]:
+def _confirm(
+    lab: TrialRunner, looks: Mapping[str, _Look], sizes: Mapping[str, float], samples: Sequence[int]
+) -> set[Perturbation]:
     """A few values out of range, or subnormal, are common and mostly harmless. Round only those, and see."""
     partial_losses = [
-        Loss(name, (position,), region=symptom.region)
+        Perturbation(name, (position,), region=symptom.region)
         for name, look in looks.items()
         for position, symptoms in look.symptoms.items()
         for symptom in symptoms

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from reports.trace import Cause, Finding
+from reports.records.trace import Cause, Finding
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import Tally
-from tracer.analysis.outputs import Harm
-from tracer.analysis.stats import finite_or_none
-from tracer.analysis.trials import Loss
+from tracer.analysis.trials import Perturbation
+from tracer.metrics.outputs import Scores
+from tracer.metrics.stats import finite_or_none
 
 UNEXPLAINED = 3  # a whole target that is so many times worse than its units has a fault that none of them shows
 
@@ -19,7 +19,7 @@ class Evidence:
     """What the measurements and the race have found."""
 
     tallies: Mapping[str, Tally]
-    losses: Mapping[str, Loss]
+    losses: Mapping[str, Perturbation]
     impacts: Mapping[str, Impact]
     ranked: Sequence[str]
     total_error: float
@@ -29,7 +29,7 @@ class Evidence:
 
 
 def make_finding(
-    units: Sequence[str], cause: Cause, evidence: str, fix: str, harm: Harm, figures: Mapping[str, float]
+    units: Sequence[str], cause: Cause, evidence: str, fix: str, harm: Scores, figures: Mapping[str, float]
 ) -> Finding:
     return Finding(
         units=tuple(units),
@@ -42,7 +42,7 @@ def make_finding(
     )
 
 
-def effect(harm: Harm) -> str:
+def effect(harm: Scores) -> str:
     size, where = harm.worst
     if harm.failure:
         return f"stops the model: {harm.failure}"

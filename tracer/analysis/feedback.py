@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from reports.trace import StepReport
-from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.analysis.stats import finite_or_none
+from reports.records.trace import StepReport
 from tracer.analysis.trials import emulate_fully, golden_outputs
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
-from tracer.protocols import Arrays, Batch
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch
+from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.stats import finite_or_none
 
 
 def follow_state(case: Case, state: Mapping[str, str]) -> tuple[StepReport, ...]:
@@ -51,5 +51,5 @@ def _low_precision(case: Case, batch: Batch) -> Arrays:
     return setup.target.run_free(case.model, batch).outputs()
 
 
-def _pooled(harm: Harm) -> float | None:
+def _pooled(harm: Scores) -> float | None:
     return finite_or_none(max(output.sums.size for output in harm.outputs.values())) if harm.outputs else None

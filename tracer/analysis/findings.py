@@ -4,17 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from reports.trace import Cause, Finding
+from reports.records.trace import Cause, Finding
 from tracer.analysis.evidence import Evidence, effect, make_finding
 from tracer.analysis.format_faults import FormatFaults
 from tracer.analysis.measure import Tally
 from tracer.analysis.remedies import kind_of_target, remedy
-from tracer.analysis.trials import Lab, Loss
+from tracer.analysis.trials import Perturbation, TrialRunner
 
 _DEPARTURE = 0.05  # of the tolerance
 
 
-def find(lab: Lab, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:
+def find(lab: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:
     """Worst first."""
     findings = _departures(lab, evidence, samples)
     if evidence.total_error >= evidence.tolerance:
@@ -28,18 +28,18 @@ def _weight(finding: Finding) -> float:
     return math.inf if finding.impact is None else finding.impact
 
 
-def _departures(lab: Lab, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:
+def _departures(lab: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:
     """Faults of the graph or of a kernel. They count however small the total error is: they should not be there."""
     units = {unit.name: unit for unit in lab.case.model.units}
     target = lab.case.setup.target
     groups: dict[tuple[Cause, object], list[str]] = defaultdict(list)
     for name in evidence.ranked:
         tally = evidence.tallies.get(name)
-        if tally is not None and tally.graph_departures:
+        if tally is not None and tally.graph_mismatches:
             groups["graph_mismatch", units[name].op].append(name)
-        elif tally is not None and tally.departures:
+        elif tally is not None and tally.kernel_mismatches:
             groups["runtime", tally.facts.runtime_hint or tally.facts.kernels or units[name].op].append(name)
-    trials = {key: tuple(Loss(name, (), True) for name in names) for key, names in groups.items()}
+    trials = {key: tuple(Perturbation(name, (), True) for name in names) for key, names in groups.items()}
     findings = []
     for key, harm in lab.run("What the target adds", trials, samples).items():
         cause, names = key[0], groups[key]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection, Sequence
 
-from reports.trace import Finding
+from reports.records.trace import Finding
 from tracer.analysis.diagnosis import Diagnosis, diagnose
 from tracer.analysis.evidence import UNEXPLAINED, Evidence, effect, make_finding
 from tracer.analysis.impact import Impact
 from tracer.analysis.remedies import remedy
-from tracer.analysis.trials import Lab
+from tracer.analysis.trials import TrialRunner
 
 _MOST_SUSPECTS = 16
 # Shares of the tolerance.
@@ -18,7 +18,9 @@ _MEMBER, _MINOR = 0.2, 0.1
 
 
 class FormatFaults:
-    def __init__(self, lab: Lab, evidence: Evidence, samples: Sequence[int], mismatched: Collection[str]) -> None:
+    def __init__(
+        self, lab: TrialRunner, evidence: Evidence, samples: Sequence[int], mismatched: Collection[str]
+    ) -> None:
         self._evidence = evidence
         self._units = {unit.name: unit for unit in lab.case.model.units}
         self._writers = {tap: unit for unit in self._units.values() for tap in unit.outputs}

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tracer.analysis.measure import Tally
-from tracer.analysis.outputs import Harm
 from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, SampleOrder
-from tracer.analysis.stats import ratio_of_norms
-from tracer.analysis.trials import Lab, Loss
-from tracer.protocols import Point
+from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.core.protocols import Point
+from tracer.metrics.outputs import Scores
+from tracer.metrics.stats import ratio_of_norms
 
 MOST_RACERS = 300
 _FIRST_GROUPS, _LOUD_GROUPS = 96, 32
@@ -37,7 +37,7 @@ _ROUNDS = (
 
 @dataclass(frozen=True)
 class Impact:
-    harm: Harm
+    harm: Scores
     samples: int
     history: Mapping[int, float]  # its size after each round, by the samples so far
     discount: float = 1.0  # what is likely to remain of its size on all samples, since the race starts on bad ones
@@ -47,23 +47,23 @@ class Impact:
         return self.harm.size
 
 
-def whole_loss(name: str, points: Sequence[Point] | None, tally: Tally) -> Loss | None:
+def whole_perturbation(name: str, points: Sequence[Point] | None, tally: Tally) -> Perturbation | None:
     """All that a unit is the reason for, or None if that changes nothing."""
     owned = tuple(position for position, point in enumerate(points or ()) if point.owned)
     if tally.emulated is None or not tally.emulated.size:
         owned = ()
-    departure = bool(tally.departures) or (points is None and tally.target is not None and tally.target.size > 0)
-    return Loss(name, owned, departure) if owned or departure else None
+    departure = bool(tally.kernel_mismatches) or (points is None and tally.target is not None and tally.target.size > 0)
+    return Perturbation(name, owned, departure) if owned or departure else None
 
 
-def sift(lab: Lab, losses: Mapping[str, Loss], samples: Sequence[int]) -> dict[str, tuple[int, Harm]]:
+def sift(lab: TrialRunner, losses: Mapping[str, Perturbation], samples: Sequence[int]) -> dict[str, tuple[int, Scores]]:
     """The units that need no race, each with the size and the harm of the quiet group that it was tested in.
 
     Running each of very many units to the outputs would take time in the square of their number.
     """
     if len(losses) <= MOST_RACERS:
         return {}
-    quiet: dict[str, tuple[int, Harm]] = {}
+    quiet: dict[str, tuple[int, Scores]] = {}
     groups = _divided(tuple(losses), _FIRST_GROUPS)
     while sum(map(len, groups)) > MOST_RACERS // 2:
         harms = lab.run(
@@ -80,7 +80,7 @@ def _divided(names: tuple[str, ...], parts: int) -> list[tuple[str, ...]]:
     return [names[start : start + size] for start in range(0, len(names), size)]
 
 
-def race(lab: Lab, losses: Mapping[str, Loss], order: SampleOrder, exact: bool) -> dict[str, Impact]:
+def race(lab: TrialRunner, losses: Mapping[str, Perturbation], order: SampleOrder, exact: bool) -> dict[str, Impact]:
     impacts: dict[str, Impact] = {}
     on_picked: dict[str, Impact] = {}
     racing, done, count = list(losses), 0, len(order.samples)
@@ -93,7 +93,7 @@ def race(lab: Lab, losses: Mapping[str, Loss], order: SampleOrder, exact: bool) 
         stage = f"Impact of {len(racing)} units on {samples} samples"
         harms = lab.run(stage, {name: (losses[name],) for name in racing}, order.samples[done:samples])
         for name, harm in harms.items():
-            earlier = impacts.get(name, Impact(Harm(), 0, {}))
+            earlier = impacts.get(name, Impact(Scores(), 0, {}))
             so_far = earlier.harm + harm
             impact = Impact(so_far, samples, {**earlier.history, samples: so_far.size})
             if done < len(order.first(CLOSE_LOOK_SAMPLES)):
@@ -142,7 +142,7 @@ def ranking(
     names: Sequence[str],
     impacts: Mapping[str, Impact],
     tallies: Mapping[str, Tally],
-    quiet: Mapping[str, tuple[int, Harm]],
+    quiet: Mapping[str, tuple[int, Scores]],
 ) -> list[str]:
     """Broken outputs first, where the fault arises before where it is passed on. Then by how far a unit got in the
     race, since it beat those that dropped out on the same samples, and by impact. Ties keep their order.

@@ -7,17 +7,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from reports.trace import PointReport
-from tracer.analysis.comparing import Reference, are_equal
-from tracer.analysis.departures import departs, output_step
-from tracer.analysis.outputs import GoldenOutputs, Harm, as_array, compare_taps
+from reports.records.trace import PointReport
+from tracer.analysis.kernel_mismatch import departs, output_step
 from tracer.analysis.ranges import Spread, describe_point
-from tracer.analysis.stats import Sums, joined, total
-from tracer.analysis.survey import Survey, unusable_data
+from tracer.analysis.shape_probe import ShapeProbe, unusable_data
 from tracer.analysis.trials import emulate_fully
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
-from tracer.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
+from tracer.metrics.comparing import Reference, are_equal
+from tracer.metrics.outputs import GoldenOutputs, Scores, as_array, compare_taps
+from tracer.metrics.stats import Sums, joined, total
 
 Value = TypeVar("Value")
 
@@ -31,8 +31,8 @@ class Tally:
     target: Sums | None = None
     target_vs_emulated: Sums | None = None
     cumulative: Sums | None = None
-    departures: int = 0  # batches in which the target is not the emulation
-    graph_departures: int = 0  # those of them in which the target's own graph is not, either
+    kernel_mismatches: int = 0  # batches in which the target is not the emulation
+    graph_mismatches: int = 0  # those of them in which the target's own graph is not, either
     inherited_overflows: int = 0  # batches in which an input had overflowed already
     steps_off: float = 0.0  # the target's largest distance from the emulation, in steps of the output
     reasons: dict[str, None] = field(default_factory=dict)  # why something was not measured
@@ -55,8 +55,8 @@ class Tally:
 @dataclass
 class Measurement:
     units: dict[str, Tally] = field(default_factory=dict)
-    traced: Harm | None = None  # the target, or the emulation, free-running unit by unit
-    untouched: Harm | None = None
+    traced: Scores | None = None  # the target, or the emulation, free-running unit by unit
+    untouched: Scores | None = None
     tracing_shift: Sums | None = None  # traced against untouched
 
     def __add__(self, other: "Measurement") -> "Measurement":
@@ -72,12 +72,12 @@ class Measurement:
 @dataclass(frozen=True)
 class MeasureJob:
     samples: tuple[int, ...]
-    survey: Survey
+    shape_probe: ShapeProbe
     is_first: bool
 
 
-def measure_jobs(data: Data, survey: Survey, batch_size: int) -> list[MeasureJob]:
-    return [MeasureJob(batch, survey, not at) for at, batch in enumerate(data.split(range(len(data)), batch_size))]
+def measure_jobs(data: Data, shape_probe: ShapeProbe, batch_size: int) -> list[MeasureJob]:
+    return [MeasureJob(batch, shape_probe, not at) for at, batch in enumerate(data.split(range(len(data)), batch_size))]
 
 
 def measure_batch(case: Case, job: MeasureJob) -> Measurement:
@@ -168,7 +168,7 @@ class Meter:
         tally.steps_off = difference.max_abs / step_size if step_size else 0.0
         if not departs(difference, tally.target, tally.emulated, step_size, step.unit.spare_roundings):
             return
-        tally.departures = 1
+        tally.kernel_mismatches = 1
         assert self._target is not None
         try:
             written = self._target.run_as_written(step)
@@ -177,14 +177,17 @@ class Meter:
         # The graph is to blame if it is far from the emulation, whatever the kernel adds to that.
         graph_error = _compare(references, written)
         explains = graph_error.is_broken or graph_error.error > 0.1 * difference.error
-        tally.graph_departures = explains and departs(graph_error, _compare(golden, written), tally.emulated, step_size)
+        tally.graph_mismatches = explains and departs(graph_error, _compare(golden, written), tally.emulated, step_size)
 
     def _references(self, step: Step, taps: Arrays) -> dict[str, Reference]:
         samples = self._batch.samples
         arrays = {name: array for name, value in taps.items() if (array := as_array(value)) is not None}
         return {
             name: Reference(
-                array, samples, self._job.survey.sample_axis(name, array.shape, len(samples)), step.unit.channel_axis
+                array,
+                samples,
+                self._job.shape_probe.sample_axis(name, array.shape, len(samples)),
+                step.unit.channel_axis,
             )
             for name, array in arrays.items()
         }
@@ -197,13 +200,13 @@ class Meter:
             traced = self._free.outputs()
             measurement.traced = judge.judge(traced)
         except CannotRun as error:
-            measurement.traced = Harm(failure=str(error))
+            measurement.traced = Scores(failure=str(error))
         if self._target is not None and self._target.runs_whole:
             try:
                 untouched = self._target.run_untouched(self._batch)
                 measurement.untouched = judge.judge(untouched)
             except CannotRun as error:
-                measurement.untouched = Harm(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")
+                measurement.untouched = Scores(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")
         if traced is not None and untouched is not None:
             measurement.tracing_shift = compare_taps(untouched, traced)
         return measurement

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reports.trace import Finding
+from reports.records.trace import Finding
 from tracer.analysis.measure import Measurement
-from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.analysis.stats import finite_or_none
-from tracer.analysis.trials import Lab, golden_outputs
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
+from tracer.analysis.trials import TrialRunner, golden_outputs
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.stats import finite_or_none
 
 _MUCH_WORSE, _MUCH_OF_IT = 2, 0.25
 _REMEDY = (
@@ -20,7 +20,7 @@ _REMEDY = (
 
 
 def with_optimizer_faults(
-    lab: Lab, measurement: Measurement, findings: Sequence[Finding], tolerance: float, samples: Sequence[int]
+    lab: TrialRunner, measurement: Measurement, findings: Sequence[Finding], tolerance: float, samples: Sequence[int]
 ) -> list[Finding]:
     """Worth a look if kernels do much of the harm, or if the whole target is much worse than its units one by one."""
     untouched, traced = measurement.untouched, measurement.traced
@@ -30,7 +30,7 @@ def with_optimizer_faults(
     by_kernels = sum(math.inf if f.impact is None else f.impact for f in findings if f.cause == "runtime")
     if not only_when_whole and (not by_kernels or by_kernels < _MUCH_OF_IT * untouched.size):
         return list(findings)
-    on, off = Harm(), Harm()
+    on, off = Scores(), Scores()
     for optimized, plain in lab.workers.map("Without optimizations", _both_ways, lab.batches(samples)):
         on, off = on + optimized, off + plain
     if not on.size > _MUCH_WORSE * off.size:
@@ -57,7 +57,7 @@ def with_optimizer_faults(
     return [fault, *(findings if traced.size >= tolerance else [f for f in findings if f.cause != "resolution"])]
 
 
-def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Harm, Harm]:
+def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Scores, Scores]:
     assert case.setup.target is not None
     batch = case.data.load(samples)
     judge = GoldenOutputs(golden_outputs(case, batch), samples)
@@ -66,5 +66,5 @@ def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Harm, Harm]:
         try:
             harms.append(judge.judge(run(batch)))
         except CannotRun as error:
-            harms.append(Harm(failure=str(error)))
+            harms.append(Scores(failure=str(error)))
     return harms[0], harms[1]

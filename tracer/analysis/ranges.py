@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reports.measures import Bin, Distribution
-from reports.trace import PointReport
-from tracer.analysis.comparing import Reference
-from tracer.analysis.stats import Sums, finite_or_none
-from tracer.protocols import Point
+from reports.records.measures import Bin, Distribution
+from reports.records.trace import PointReport
+from tracer.core.protocols import Point
+from tracer.metrics.comparing import Reference
+from tracer.metrics.stats import Sums, finite_or_none
 
 _HISTOGRAM_VALUES = 2048  # from each sample
 _OCTAVES = 256  # float32's exponents; the histogram has as many again for negative values

@@ -1,7 +1,7 @@
 """What a user can do about each kind of fault."""
 
-from reports.trace import Cause
-from tracer.protocols import Target
+from reports.records.trace import Cause
+from tracer.core.protocols import Target
 
 _REMEDIES: dict[tuple[Cause, str | None], str] = {
     ("overflow", None): (

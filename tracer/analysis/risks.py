@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracer.analysis.measure import Measurement
-from tracer.analysis.outputs import compare_taps
-from tracer.analysis.trials import Lab
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
+from tracer.analysis.trials import TrialRunner
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.metrics.outputs import compare_taps
 
 _NEAR = 0.5  # of a format's largest value
 
 
-def risks(lab: Lab, measurement: Measurement) -> list[str]:
+def risks(lab: TrialRunner, measurement: Measurement) -> list[str]:
     elsewhere = defaultdict(list)
     for name, tally in measurement.units.items():
         if tally.facts.risk:
@@ -47,7 +47,7 @@ def _near_overflow(case: Case, measurement: Measurement) -> list[str]:
     ]
 
 
-def _batch_dependence(lab: Lab) -> list[str]:
+def _batch_dependence(lab: TrialRunner) -> list[str]:
     setup = lab.case.setup
     points = (point for points in setup.points.values() for point in points)
     is_dynamic = any(point.role == "input" and point.rounder.label.startswith("dynamic") for point in points)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.analysis.measure import Measurement
-from tracer.analysis.stats import WORST_KEPT
+from tracer.metrics.stats import WORST_KEPT
 
 CLOSE_LOOK_SAMPLES = 4
 _MOST_ODD_SAMPLES = 4
@@ -42,10 +42,10 @@ def sample_order(measurement: Measurement, count: int, work_per_sample: int) -> 
         worst = output.sums.worst_samples
         usual = worst[-1][0] if worst and len(worst) >= min(count, WORST_KEPT) else 0.0
         odd += [sample for size, sample in worst if size > _ODD * usual or math.isinf(size)][:2]
-    ranks = ([sample for _, sample in output.frailest] for output in sorted(outputs, key=lambda o: -o.sums.size))
-    frailest = next(filter(None, ranks), [0])
+    ranks = ([sample for _, sample in output.worst_margins] for output in sorted(outputs, key=lambda o: -o.sums.size))
+    worst_margins = next(filter(None, ranks), [0])
     worst_of_all = max((entry for output in outputs for entry in output.sums.worst_samples[:1]), default=(0.0, 0))
-    leading = list(dict.fromkeys(odd))[:_MOST_ODD_SAMPLES] or frailest[:1]
+    leading = list(dict.fromkeys(odd))[:_MOST_ODD_SAMPLES] or worst_margins[:1]
     shuffled = np.random.default_rng(0).permutation(count).tolist()
-    samples = list(dict.fromkeys([*leading, *frailest, worst_of_all[1], *shuffled]))
+    samples = list(dict.fromkeys([*leading, *worst_margins, worst_of_all[1], *shuffled]))
     return SampleOrder(samples, len(leading), max(1, _ROUND_WORK // max(work_per_sample, 1)))

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from emulators.rounder import Grid
-from reports.trace import Cause
+from reports.records.trace import Cause
 from tracer.analysis.trials import Region, in_region
-from tracer.protocols import Point
+from tracer.core.protocols import Point
 
 _STILL_MASKS = 30  # a softmax makes 1e-13 of a score that is so far below the rest
 

@@ -4,24 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reports.measures import Comparison
-from reports.provenance import Provenance
-from reports.trace import BlockReport, TraceReport, Unaligned, UnitReport
+from reports.records.measures import Comparison
+from reports.records.provenance import Provenance
+from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitReport
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.findings import find
-from tracer.analysis.impact import MOST_RACERS, Impact, race, ranking, sift, whole_loss
+from tracer.analysis.impact import MOST_RACERS, Impact, race, ranking, sift, whole_perturbation
 from tracer.analysis.measure import Measurement, Tally, measure_batch, measure_jobs
 from tracer.analysis.notes import tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
-from tracer.analysis.outputs import Harm
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, sample_order
-from tracer.analysis.stats import Sums, finite_or_none
-from tracer.analysis.survey import Survey, take_survey
-from tracer.analysis.trials import Lab
-from tracer.analysis.workers import Case, Workers
-from tracer.protocols import Setup, Unit
+from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
+from tracer.analysis.trials import TrialRunner
+from tracer.core.case import Case
+from tracer.core.protocols import Setup, Unit
+from tracer.execution.workers import Workers
+from tracer.metrics.outputs import Scores
+from tracer.metrics.stats import Sums, finite_or_none
 
 # Values in all taps, times samples, times units that lose bits. Up to here an exact scan takes about a second.
 _CHEAP_SCAN = 1_000_000_000
@@ -45,22 +46,29 @@ def usual_tolerance(setup: Setup) -> float:
 
 def run_trace(case: Case, workers: Workers, options: Options, provenance: Provenance) -> TraceReport:
     blocks = choose_blocks(case.model.units, options.blocks)
-    (survey,) = workers.map("First look", take_survey, case.data.split([0], 1))
-    lab = Lab(case, workers, options.batch_size or survey.batch_size)
-    jobs = measure_jobs(case.data, survey, lab.batch_size)
+    (shape_probe,) = workers.map("First look", probe_shapes, case.data.split([0], 1))
+    lab = TrialRunner(case, workers, options.batch_size or shape_probe.batch_size)
+    jobs = measure_jobs(case.data, shape_probe, lab.batch_size)
     measurement = sum(workers.map("Measuring units", measure_batch, jobs), Measurement())
-    return explain(lab, survey, measurement, blocks, options, provenance)
+    return explain(lab, shape_probe, measurement, blocks, options, provenance)
 
 
 def explain(
-    lab: Lab, survey: Survey, measurement: Measurement, blocks: Blocks, options: Options, provenance: Provenance
+    lab: TrialRunner,
+    shape_probe: ShapeProbe,
+    measurement: Measurement,
+    blocks: Blocks,
+    options: Options,
+    provenance: Provenance,
 ) -> TraceReport:
     setup, units, count = lab.case.setup, lab.case.model.units, len(lab.case.data)
     tallies = measurement.units
     losses = {
-        name: loss for name, tally in tallies.items() if (loss := whole_loss(name, setup.points.get(name), tally))
+        name: loss
+        for name, tally in tallies.items()
+        if (loss := whole_perturbation(name, setup.points.get(name), tally))
     }
-    work_per_sample = survey.values_per_sample * len(losses)
+    work_per_sample = shape_probe.values_per_sample * len(losses)
     order = sample_order(measurement, count, work_per_sample)
     is_cheap = work_per_sample * count <= _CHEAP_SCAN and len(losses) <= MOST_RACERS
     quiet = {} if options.exact else sift(lab, losses, order.first(1))
@@ -111,7 +119,7 @@ def _figures(sums: Sums | None) -> Comparison | None:
     return None if sums is None else sums.figures()
 
 
-def _impact_fields(harm: Harm, samples: int) -> dict[str, Any]:
+def _impact_fields(harm: Scores, samples: int) -> dict[str, Any]:
     size, where = harm.worst
     return {
         "impact": finite_or_none(size),
@@ -127,7 +135,7 @@ def unit_report(
     impact: Impact | None,
     rank: int,
     block: str | None,
-    group: tuple[int, Harm] | None = None,
+    group: tuple[int, Scores] | None = None,
 ) -> UnitReport:
     identity: dict[str, Any] = {
         "name": unit.name,

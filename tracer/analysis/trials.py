@@ -10,11 +10,12 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from emulators.rounder import Grid, Rounder
-from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.analysis.survey import unusable_data
-from tracer.analysis.workers import Case, Workers
-from tracer.errors import CannotRun
-from tracer.protocols import Arrays, Batch, Point, Setup, Step
+from tracer.analysis.shape_probe import unusable_data
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch, Point, Setup, Step
+from tracer.execution.workers import Workers
+from tracer.metrics.outputs import GoldenOutputs, Scores
 
 Key = TypeVar("Key", bound=Hashable)
 Region = Literal["out_of_range", "subnormal"]
@@ -24,7 +25,7 @@ _FEWEST_TO_HALVE = 4
 
 
 @dataclass(frozen=True)
-class Loss:
+class Perturbation:
     """What is switched on in one unit."""
 
     unit: str
@@ -33,7 +34,7 @@ class Loss:
     region: Region | None = None  # round only the values that lie there
 
 
-Trial = tuple[Loss, ...]
+Trial = tuple[Perturbation, ...]
 
 
 def in_region(region: Region, values: np.ndarray, grid: Grid) -> np.ndarray:
@@ -85,7 +86,7 @@ def golden_outputs(case: Case, batch: Batch) -> Arrays:
     return outputs
 
 
-def apply_loss(setup: Setup, loss: Loss, step: Step) -> Arrays:
+def perturb(setup: Setup, loss: Perturbation, step: Step) -> Arrays:
     points = setup.points.get(loss.unit)
     chosen = [points[position] for position in loss.points] if points else []
     if loss.region:
@@ -109,9 +110,9 @@ def apply_loss(setup: Setup, loss: Loss, step: Step) -> Arrays:
     return outputs
 
 
-def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list[Harm]:
+def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list[Scores]:
     samples, trials = job
-    changes = [{loss.unit: partial(apply_loss, case.setup, loss) for loss in trial} for trial in trials]
+    changes = [{loss.unit: partial(perturb, case.setup, loss) for loss in trial} for trial in trials]
     batch = case.data.load(samples)
     # Golden comes last, where it is only the end of the shared prefix. Results that are too large to wait for it
     # get a golden run of their own.
@@ -128,7 +129,7 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
     return [judge.judge(result) for result in islice(chain(waiting, results), len(changes))]
 
 
-class Lab:
+class TrialRunner:
     """Runs trials on the workers."""
 
     def __init__(self, case: Case, workers: Workers, batch_size: int) -> None:
@@ -148,13 +149,13 @@ class Lab:
         hands = min(len(keys), workers // math.gcd(workers, len(batches)) if len(batches) < 3 * workers else 1)
         return [(batch, keys[first::hands]) for batch in batches for first in range(hands)]
 
-    def run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Harm]:
+    def run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Scores]:
         if not trials or not samples:
             return {}
         keys = sorted(trials, key=lambda key: min(self.positions[loss.unit] for loss in trials[key]))
         dealt = self.deal(keys, samples)
         jobs = [(batch, [trials[key] for key in hand]) for batch, hand in dealt]
-        harms = dict.fromkeys(keys, Harm())
+        harms = dict.fromkeys(keys, Scores())
         for results, (_, hand) in zip(self.workers.map(stage, _run_batch, jobs), dealt, strict=True):
             for key, harm in zip(hand, results, strict=True):
                 harms[key] += harm

@@ -13,15 +13,16 @@ from emulators.recipes import LINEAR_OPS
 from emulators.rounder import Rounder
 from emulators.summing import Summing
 from emulators.two_term import TwoTerm
-from reports.trace import Finding, TraceReport
-from tracer.analysis.outputs import compare_taps
+from reports.records.trace import Finding, TraceReport
 from tracer.analysis.remedies import kind_of_target, remedy
 from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES
-from tracer.analysis.stats import finite_or_none
-from tracer.analysis.trials import Lab, Loss
-from tracer.analysis.workers import Case, Workers
-from tracer.errors import CannotRun
-from tracer.protocols import Point, Step, Unit
+from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Point, Step, Unit
+from tracer.execution.workers import Workers
+from tracer.metrics.outputs import compare_taps
+from tracer.metrics.stats import finite_or_none
 
 _EXPLAINS = 0.35  # of the difference, at most so much may be left
 _SETTLES = 0.1  # with no more left, the rest need not be tried
@@ -66,7 +67,7 @@ def name_arithmetic(report: TraceReport, case: Case, workers: Workers) -> TraceR
     jobs = [(case.data.split([sample], 1)[0], names) for sample, names in suspects.items()]
     verdicts = {name: v for found in workers.map("Which arithmetic", _try_batch, jobs) for name, v in found.items()}
     proven = [name for name in doubtful if name in verdicts and verdicts[name].is_settled]
-    findings = (*report.findings, *_quiet_faults(report, Lab(case, workers, report.batch_size), proven))
+    findings = (*report.findings, *_quiet_faults(report, TrialRunner(case, workers, report.batch_size), proven))
     return replace(report, findings=tuple(_with_verdicts(finding, verdicts) for finding in findings))
 
 
@@ -82,11 +83,11 @@ def _doubtful(report: TraceReport) -> list[str]:
     return sorted(excess, key=excess.__getitem__, reverse=True)[:_MOST_UNITS]
 
 
-def _quiet_faults(report: TraceReport, lab: Lab, names: Sequence[str]) -> list[Finding]:
+def _quiet_faults(report: TraceReport, lab: TrialRunner, names: Sequence[str]) -> list[Finding]:
     if not names:
         return []
     samples = range(min(report.samples, CLOSE_LOOK_SAMPLES))
-    trial = tuple(Loss(name, (), True) for name in names)
+    trial = tuple(Perturbation(name, (), True) for name in names)
     harm = lab.run("What the target adds", {trial: trial}, samples)[trial]
     unit = next(unit for unit in report.units if unit.name == names[0])
     figures = {"rel_l2_target_vs_emu": unit.rel_l2_target_vs_emu or 0.0, "rel_l2_emu": unit.rel_l2_emu or 0.0}

@@ -10,8 +10,8 @@ from tracer.cli import capture, check, demo, diff, extract, plan, recipes, show,
 from tracer.cli.groups import with_groups
 from tracer.cli.stopping import stopping_cleanly
 from tracer.cli.streams import say_error
-from tracer.errors import InputError
-from tracer.files import reporting_full_disk
+from tracer.core.errors import InputError
+from tracer.core.files import reporting_full_disk
 
 COMMANDS = (
     trace.trace,

@@ -30,7 +30,7 @@ def capture(
     """
     from reports.terminal.console import write_text
     from reports.text import count, printable
-    from tracer.targets.manifest import read_manifest
+    from tracer.backends.device.manifest import read_manifest
 
     with progress_bar() as progress:
         folder = tracer.capture(

@@ -8,7 +8,7 @@ import typer
 import tracer
 from tracer.cli import groups, options
 from tracer.cli.streams import progress_bar, shown_after
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 
 def check(
@@ -40,8 +40,8 @@ def check(
       tracer check float.onnx --target int8.onnx --data inputs.npz --goal "agreement>=0.99"
       tracer check suite.toml --junit results.xml
     """
-    from tracer.checking.suites import is_suite, read_suite
-    from tracer.files import atomic_output, check_output
+    from tracer.commands.checking.suites import is_suite, read_suite
+    from tracer.core.files import atomic_output, check_output
 
     sources = [model, target, recipe, inputs.data, *judging.paths, calibration_data, *(sessions.custom_ops or ())]
     if is_suite(model):

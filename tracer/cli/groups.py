@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tracer.cli import options
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tracer.api.show import ReportFiles
+    from tracer.commands.show import ReportFiles
     from tracer.data import Dataset
 
 _REPORTS = (".json", ".html", ".md", ".csv")
@@ -50,9 +50,9 @@ class Inputs:
             return self.data
         if self.data is not None:
             raise InputError("--random takes the place of --data. Give one of them.")
+        from tracer.backends.onnx.graph.loading import load_model
+        from tracer.core.files import is_function_reference
         from tracer.data import parse_shapes, random_data
-        from tracer.files import is_function_reference
-        from tracer.onnx_frontend.loading import load_model
 
         specs = () if is_function_reference(model) else load_model(model, "model").graph.inputs
         return random_data(specs, parse_shapes(self.shape or ()), self.samples, self.seed or 0)
@@ -116,7 +116,7 @@ class Saving:
 
     def checked(self, inputs: Iterable[str | None], **more: str | None) -> "ReportFiles":
         """Fails before the work starts if a file could not be written after it."""
-        from tracer.api.show import ReportFiles
+        from tracer.commands.show import ReportFiles
 
         files, sources = ReportFiles(**vars(self), **more), [path for path in inputs if path]
         files.check(sources)
@@ -124,7 +124,7 @@ class Saving:
         if any(
             path and Path(path).expanduser().exists() and not path.endswith(_REPORTS) for path in vars(self).values()
         ):
-            from tracer.building.storing import weights_of
+            from tracer.backends.onnx.quantize.storing import weights_of
 
             files.check(weights_of(sources))
         return files

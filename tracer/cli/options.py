@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 if TYPE_CHECKING:
     from reports.view import View

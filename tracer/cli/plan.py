@@ -7,7 +7,7 @@ import typer
 import tracer
 from tracer.cli import groups, options
 from tracer.cli.streams import progress_bar, shown_after
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 
 def plan(

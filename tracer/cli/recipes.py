@@ -21,7 +21,7 @@ def recipes(
     from emulators.recipes import NAMED_RECIPES, NOT_CHECKED
     from reports.terminal.console import write
     from reports.terminal.parts import plain, sections, table
-    from tracer.building import BUILDERS, read_recipe
+    from tracer.backends.onnx.quantize import BUILDERS, read_recipe
 
     if recipe is None:
         named = [read_recipe(name) for name in {**NAMED_RECIPES, **BUILDERS}]

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tracer.progress import Progress
+from tracer.core.progress import Progress
 
 if TYPE_CHECKING:
-    from reports.record import Report
+    from reports.records.record import Report
     from reports.view import View
 
 # Work that ends sooner gets no bar.

@@ -10,7 +10,7 @@ import typer
 import tracer
 from tracer.cli import groups, options
 from tracer.cli.streams import progress_bar, shown_after
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 
 def sweep(
@@ -56,7 +56,7 @@ def sweep(
       tracer sweep float.onnx --data inputs.npz --labels labels.npy --goal "accuracy_drop<=0.01"
       tracer sweep float.onnx --data feeds/ --recipe int8:ops=Conv --recipe fp16 --keep models/
     """
-    from tracer.sweeping.merging import check_merge, holds_other_things, merge_report
+    from tracer.commands.sweeping.merging import check_merge, holds_other_things, merge_report
 
     sources = [model, *(target or ()), *(recipe or ()), inputs.data, *judging.paths, calibration_data]
     files, json = saving.checked([*sources, *(custom_ops or ())]), saving.json

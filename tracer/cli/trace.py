@@ -7,7 +7,7 @@ import typer
 import tracer
 from tracer.cli import groups, options
 from tracer.cli.streams import progress_bar, shown_after
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 
 def trace(
@@ -85,7 +85,7 @@ def trace(
       tracer trace float.onnx --recipe fp16 --data feeds/ --json report.json
       tracer trace model.py:build --target device.py:run --recipe bf16 --data inputs.npz
     """
-    from tracer.targets.stored import is_capture
+    from tracer.backends.device.stored import is_capture
 
     view = options.view_of(everything, top, order, blocks or bool(block) or depth is not None, pattern)
     sources = [model, *(target or ()), *(recipe or ()), inputs.data, calibration_data, *(sessions.custom_ops or ())]

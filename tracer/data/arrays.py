@@ -10,7 +10,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from tracer.errors import InputError
+from tracer.core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from tracer.errors import InputError
-from tracer.protocols import Arrays, Batch
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays, Batch
 
 
 class Store(Protocol):
@@ -23,7 +23,7 @@ class Store(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """The `Data` of tracer.protocols. It can be pickled."""
+    """The `Data` of tracer.core.protocols. It can be pickled."""
 
     label: str
     store: Store

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays, InputSpec
 from tracer.data.arrays import RawFeed, is_array
 from tracer.data.fitting import cast, cast_notes, fit_whole, match_inputs, shape_error
 from tracer.data.readers import read_file, read_tensor_folder
-from tracer.errors import InputError
-from tracer.protocols import Arrays, InputSpec
 
 
 def as_feed(value: Any, where: str) -> RawFeed:

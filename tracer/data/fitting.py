@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import InputSpec
 from tracer.data.arrays import Array, RawFeed, format_shape, to_array
-from tracer.errors import InputError
-from tracer.protocols import InputSpec
 
 Shape = tuple[int, ...]
 _NAMES_SHOWN = 8

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tracer.core.errors import InputError
+from tracer.core.files import require_file
 from tracer.data.arrays import to_array
 from tracer.data.datasets import Dataset
 from tracer.data.readers import READERS, read_file
-from tracer.errors import InputError
-from tracer.files import require_file
 
 MAX_TEXT_BYTES = 256 << 20
 

@@ -17,9 +17,9 @@ from typing import IO, Any, Literal
 import ml_dtypes
 import numpy as np
 
+from tracer.core.errors import InputError
+from tracer.core.files import require_file
 from tracer.data.arrays import Array, RawFeed, StoredArray, format_shape
-from tracer.errors import InputError
-from tracer.files import require_file
 
 MAX_UNPACKED_BYTES = 8 << 30  # of what must be held in memory: a compressed .npz, a JSON file
 

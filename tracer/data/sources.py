@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tracer.core.errors import InputError
+from tracer.core.files import describe_failure, function_file, is_function_reference, load_function
+from tracer.core.protocols import InputSpec
 from tracer.data.arrays import RawFeed, is_array
 from tracer.data.datasets import Dataset, check_sample_count
 from tracer.data.feeds import Feeds, as_feed
@@ -17,9 +20,6 @@ from tracer.data.fitting import match_inputs
 from tracer.data.labels import is_label_name
 from tracer.data.readers import MAX_UNPACKED_BYTES, READERS, read_file
 from tracer.data.stacked import Stacked
-from tracer.errors import InputError
-from tracer.files import describe_failure, function_file, is_function_reference, load_function
-from tracer.protocols import InputSpec
 
 MAX_STREAMED_FEEDS = 100_000
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays, InputSpec
 from tracer.data.arrays import Array, RawFeed, format_shape
 from tracer.data.fitting import cast, cast_notes, fit_whole, fits, match_inputs, shape_error
-from tracer.errors import InputError
-from tracer.protocols import Arrays, InputSpec
 
 _CHECKED_VALUES_AT_ONCE = 1 << 20
 

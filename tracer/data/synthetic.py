@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays, InputSpec
 from tracer.data.arrays import format_shape
 from tracer.data.datasets import Dataset, check_sample_count
 from tracer.data.fitting import Shape, fits
-from tracer.errors import InputError
-from tracer.protocols import Arrays, InputSpec
 
 DEFAULT_SAMPLES = 8
 MAX_SAMPLES = 1_000_000

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.errors import InputError
-from tracer.files import StrPath, atomic_output
+from tracer.core.errors import InputError
+from tracer.core.files import StrPath, atomic_output
 
 __all__ = ["DemoFiles", "build"]
 
@@ -53,7 +53,7 @@ def _quantize(model: Path, target: Path, calibration: dict[str, np.ndarray]) -> 
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read at import
     from onnxruntime.quantization import QuantType, quantize_static
 
-    from tracer.building.builder import quiet_quantizers
+    from tracer.backends.onnx.quantize.builder import quiet_quantizers
 
     # Unsigned weights: signed ones saturate on CPUs without VNNI, and the demo should be the same everywhere.
     with quiet_quantizers():

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import get_args
 
-from reports.plan import CostKind, Remedy
-from tracer.errors import InputError
+from reports.records.plan import CostKind, Remedy
+from tracer.core.errors import InputError
 
 REMEDIES: tuple[Remedy, ...] = get_args(Remedy)
 _COSTS: tuple[CostKind, ...] = get_args(CostKind)

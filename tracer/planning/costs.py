@@ -9,10 +9,10 @@ import numpy as np
 from emulators.floats import BF16, FP16, TF32, FloatRounder
 from emulators.matching import op_family
 from emulators.rounder import Rounder
-from reports.plan import CostKind, Remedy
-from tracer.analysis.workers import Case
-from tracer.planning.spots import Fix, Layout
-from tracer.protocols import Point, Step, Unit
+from reports.records.plan import CostKind, Remedy
+from tracer.core.case import Case
+from tracer.core.protocols import Point, Step, Unit
+from tracer.planning.groups import Fix, Layout
 
 Shapes = Sequence[tuple[int, ...]]
 

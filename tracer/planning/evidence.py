@@ -5,19 +5,19 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from reports.plan import Remedy
-from reports.trace import Cause
+from reports.records.plan import Remedy
+from reports.records.trace import Cause
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
-from tracer.analysis.outputs import Harm
-from tracer.analysis.survey import Survey
-from tracer.analysis.trials import Lab, Loss
-from tracer.analysis.workers import Case
+from tracer.analysis.shape_probe import ShapeProbe
+from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.core.case import Case
+from tracer.core.protocols import Point
+from tracer.metrics.outputs import Scores
+from tracer.planning.greedy_order import Estimates
+from tracer.planning.groups import Fix, QuantizerGroup
 from tracer.planning.remedies import propose
-from tracer.planning.route import Estimates
-from tracer.planning.spots import Fix, Spot
-from tracer.protocols import Point
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -35,25 +35,25 @@ class Evidence:
     def __init__(
         self,
         case: Case,
-        lab_for: Callable[[Case], Lab],
-        survey: Survey,
-        spots: Sequence[Spot],
+        lab_for: Callable[[Case], TrialRunner],
+        shape_probe: ShapeProbe,
+        spots: Sequence[QuantizerGroup],
         remedies: Collection[Remedy],
         watched: Collection[str],
         pooled: bool,
     ) -> None:
         """Only the `watched` outputs count, and with `pooled` only as a whole. `case` has the search's samples."""
         self._lab, self._lab_for = lab_for(case), lab_for
-        self._survey, self._spots, self._remedies = survey, spots, remedies
+        self._shapes, self._spots, self._remedies = shape_probe, spots, remedies
         self._watched, self._pooled = watched, pooled
         count = min(len(case.data), _MOST_EXACT_SAMPLES)
-        self.is_cheap = survey.values_per_sample * count * len(spots) <= _CHEAP_SCAN
+        self.is_cheap = shape_probe.values_per_sample * count * len(spots) <= _CHEAP_SCAN
         self._rounds: Sequence[tuple[int, float]] = [(count, math.inf)] if self.is_cheap else _ROUNDS
         self._tallies: dict[str, Tally] = {}
         self._seen: set[int] = set()
         self._first: list[int] = []
         self._floats = [Fix(spot) for spot in spots]
-        self.impacts: dict[Spot, float] = {}
+        self.impacts: dict[QuantizerGroup, float] = {}
         self._leftovers: dict[Fix, float] = {}
 
     def measure(self, worst_first: Sequence[int]) -> tuple[list[Fix], Estimates] | None:
@@ -79,28 +79,32 @@ class Evidence:
 
     def _find_departures(self, samples: Sequence[int]) -> None:
         if self._lab.case.setup.target is not None:
-            jobs = [MeasureJob(batch, self._survey, False) for batch in self._lab.batches(samples)]
+            jobs = [MeasureJob(batch, self._shapes, False) for batch in self._lab.batches(samples)]
             start = Measurement(self._tallies)
             self._tallies = sum(self._lab.workers.map("Measuring units", measure_batch, jobs), start).units
 
-    def _loss(self, spot: Spot) -> Loss | None:
+    def _loss(self, spot: QuantizerGroup) -> Perturbation | None:
         tally = self._tallies.get(spot.unit)
         is_opaque = spot.unit not in self._lab.case.setup.points
-        departs = spot.tensor is None and tally is not None and (is_opaque or bool(tally.departures))
-        return Loss(spot.unit, spot.positions, departs) if spot.positions or departs else None
+        departs = spot.tensor is None and tally is not None and (is_opaque or bool(tally.kernel_mismatches))
+        return Perturbation(spot.unit, spot.positions, departs) if spot.positions or departs else None
 
-    def _size(self, harm: Harm) -> float:
+    def _size(self, harm: Scores) -> float:
         outputs = {name: sums for name, sums in harm.outputs.items() if name in self._watched}
         if self._pooled and not harm.failure:
             return max((output.sums.size for output in outputs.values()), default=0.0)
-        return Harm(outputs, harm.failure).size
+        return Scores(outputs, harm.failure).size
 
     def _race(
-        self, lab: Lab, losses: Mapping[Key, Loss], order: Sequence[int], rounds: Sequence[tuple[int, float]]
+        self,
+        lab: TrialRunner,
+        losses: Mapping[Key, Perturbation],
+        order: Sequence[int],
+        rounds: Sequence[tuple[int, float]],
     ) -> tuple[dict[Key, float], dict[Key, float]]:
         """The impacts after the first round, and in the end."""
         early: dict[Key, float] = {}
-        harms = dict.fromkeys(losses, Harm())
+        harms = dict.fromkeys(losses, Scores())
         racing, done = list(losses), 0
         for samples, kept in rounds:
             if done:
@@ -115,7 +119,7 @@ class Evidence:
             done, early = samples, early or {key: self._size(harm) for key, harm in harms.items()}
         return early, {key: self._size(harm) for key, harm in harms.items()}
 
-    def _try_remedies(self, order: Sequence[int], early: dict[Spot, float]) -> None:
+    def _try_remedies(self, order: Sequence[int], early: dict[QuantizerGroup, float]) -> None:
         """Each is run beside the rounding that it replaces, on the same samples, and only their ratio is kept."""
         case, tried = self._lab.case, {fix.spot for fix in self._leftovers}
         ranked = sorted((spot for spot, size in self.impacts.items() if size), key=lambda spot: -self.impacts[spot])
@@ -126,12 +130,12 @@ class Evidence:
         proposed = propose(case, spots, self._remedies, batches, may_clip=self.is_cheap)
         fixes = [fix for fix in proposed if fix.remedy in self._remedies]
         points: dict[str, list[Point]] = {}
-        losses: dict[Fix, Loss] = {}
+        losses: dict[Fix, Perturbation] = {}
         for fix in fixes:
             ours, theirs = points.setdefault(fix.spot.unit, []), case.setup.points[fix.spot.unit]
             start = len(ours)
             ours += [fix.replacements.get(position, theirs[position]) for position in fix.spot.positions]
-            losses[fix] = Loss(fix.spot.unit, tuple(range(start, len(ours))))
+            losses[fix] = Perturbation(fix.spot.unit, tuple(range(start, len(ours))))
         changed = replace(case, setup=replace(case.setup, points=points))
         lab = self._lab_for(changed)
         rounds = self._rounds[:1]
@@ -141,7 +145,7 @@ class Evidence:
             self._race(lab, losses, order, rounds)[1],
             known | self._race(self._lab, plain, order, rounds)[1],
         )
-        best: dict[tuple[Spot, Remedy], Fix] = {}
+        best: dict[tuple[QuantizerGroup, Remedy], Fix] = {}
         for fix in sorted(fixes, key=after.__getitem__):
             # A narrower range risks clipping on other samples, so it must gain much more than the other remedies.
             is_worth_it = after[fix] < (0.5 if fix.remedy == "range" else 0.9) * before[fix.spot]
@@ -149,17 +153,17 @@ class Evidence:
                 scale = self.impacts[fix.spot] / before[fix.spot]
                 self._leftovers[fix] = after[fix] * (scale if 0 < scale < math.inf else 1)
 
-    def reasons(self, spots: Collection[Spot]) -> dict[Spot, tuple[Cause, str]]:
+    def reasons(self, spots: Collection[QuantizerGroup]) -> dict[QuantizerGroup, tuple[Cause, str]]:
         """The cause and the evidence, for those that matter most."""
         ranked = sorted((spot for spot in spots if self.impacts.get(spot)), key=lambda spot: -self.impacts[spot])
-        found: dict[Spot, tuple[Cause, str]] = {}
+        found: dict[QuantizerGroup, tuple[Cause, str]] = {}
         left = ranked[: None if self.is_cheap else _MOST_EXPLAINED]
         samples = self._first[: self._rounds[0][0] if self.is_cheap else _EXPLAINING_SAMPLES]
         while left:  # a diagnosis takes one loss for each unit
             turn = {spot.unit: spot for spot in reversed(left)}
             left = [spot for spot in left if turn[spot.unit] != spot]
             losses = {unit: loss for unit, spot in turn.items() if (loss := self._loss(spot))}
-            known = {unit: Impact(Harm(), len(samples), {len(samples): self.impacts[turn[unit]]}) for unit in losses}
+            known = {unit: Impact(Scores(), len(samples), {len(samples): self.impacts[turn[unit]]}) for unit in losses}
             diagnoses = diagnose(self._lab, losses, known, samples, thorough=True)
             for unit, loss in losses.items():
                 if unit in diagnoses and diagnoses[unit].share >= 0.7:
@@ -170,6 +174,6 @@ class Evidence:
 
 
 def _departure(tally: Tally) -> tuple[Cause, str]:
-    if tally.graph_departures:
+    if tally.graph_mismatches:
         return "graph_mismatch", "; ".join(tally.facts.differences[:2]) or "the target computes another function"
     return "runtime", f"the {', '.join(tally.facts.kernels) or 'target'} kernel differs from exact arithmetic"

@@ -6,8 +6,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from tracer.scoring.goals import Goal, judged_outputs, standing
-from tracer.scoring.scores import Scores
+from tracer.metrics.goals import Goal, judged_outputs, standing
+from tracer.metrics.scores import RowScores
 
 # Flips are rare, so counting them is noisy. With each error reversed and doubled as well there are six times as
 # many, and that near their rate grows about in step with the error.
@@ -22,7 +22,7 @@ _DEVIATIONS = 2
 _UNSEEN_PEAK = 1.25  # other samples have other extremes, which no resample shows
 
 
-def ideal(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
+def ideal(goal: Goal, scores: RowScores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
     """The FP32 model's own figure."""
     if goal.measure not in ("accuracy", "metric"):
         return float(goal.sign == ">=")
@@ -33,15 +33,15 @@ def ideal(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | sl
     return goal.limit + (abs(goal.limit) or 1) * (1 if goal.sign == ">=" else -1)
 
 
-def allowance(goal: Goal, scores: Scores) -> float:
+def allowance(goal: Goal, scores: RowScores) -> float:
     """How much worse than FP32 a model may be. If FP32 itself misses the goal, by about one sample."""
     gap = goal.limit - ideal(goal, scores, judged_outputs(goal, scores)[0])
     gap = gap if goal.sign == "<=" else -gap
     return gap if gap >= 0 else min(-gap, abs(goal.limit) / len(scores.samples))
 
 
-def strain(
-    goal: Goal, allowed: float, scores: Scores, stressed: Mapping[float, Scores], unseen: int, thin: bool
+def budget_used(
+    goal: Goal, allowed: float, scores: RowScores, stressed: Mapping[float, RowScores], unseen: int, thin: bool
 ) -> float:
     """The loss to expect on `unseen` other samples, as a multiple of what is aimed at. It grows with the error.
 
@@ -49,26 +49,26 @@ def strain(
     """
     if standing(goal, scores).value is None:
         return math.inf
-    strains = []
+    budgets_used = []
     for output in judged_outputs(goal, scores):
         if goal.measure in DECISIONS:
             floor = 0.05 / len(scores.samples)
             aim = max(_aim(allowed, unseen), _THIN_AIM * allowed * thin, floor)
             expected = _expected_flips(goal, scores, stressed, output) / aim
-            strains.append(max(expected, _loss(goal, scores, output) / max(allowed, floor)))
+            budgets_used.append(max(expected, _loss(goal, scores, output) / max(allowed, floor)))
         else:
             loss = _loss(goal, scores, output) + _spread(goal, scores, output, unseen)
             ratio = 0.0 if loss <= 0 else loss / allowed if allowed > 0 else math.inf
-            strains.append(math.sqrt(ratio) if goal.measure in ("pcc", "cosine") else ratio)
-    return max(strains)
+            budgets_used.append(math.sqrt(ratio) if goal.measure in ("pcc", "cosine") else ratio)
+    return max(budgets_used)
 
 
-def _loss(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
+def _loss(goal: Goal, scores: RowScores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
     value = scores.figure(goal.measure, output, picks) - ideal(goal, scores, output, picks)
     return value if goal.sign == "<=" else -value
 
 
-def _expected_flips(goal: Goal, scores: Scores, stressed: Mapping[float, Scores], output: str | None) -> float:
+def _expected_flips(goal: Goal, scores: RowScores, stressed: Mapping[float, RowScores], output: str | None) -> float:
     runs = {1.0: scores} | {size: run for size, run in stressed.items() if output in run.outputs}
     measure = "top5_agreement" if goal.measure == "top5_agreement" else "agreement"
     flips = sum(1 - run.figure(measure, output) for run in runs.values()) / sum(map(abs, runs))
@@ -86,7 +86,7 @@ def _aim(allowed: float, unseen: int) -> float:
     return min(max(mean / unseen, _LEAST_AIM * allowed), allowed)
 
 
-def _spread(goal: Goal, scores: Scores, output: str | None, unseen: int) -> float:
+def _spread(goal: Goal, scores: RowScores, output: str | None, unseen: int) -> float:
     if goal.measure == "max_abs":
         return (_UNSEEN_PEAK - 1) * _loss(goal, scores, output) if unseen else 0.0
     losses = np.array([_loss(goal, scores, output, picks) for picks in _resamples(scores, output, _ROUGH_RESAMPLES)])
@@ -96,12 +96,12 @@ def _spread(goal: Goal, scores: Scores, output: str | None, unseen: int) -> floa
     return _DEVIATIONS * float(losses.std()) * math.sqrt(1 + len(scores.samples) / unseen)
 
 
-def _resamples(scores: Scores, output: str | None, count: int) -> np.ndarray:
+def _resamples(scores: RowScores, output: str | None, count: int) -> np.ndarray:
     rows = scores.count(output)
     return np.random.default_rng(0).integers(rows, size=(count, rows), dtype=np.int32)
 
 
-def interval(goal: Goal, scores: Scores, output: str | None, looks: int = 1) -> tuple[float | None, float | None]:
+def interval(goal: Goal, scores: RowScores, output: str | None, looks: int = 1) -> tuple[float | None, float | None]:
     """95%, shared out among the `looks` that were taken at these samples."""
     tail, value, count = 0.025 / looks, scores.figure(goal.measure, output), scores.count(output)
     if goal.measure == "max_abs":

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from emulators.matching import name_matches
 from emulators.recipes import Recipe
 from emulators.rounder import Role
-from tracer.errors import InputError
-from tracer.planning.spots import Fix, Layout
-from tracer.protocols import Unit
+from tracer.core.errors import InputError
+from tracer.core.protocols import Unit
+from tracer.planning.groups import Fix, Layout
 
 
 def matching_units(units: Sequence[Unit], patterns: Sequence[str], flag: str) -> list[str]:

@@ -7,25 +7,26 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from emulators.recipes import Recipe
-from reports.plan import CostKind, Footprint, PartResult, PlanReport, Remedy
-from reports.provenance import Provenance
-from tracer.analysis.survey import take_survey
-from tracer.analysis.trials import Lab
-from tracer.analysis.workers import Case, Threads
+from reports.records.plan import CostKind, Footprint, PartResult, PlanReport, Remedy
+from reports.records.provenance import Provenance
+from tracer.analysis.shape_probe import probe_shapes
+from tracer.analysis.trials import TrialRunner
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun, InputError
+from tracer.core.progress import Progress, silent
 from tracer.data import Dataset
-from tracer.errors import CannotRun, InputError
-from tracer.planning import account, proof
-from tracer.planning.bench import Bench, Outcome, Runner
+from tracer.execution.workers import Threads
+from tracer.metrics.goals import Goal
+from tracer.metrics.scores import RowScores, Scorer
+from tracer.planning import explain, proof
+from tracer.planning.backend import Delivery, PlanBackend
 from tracer.planning.costs import Costs, measure_sizes
 from tracer.planning.evidence import Evidence
+from tracer.planning.greedy_order import Estimates, with_fixes
+from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
 from tracer.planning.pins import kept_by, matching_units
-from tracer.planning.route import Estimates, with_fixes
 from tracer.planning.search import Search
-from tracer.planning.spots import Fix, Layout, Plan, Spot
-from tracer.planning.workshop import Delivery, Workshop
-from tracer.progress import Progress, silent
-from tracer.scoring.goals import Goal
-from tracer.scoring.scores import Scorer, Scores
+from tracer.planning.trials import Bench, Outcome, Runner
 
 # How many plans to run is worked out from the model's size and not from a clock, so that a plan can be repeated.
 _EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1e7
@@ -53,43 +54,43 @@ class _OutOfTime(Exception):
 
 
 class Planner:
-    def __init__(self, case: Case, workshop: Workshop, wishes: Wishes, progress: Progress | None = None) -> None:
-        self._case, self._workshop, self._wishes = case, workshop, wishes
+    def __init__(self, case: Case, backend: PlanBackend, wishes: Wishes, progress: Progress | None = None) -> None:
+        self._case, self._backend, self._wishes = case, backend, wishes
         self._progress = progress or silent
         self._deadline: float | None = None
         self._refused: dict[str, str] = {}
         self._stopped: Literal["time_budget", "interrupted"] | None = None
-        self.layout = Layout(case.model.units, case.setup.points, workshop.divisible)
+        self.layout = Layout(case.model.units, case.setup.points, backend.divisible)
         self._positions = {unit.name: at for at, unit in enumerate(case.model.units)}
         self._low = matching_units(case.model.units, wishes.keep_low, "--keep-low")
         self._pinned = self._pins()
 
         workers = Threads(case, self._tick)
         self._probe = case.data.split([0], 1)[0]
-        (survey,) = workers.map("First look", take_survey, [self._probe])
-        self._batch_size = wishes.batch_size or survey.batch_size
-        self.costs = Costs(self.layout, measure_sizes(case, self._probe, workshop.weight_shapes), wishes.cost)
+        (shape_probe,) = workers.map("First look", probe_shapes, [self._probe])
+        self._batch_size = wishes.batch_size or shape_probe.batch_size
+        self.costs = Costs(self.layout, measure_sizes(case, self._probe, backend.weight_shapes), wishes.cost)
         self.bench = Bench(case, workers, wishes.goals, wishes.scorer, self._batch_size, self._runner(frozenset()))
 
         # The impacts get a case of their own, which holds no held-out sample at all.
         self._samples = [sample for batch in self.bench.search for sample in batch]
         assert isinstance(case.data, Dataset)
-        spots = [spot for unit in self._positions if not workshop.obstacle(unit) for spot in self.layout.spots[unit]]
+        spots = [spot for unit in self._positions if not backend.obstacle(unit) for spot in self.layout.spots[unit]]
         self._evidence = Evidence(
             replace(case, data=case.data.subset(self._samples)),
-            lambda part: Lab(part, Threads(part, self._tick), self._batch_size),
-            survey,
+            lambda part: TrialRunner(part, Threads(part, self._tick), self._batch_size),
+            shape_probe,
             spots,
             wishes.remedies,
             self.bench.watched,
             all(goal.measure in _POOLED for goal in wishes.goals),
         )
-        per_sample = self.costs.macs / len(self._probe) + _WORK_OF_A_VALUE * survey.values_per_sample
+        per_sample = self.costs.macs / len(self._probe) + _WORK_OF_A_VALUE * shape_probe.values_per_sample
         work = len(self._samples) * per_sample + _WORK_OF_A_BYTE * self.costs.bytes + _WORK_OF_A_UNIT * len(spots)
         runs = min(max(int(_EFFORT / max(work, 1)), _FEWEST_RUNS), _MOST_RUNS)
         self._runs = _MOST_RUNS if wishes.deadline is not None else runs
-        self._is_dear = runs < _FEW_RUNS
-        self.search = Search(self._pinned, self.costs, self._try_out, self._runs, thrifty=self._is_dear)
+        self._is_expensive = runs < _FEW_RUNS
+        self.search = Search(self._pinned, self.costs, self._try_out, self._runs, thrifty=self._is_expensive)
         self.search.tried[frozenset()] = self.bench.baseline()
 
     def _pins(self) -> Plan:
@@ -102,9 +103,9 @@ class Planner:
             fix for fix in fixes if self.layout.points.get(fix.spot.unit, True) or fix.spot.unit in self._wishes.keep
         ]
         for unit in (fix.spot.unit for fix in fixes):
-            if (reason := self._workshop.obstacle(unit)) and unit in self._wishes.keep:
+            if (reason := self._backend.obstacle(unit)) and unit in self._wishes.keep:
                 raise InputError(f"{unit} cannot be kept in float, as {reason}. Name the units around it.")
-        return with_fixes(frozenset(), [fix for fix in fixes if not self._workshop.obstacle(fix.spot.unit)])
+        return with_fixes(frozenset(), [fix for fix in fixes if not self._backend.obstacle(fix.spot.unit)])
 
     def _tick(self, stage: str, done: int, total: int) -> None:
         self._progress(stage, done, total)
@@ -116,7 +117,7 @@ class Planner:
         fixes = (fix for fix in plan if fix.spot.part != "input" or fix.spot.unit not in covered)
         return sorted(fixes, key=lambda fix: (self._positions[fix.spot.unit], spots[fix.spot.unit].index(fix.spot)))
 
-    def _culprit(self, fix: Fix) -> Spot:
+    def _culprit(self, fix: Fix) -> QuantizerGroup:
         """The worst of the spots that a fix mends."""
         inputs = [
             spot for spot in self.layout.spots[fix.spot.unit] if spot.part == "input" and fix.is_operation_in_float
@@ -124,16 +125,16 @@ class Planner:
         return max([fix.spot, *inputs], key=lambda spot: self._evidence.impacts.get(spot, 0.0))
 
     def _runner(self, plan: Plan) -> Runner:
-        return self._workshop.runner(self.layout, self.in_order(plan))
+        return self._backend.runner(self.layout, self.in_order(plan))
 
     def _try_out(self, plan: Plan) -> Outcome:
         stage = f"Plan {len(self.search.tried)}: {len({fix.spot.unit for fix in plan})} units"
         self._tick(stage, 0, 1)
         try:
-            return self.bench.try_out(stage, self._runner(plan), self._is_dear)
+            return self.bench.try_out(stage, self._runner(plan), self._is_expensive)
         except CannotRun as error:
             refused = frozenset(self._find_refused(self.in_order(plan - self._pinned), error))
-            return Outcome(Scores(failure=str(error)), math.inf, math.inf, tuple(self._samples), refused=refused)
+            return Outcome(RowScores(failure=str(error)), math.inf, math.inf, tuple(self._samples), refused=refused)
 
     def _find_refused(self, fixes: list[Fix], error: CannotRun) -> Iterator[Fix]:
         """By halves. One fix that cannot be made would spoil every longer plan."""
@@ -174,17 +175,17 @@ class Planner:
     def _deliver(self, plan: Plan) -> Delivery:
         self._progress("Writing the model", 0, 1)
         try:
-            return self._workshop.deliver(self.layout, self.in_order(plan))
+            return self._backend.deliver(self.layout, self.in_order(plan))
         except CannotRun as error:
             raise InputError(f"The changed model cannot be made: {error}. Pin that unit with --keep-low.") from None
 
     def _safer(self, plan: Plan, holdout: PartResult) -> Plan | None:
         """The search learns one thing only from the held-out samples: that it must aim further inside the goal."""
         search = self.search
-        is_fp32_enough = not account.beyond_fp32(self.bench, holdout, self.bench.holdout, "held-out")
-        if not (search.holds(plan) and search.strain(plan) > 0 and is_fp32_enough):
+        is_fp32_enough = not explain.beyond_fp32(self.bench, holdout, self.bench.holdout, "held-out")
+        if not (search.holds(plan) and search.budget_used(plan) > 0 and is_fp32_enough):
             return None
-        aim, search.aim = search.aim, _SAFER * search.strain(plan)
+        aim, search.aim = search.aim, _SAFER * search.budget_used(plan)
         if (safer := self._find()) != plan and safer in search.tried and search.holds(safer):
             return safer
         search.aim = aim
@@ -214,13 +215,13 @@ class Planner:
         fixes = self.in_order(plan)
         culprits = {fix: self._culprit(fix) for fix in fixes}
         reasons = {} if self._stopped else self._evidence.reasons(culprits.values())
-        changes = account.changes(culprits, self._pinned, self.layout, self.costs, self._evidence.impacts, reasons)
+        changes = explain.changes(culprits, self._pinned, self.layout, self.costs, self._evidence.impacts, reasons)
         self._progress("Timing", 0, 1)
         batch = self._case.data.load(bench.search[0])
         shares = (Footprint(float_mac_share=self.costs.float_mac_share(side)) for side in ((), plan))
         before, after = delivery.weigh(batch, *shares)
-        blocked = {unit: reason for unit in self._positions if (reason := self._workshop.obstacle(unit))}
-        state = account.Ending(
+        blocked = {unit: reason for unit in self._positions if (reason := self._backend.obstacle(unit))}
+        state = explain.Ending(
             self._stopped, self._low, self._refused | blocked, self._wishes.remedies, self._evidence.impacts
         )
         report = PlanReport(
@@ -230,20 +231,20 @@ class Planner:
             search=search,
             holdout=holdout,
             holdout_looks=looks,
-            judged=self._workshop.judged,
+            judged=self._backend.judged,
             output=output,
             cost=self._wishes.cost,
             before=before,
             after=after,
             latency_batch=None if after.latency_ms is None else len(batch.samples),
             changes=changes,
-            curve=account.curve(self.search.tried, plan, self.costs, bench.goals, self.in_order),
+            curve=explain.curve(self.search.tried, plan, self.costs, bench.goals, self.in_order),
             plans_tried=len(self.search.tried) - 1,
             stopped=self._stopped,
-            obstacles=() if met else (*misses, *account.obstacles(state, bench, search, holdout, self.layout, plan)),
+            obstacles=() if met else (*misses, *explain.obstacles(state, bench, search, holdout, self.layout, plan)),
             warnings=(*delivery.warnings, *proof.hidden_channels(self._case, bench, delivery.runner)),
             notes=(*self._case.setup.notes, *delivery.notes),
-            recipe=account.recipe_text(delivery.recipe),
+            recipe=explain.recipe_text(delivery.recipe),
             settings=delivery.settings,
             provenance=provenance,
         )

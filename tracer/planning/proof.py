@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from reports.plan import Figure, GoalResult, PartResult
-from tracer.analysis.outputs import GoldenOutputs, Harm
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
-from tracer.planning.bench import Bench, Runner, Samples
+from reports.records.plan import Figure, GoalResult, PartResult
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.metrics.goals import Goal, standing
+from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.scores import RowScores
+from tracer.planning.backend import Delivery
 from tracer.planning.margins import interval
-from tracer.planning.workshop import Delivery
-from tracer.scoring.goals import Goal, standing
-from tracer.scoring.scores import Scores
+from tracer.planning.trials import Bench, Runner, Samples
 
 _CHANNEL_SAMPLES = 16
 _RUINED = 0.3
 
 
-def judge(bench: Bench, batches: Sequence[Samples], scores: Scores, looks: int) -> PartResult:
+def judge(bench: Bench, batches: Sequence[Samples], scores: RowScores, looks: int) -> PartResult:
     if not batches:
         return PartResult(samples=0, met=None)
     results = []
@@ -32,7 +32,7 @@ def judge(bench: Bench, batches: Sequence[Samples], scores: Scores, looks: int) 
     return PartResult(samples=len(indices), met=all(one.met for one in results), goals=tuple(results), indices=indices)
 
 
-def _figure(goal: Goal, scores: Scores, looks: int) -> Figure:
+def _figure(goal: Goal, scores: RowScores, looks: int) -> Figure:
     found = standing(goal, scores)
     low, high = (None, None) if found.value is None else interval(goal, scores, found.output, looks)
     return Figure(value=found.value, missing=found.missing, output=found.output, low=low, high=high)
@@ -53,7 +53,7 @@ def misses_as_users_run_it(bench: Bench, delivery: Delivery) -> list[str]:
 
 def hidden_channels(case: Case, bench: Bench, runner: Runner) -> list[str]:
     """A goal on a whole output can hold while its small channels are dead, as scores are beside box coordinates."""
-    harm, seen = Harm(), 0
+    harm, seen = Scores(), 0
     for samples in bench.search:
         if seen >= _CHANNEL_SAMPLES:
             break

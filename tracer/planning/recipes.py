@@ -7,7 +7,7 @@ from dataclasses import replace
 from emulators.affine import Affine, DynamicAffine
 from emulators.recipes import Recipe, Rule
 from emulators.rounder import Role, Rounder
-from tracer.planning.spots import Fix, Layout
+from tracer.planning.groups import Fix, Layout
 
 
 def as_recipe(base: Recipe, layout: Layout, fixes: Sequence[Fix]) -> Recipe:

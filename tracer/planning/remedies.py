@@ -8,11 +8,11 @@ import numpy as np
 from emulators.affine import INT8, UINT8, Affine, DynamicAffine, IntFormat
 from emulators.calibration import Calibrator
 from emulators.matching import op_family
-from reports.plan import Remedy
-from tracer.analysis.workers import Case
-from tracer.errors import CannotRun
-from tracer.planning.spots import Fix, Spot
-from tracer.protocols import Point, Step
+from reports.records.plan import Remedy
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Point, Step
+from tracer.planning.groups import Fix, QuantizerGroup
 
 _VALUES_A_BATCH = 2**15
 _HEADROOM = 1.25  # other samples reach further
@@ -57,7 +57,7 @@ def _with_headroom(low: float, high: float) -> tuple[float, float]:
 
 def propose(
     case: Case,
-    spots: Sequence[Spot],
+    spots: Sequence[QuantizerGroup],
     wanted: Collection[Remedy],
     batches: Sequence[tuple[int, ...]],
     may_clip: bool = True,
@@ -112,7 +112,9 @@ def _fitted(format: IntFormat, low: float, high: float) -> Affine:
     return Affine(format, np.asarray(scale), np.asarray(zero_point, np.int32))
 
 
-def _for_weights(step: Step, spot: Spot, points: Sequence[Point], wanted: Collection[Remedy]) -> Iterator[Fix]:
+def _for_weights(
+    step: Step, spot: QuantizerGroup, points: Sequence[Point], wanted: Collection[Remedy]
+) -> Iterator[Fix]:
     weights = [at for at in spot.positions if points[at].role == "weight" and points[at].channel_axis is not None]
     # A subclass of Point lies in the target's own nodes, and has no FP32 weight to start again from.
     if len(weights) != 1 or op_family(step.unit.op) not in ("conv", "matmul") or type(points[weights[0]]) is not Point:

@@ -9,16 +9,16 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, combinations
 
-from tracer.planning.bench import Outcome
 from tracer.planning.costs import Costs
-from tracer.planning.route import Estimates, route, with_fixes
-from tracer.planning.spots import Fix, Plan
+from tracer.planning.greedy_order import Estimates, greedy_order, with_fixes
+from tracer.planning.groups import Fix, Plan
+from tracer.planning.trials import Outcome
 
 _UNEXPLAINED = 2  # how many times the estimate an error must be, to take the impacts again
 _MOST_REMEASUREMENTS = 2
 # To be sure of a rate of flips on few samples, it must lie far under the goal, and that can double a plan's cost.
 # The whole margin is bought while a plan is cheap, and less of it as the plan nears the second of these costs.
-_CHEAP, _DEAR = 0.15, 0.3
+_CHEAP, _EXPENSIVE = 0.15, 0.3
 _PATIENCE = 32  # trades that fail in a row
 _MOST_PAIRED, _MOST_SWAPPED = 8, 64
 _NEAR = (0.2, 5)  # the strains that say something about plans around the aim
@@ -40,7 +40,7 @@ class Search:
         self._options: list[Fix] = []
         self._estimates = Estimates({}, {})
         self._last_run = runs
-        self._usual_strain = 0.0  # for each unit of error
+        self._usual_budget_used = 0.0  # for each unit of error
 
     @property
     def best(self) -> Plan:
@@ -49,22 +49,22 @@ class Search:
         if not plans:
             return self._pinned
         least = min(self.tried[plan].error for plan in plans)
-        holding = [plan for plan in plans if self.strain(plan) <= self.aim]
+        holding = [plan for plan in plans if self.budget_used(plan) <= self.aim]
         return min(holding or [plan for plan in plans if self.tried[plan].error <= 1.02 * least], key=self._costs.of)
 
     def holds(self, plan: Plan) -> bool:
         if plan not in self.tried:
             self.tried[plan] = self._run(plan)
-        return self.strain(plan) <= self.aim
+        return self.budget_used(plan) <= self.aim
 
-    def strain(self, plan: Plan) -> float:
+    def budget_used(self, plan: Plan) -> float:
         """Of many plans, some pass a count of flips by luck. So a plan also answers for what is usual at its error."""
         outcome = self.tried[plan]
-        strain = max(outcome.strain, self._usual_strain * self._steady_error(plan))
-        if not outcome.thin_strain < outcome.strain < math.inf:
-            return strain
-        dearness = (self._costs.of(plan) - _CHEAP) / (_DEAR - _CHEAP)
-        return strain * (outcome.thin_strain / outcome.strain) ** min(max(dearness, 0), 1)
+        budget_used = max(outcome.budget_used, self._usual_budget_used * self._steady_error(plan))
+        if not outcome.thin_budget_used < outcome.budget_used < math.inf:
+            return budget_used
+        expense = (self._costs.of(plan) - _CHEAP) / (_EXPENSIVE - _CHEAP)
+        return budget_used * (outcome.thin_budget_used / outcome.budget_used) ** min(max(expense, 0), 1)
 
     def _steady_error(self, plan: Plan) -> float:
         measured, estimated = self.tried[plan].error, math.sqrt(self._estimates.squared_error(plan))
@@ -72,13 +72,15 @@ class Search:
             return 0.0
         return math.sqrt(measured * min(max(estimated, measured / _UNEXPLAINED), measured * _UNEXPLAINED))
 
-    def _learn_usual_strain(self) -> None:
+    def _learn_usual_budget_used(self) -> None:
         near = [
-            plan for plan, outcome in self.tried.items() if outcome.is_count and _NEAR[0] < outcome.strain < _NEAR[1]
+            plan
+            for plan, outcome in self.tried.items()
+            if outcome.is_count and _NEAR[0] < outcome.budget_used < _NEAR[1]
         ]
-        ratios = [self.tried[plan].strain / error for plan in near if (error := self._steady_error(plan))]
-        least = self._usual_strain if self.aim < 1 else 0.0  # a safer plan must not come from a milder yardstick
-        self._usual_strain = max(statistics.fmean(ratios) if ratios else 0.0, least)
+        ratios = [self.tried[plan].budget_used / error for plan in near if (error := self._steady_error(plan))]
+        least = self._usual_budget_used if self.aim < 1 else 0.0  # a safer plan must not come from a milder yardstick
+        self._usual_budget_used = max(statistics.fmean(ratios) if ratios else 0.0, least)
 
     def find(self, measure: Callable[[Outcome], tuple[list[Fix], Estimates] | None]) -> None:
         """`measure` takes the impacts on the samples that are worst in an outcome. None: nothing new to learn."""
@@ -106,7 +108,7 @@ class Search:
         """Closes in on the shortest start of the route that holds. Stops at an error that the impacts do not
         explain, which is mostly a fault in samples that they were not taken on.
         """
-        steps = list(route(self._pinned, self._options, self._estimates, self._costs))
+        steps = list(greedy_order(self._pinned, self._options, self._estimates, self._costs))
         errors = self._errors_along(steps)
         failing, holding, latest = 0, len(steps) + 1, 0
 
@@ -122,15 +124,15 @@ class Search:
                 gap = 1 - self._costs.of(plan(failing)) / self._costs.of(plan(holding))
                 if gap < _CLOSE_ENOUGH or len(self.tried) > self._last_run - self._runs // 2:
                     break
-            strain = self.strain(plan(latest)) / self.aim
-            wanted = errors[latest] / min(max(strain, 0.25), 8) ** 2
+            budget_used = self.budget_used(plan(latest)) / self.aim
+            wanted = errors[latest] / min(max(budget_used, 0.25), 8) ** 2
             guess = next((length for length, error in enumerate(errors) if error <= wanted), len(steps))
             # The estimates may be far off, so each guess must take a good bite out of what is left open.
             bite = max(1, (holding - failing) // 4 if holding <= len(steps) else failing // 3)
             latest = min(max(guess, failing + bite), holding - (bite if holding <= len(steps) else 1))
             if learns:
                 self.holds(plan(latest))
-                self._learn_usual_strain()
+                self._learn_usual_budget_used()
             if self.holds(plan(latest)):
                 holding = latest
                 continue
@@ -152,15 +154,15 @@ class Search:
         rest = self._estimates.squared_error(frozenset(held.values()))
         return list(accumulate(reversed(gains), initial=rest))[::-1]
 
-    def _expected_strain(self, plan: Plan, near: Plan) -> float:
+    def _expected_budget_used(self, plan: Plan, near: Plan) -> float:
         outcome = self.tried[near]
         base = max(self._estimates.squared_error(near), outcome.error**2, 1e-20)
         growth = self._estimates.squared_error(plan) - self._estimates.squared_error(near)
-        return self.strain(near) / self.aim * math.sqrt(max(1 + growth / base, 0))
+        return self.budget_used(near) / self.aim * math.sqrt(max(1 + growth / base, 0))
 
     def _is_worth_a_run(self, plan: Plan, near: Plan) -> bool:
         limit = _WORTH_A_SCARCE_RUN if self._thrifty else _WORTH_A_RUN
-        return plan in self.tried or (self._has_runs and self._expected_strain(plan, near) <= limit)
+        return plan in self.tried or (self._has_runs and self._expected_budget_used(plan, near) <= limit)
 
     def _in_order(self, plan: Plan) -> list[Fix]:
         """What may go, in an order that does not depend on hashing."""
@@ -174,7 +176,7 @@ class Search:
         )
         needless: list[Fix] = []
         for fix in least_useful:
-            if self._expected_strain(plan - {*needless, fix}, plan) <= 1:
+            if self._expected_budget_used(plan - {*needless, fix}, plan) <= 1:
                 needless.append(fix)
         groups = [needless]
         while groups and self._has_runs:
@@ -203,19 +205,19 @@ class Search:
 
     def _trades(self, plan: Plan) -> Iterator[Plan]:
         ceiling = self._costs.of(plan) - 1e-9
-        dearest = sorted(self._in_order(plan), key=lambda fix: self._costs.of(plan - {fix}))
+        costliest = sorted(self._in_order(plan), key=lambda fix: self._costs.of(plan - {fix}))
         useful = [fix for fix in self._options if fix not in plan and self._estimates.gain(fix) > 0]
-        groups = [{fix} for fix in dearest] + [set(dearest[:count]) for count in range(2, len(dearest) + 1)]
+        groups = [{fix} for fix in costliest] + [set(costliest[:count]) for count in range(2, len(costliest) + 1)]
         for group in groups:
             rest = other = plan - group
-            for fix in route(rest, useful, self._estimates, self._costs):
+            for fix in greedy_order(rest, useful, self._estimates, self._costs):
                 if self._costs.of(longer := with_fixes(other, [fix])) < ceiling:
                     other = longer
             yield other
         if self._thrifty:
             return
         # Taking the best ratio first can leave a gap that only an exchange of one or two for one or two fills.
-        groups += map(set, combinations(dearest[:_MOST_PAIRED], 2))
+        groups += map(set, combinations(costliest[:_MOST_PAIRED], 2))
         useful.sort(key=lambda fix: -self._estimates.gain(fix))
         extras = [*([fix] for fix in useful[:_MOST_SWAPPED]), *combinations(useful[:_MOST_PAIRED], 2)]
         swaps = (with_fixes(plan - group, extra) for group in groups[:_MOST_SWAPPED] for extra in extras)

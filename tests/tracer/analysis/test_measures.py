@@ -11,7 +11,7 @@ import tracer
 from tests.support.onnx_models import Net, dynamic, half, mlp, rel_l2, run, static, with_weight
 from tests.support.planted_faults import FAULTS
 from tracer.analysis import sampling, tracing
-from tracer.onnx_frontend.target import OnnxTarget
+from tracer.backends.onnx.align.target import OnnxTarget
 
 
 def bf16(values):

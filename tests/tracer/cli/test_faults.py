@@ -11,7 +11,7 @@ import pytest
 
 import tracer
 from tests.support import onnx_models as models
-from tracer import files
+from tracer.core import files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, limits and unnamed files")
 
@@ -38,7 +38,7 @@ GIVEN = "float.onnx --data inputs.npz --json out/report.json"
 PLAN = f"plan {GIVEN} --target int4.onnx --goal rel_l2<=0.1 --output out/int8.onnx"
 SWEEP = f"sweep {GIVEN} --recipe int8 --no-latency --keep out"
 CHECK = f"check {GIVEN} --recipe int8 --junit out/junit.xml"
-SCORING, SYNCING = "tracer.scoring.scores:Scorer.score", "os.fsync"
+SCORING, SYNCING = "tracer.metrics.scores:Scorer.score", "os.fsync"
 EARLIER = {"int8.onnx": b"an earlier model", "int8.onnx.data": b"its weights", "report.json": b"an earlier report"}
 
 
@@ -112,11 +112,11 @@ def test_a_kill_between_a_models_two_files_leaves_no_model_with_the_wrong_weight
 @pytest.mark.parametrize(
     ("command", "place", "limit"),
     [
-        (PLAN, "tracer.files.scratch_folder", 300),
+        (PLAN, "tracer.core.files.scratch_folder", 300),
         (PLAN, "tracer.planning.evidence:Evidence.measure", 300),
         (PLAN, "tracer.planning.proof.hidden_channels", 5000),  # room for the model, and not for its weights
-        (SWEEP, "tracer.files.scratch_folder", 0),
-        (CHECK, "tracer.files.scratch_folder", 300),
+        (SWEEP, "tracer.core.files.scratch_folder", 0),
+        (CHECK, "tracer.core.files.scratch_folder", 300),
         (CHECK, SCORING, 300),
     ],
 )

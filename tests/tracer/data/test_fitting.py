@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import InputSpec
 from tracer.data import load_data
-from tracer.errors import InputError
-from tracer.protocols import InputSpec
 
 
 def spec(name, *shape, dtype="float32"):

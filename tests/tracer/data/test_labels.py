@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from tracer.core.errors import InputError
 from tracer.data import labels_for, load_data, load_labels
-from tracer.errors import InputError
 
 LABELS = [3, 0, 12]
 

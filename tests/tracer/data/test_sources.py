@@ -16,9 +16,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import InputSpec
 from tracer.data import load_data, readers, sources
-from tracer.errors import InputError
-from tracer.protocols import InputSpec
 
 SPECS = [InputSpec("x", np.dtype("f4"), (None, None)), InputSpec("gain", np.dtype("f4"), ())]
 X = np.arange(24, dtype=np.float32).reshape(12, 2)

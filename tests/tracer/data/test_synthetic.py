@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import InputSpec
 from tracer.data import parse_shapes, random_data
-from tracer.errors import InputError
-from tracer.protocols import InputSpec
 
 SPECS = [InputSpec("ids", np.dtype("i8"), (None, None)), InputSpec("pixels", np.dtype("f4"), (None, 3, 4))]
 

@@ -10,9 +10,9 @@ import tracer
 from tests.support import onnx_models as models
 from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
-from tracer.api.apply_plan import apply_plan
-from tracer.onnx_editing.running import forced
-from tracer.onnx_frontend.loading import load_model
+from tracer.backends.onnx.edit.running import forced
+from tracer.backends.onnx.graph.loading import load_model
+from tracer.commands.apply_plan import apply_plan
 
 GOAL = "rel_l2<=0.05"
 UNSIGNED = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8, "per_channel": False}

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from tracer.metrics.goals import parse_goal
+from tracer.metrics.scores import Scorer
 from tracer.planning.margins import interval
-from tracer.scoring.goals import parse_goal
-from tracer.scoring.scores import Scorer
 
 
 def scores(golden, got, labels=None):

@@ -28,7 +28,7 @@ def test_custom_operators_reach_every_command_and_those_that_it_offers(tmp_path,
     save_pair(tmp_path, net.model(net.dense(positive, 16, 4, "after")), net.data)
 
     def command(*words):
-        monkeypatch.setattr("tracer.onnx_frontend.sessions._LIBRARIES", {})  # as in a new process
+        monkeypatch.setattr("tracer.backends.onnx.runtimes.sessions._LIBRARIES", {})  # as in a new process
         return tracer_command(*words)
 
     given = "float.onnx", "--data", "inputs.npz", "--custom-ops", library, "--goal", "rel_l2<=0.02"

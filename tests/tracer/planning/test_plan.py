@@ -9,16 +9,16 @@ import pytest
 from onnxruntime.quantization import QuantType
 
 import tracer
-from reports.trace import RUN
+from reports.records.trace import RUN
 from tests.support import onnx_models as models
 from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
-from tracer.cases import Request
+from tracer.backends.onnx.align.target import cpu_saturates
+from tracer.backends.onnx.edit.editor import edit
 from tracer.cli import main
-from tracer.errors import CannotRun
-from tracer.onnx_editing.editor import edit
-from tracer.onnx_frontend.target import cpu_saturates
-from tracer.workshops.commands import with_commands
+from tracer.commands.suggestions import with_commands
+from tracer.core.errors import CannotRun
+from tracer.inputs import Request
 
 GOAL = "rel_l2<=0.05"
 
@@ -238,7 +238,7 @@ def test_one_unit_that_cannot_be_changed_does_not_spoil_the_others(monkeypatch):
             raise CannotRun("no such kernel")
         return edit(model, pairing, revision)
 
-    monkeypatch.setattr("tracer.workshops.by_editing.edit", picky)
+    monkeypatch.setattr("tracer.backends.onnx.edit.plan_backend.edit", picky)
     model, data = models.mlp()
     given = {"target": models.four_bit(model), "samples": 16}
     assert tracer.plan(model, data, goal="rel_l2<=0.1", **given).kept == ("dense1", "dense2", "head")

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support import onnx_models as models
-from tracer.cases import Request
+from tracer.commands.plan_opening import open_plan_backend
+from tracer.inputs import Request
+from tracer.metrics.goals import parse_goal
+from tracer.metrics.scores import Scorer
 from tracer.planning.planner import Planner, Wishes
-from tracer.scoring.goals import parse_goal
-from tracer.scoring.scores import Scorer
-from tracer.workshops.opening import open_workshop
 
 
 def uneven_chain(seed, layers):
@@ -28,10 +28,10 @@ def uneven_chain(seed, layers):
 def compare(seed, layers, convert, cost, scratch):
     """For goals at several shares of the target's error: the plan's cost, and the least of any plan that holds."""
     model, data = uneven_chain(seed, layers)
-    opened = open_workshop(Request(model, data, convert(model, data)), scratch, None)
+    opened = open_plan_backend(Request(model, data, convert(model, data)), scratch, None)
 
     def planner(limit):
-        return Planner(opened.case, opened.workshop, Wishes([parse_goal(f"rel_l2<={limit}")], Scorer(), cost=cost))
+        return Planner(opened.case, opened.backend, Wishes([parse_goal(f"rel_l2<={limit}")], Scorer(), cost=cost))
 
     every = planner(1)  # with a limit of 1, a strain is the error itself, with its margin
     fixes = [fix for fix in every.layout.in_float(every.layout.units) if fix.spot.positions]
@@ -39,10 +39,10 @@ def compare(seed, layers, convert, cost, scratch):
     for plan in plans:
         every.search.holds(plan)
     for share in (0.8, 0.6, 0.35):
-        limit = share * every.search.strain(frozenset())
+        limit = share * every.search.budget_used(frozenset())
         report = planner(limit).run(opened.provenance, None)
         assert report.search.met
-        optimum = min(every.costs.of(plan) for plan in plans if every.search.strain(plan) <= limit)
+        optimum = min(every.costs.of(plan) for plan in plans if every.search.budget_used(plan) <= limit)
         yield next(point.cost for point in report.curve if point.chosen), optimum, report.holdout_looks
 
 

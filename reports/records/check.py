@@ -1,0 +1,56 @@
+"""The record of a check."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reports.records.closeness import Closeness
+from reports.records.provenance import Provenance
+from reports.records.record import Report
+from reports.records.trace import Finding
+
+# XFAIL: a known limit. XPASS: a known limit that now passes. ERROR: the check's own input is bad.
+Status = Literal["PASS", "FAIL", "XFAIL", "XPASS", "ERROR"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult(Closeness):
+    """`name` is that of the recipe or target."""
+
+    model: str
+    status: Status
+    reasons: tuple[str, ...] = ()  # why it does not pass
+    known_limit: str | None = None
+    finding: Finding | None = None  # the first of a trace
+    runtime: str | None = None
+    samples: int = 0
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} / {self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport(Report):
+    results: tuple[CheckResult, ...]
+    suite: str | None = None
+    strict: bool = False  # an XPASS fails the run
+    provenance: Provenance
+
+    @property
+    def exit_status(self) -> int:
+        found = {result.status for result in self.results}
+        return 2 if "ERROR" in found else int("FAIL" in found or (self.strict and "XPASS" in found))
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def derived_fields(self) -> dict[str, object]:
+        return {"passed": self.passed, "exit_status": self.exit_status}
+
+    def to_junit(self) -> str:
+        from reports.junit import to_junit
+
+        return to_junit(self)

@@ -1,0 +1,68 @@
+"""How close a whole run comes to FP32, as a sweep and a check both record it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reports.records.measures import Missing
+
+FIGURES = ("rel_l2", "pcc", "cosine", "mean_abs", "max_abs", "agreement", "top5_agreement", "accuracy", "metric")
+Stage = Literal["build", "load", "run"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    rel_l2: float | None = None
+    pcc: float | None = None
+    cosine: float | None = None
+    mean_abs: float | None = None
+    max_abs: float | None = None
+    agreement: float | None = None  # share of decisions whose top class is FP32's
+    top5_agreement: float | None = None  # share whose five top classes hold FP32's first
+    accuracy: float | None = None
+    nan_count: int = 0
+    inf_count: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFigures(Figures):
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalResult:
+    goal: str
+    met: bool
+    value: float | None = None
+    output: str | None = None  # where the value is worst
+    missing: str | None = None  # why there is no value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Closeness(Figures):
+    """Each figure is that of the output where it is worst."""
+
+    name: str
+    metric: float | None = None  # the user's
+    emulated: bool = False  # no runtime ran it
+    reshaped: int = 0  # samples with an output of another shape than in FP32, which the figures leave out
+    reshaped_example: str | None = None
+    outputs: tuple[OutputFigures, ...] = ()
+    goals: tuple[GoalResult, ...] = ()
+    error: str | None = None  # why there are no figures
+    error_stage: Stage | None = None
+    error_node: str | None = None
+    trace_command: str | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.error or self.nan_count or self.inf_count or self.reshaped)
+
+    def why_missing(self, figure: str) -> Missing:
+        if self.nan_count or self.inf_count:
+            return "not_finite"
+        if self.reshaped and self.max_abs is None:
+            return "shape_mismatch"
+        return "undefined" if self.max_abs is not None and figure in ("rel_l2", "pcc", "cosine") else "not_measured"
+
+    def derived_fields(self) -> dict[str, object]:
+        return {"missing": {figure: self.why_missing(figure) for figure in FIGURES if getattr(self, figure) is None}}

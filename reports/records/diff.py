@@ -1,0 +1,45 @@
+"""The record of what changed between two traces."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reports.records.measures import Missing
+from reports.records.record import Report
+from reports.records.trace import Cause
+
+# "gone" and "new": only one of the reports has a figure.
+Direction = Literal["better", "worse", "same", "mended", "gone", "new"]
+# "unreported": it is no longer a finding, but its units' impact was not seen to fall.
+Fate = Literal["new", "remains", "partly_mended", "mended", "unreported"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """An output's rel-L2, or a unit's impact, in both reports."""
+
+    name: str
+    direction: Direction
+    before: float | None = None
+    before_missing: Missing | None = None
+    after: float | None = None
+    after_missing: Missing | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindingChange:
+    fate: Fate
+    cause: Cause
+    units: tuple[str, ...]
+    impact: float | None = None  # in the later report if it is new, else in the earlier one
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffReport(Report):
+    before: str
+    after: str
+    threshold: float
+    regressions: tuple[str, ...]  # in words; none means that the comparison passes
+    outputs: tuple[Change, ...]
+    findings: tuple[FindingChange, ...]
+    units: tuple[Change, ...]  # those that changed, the largest change first
+    notes: tuple[str, ...] = ()

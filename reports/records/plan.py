@@ -1,0 +1,121 @@
+"""A plan: what was kept in float or mended in another way, and the proof that it works."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from reports.records.provenance import Provenance
+from reports.records.record import Report
+from reports.records.trace import Cause
+
+Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned"]
+Part = Literal["unit", "operation", "input", "output"]  # "operation" is a unit's weights, bias and kernel
+CostKind = Literal["macs", "bytes"]
+Judged = Literal["default_session", "forced_rounding", "target", "emulated"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    """A goal's measure, at the output where it is worst."""
+
+    value: float | None
+    missing: str | None = None  # why there is no value
+    output: str | None = None
+    low: float | None = None  # a 95% interval; None for an end that samples cannot bound
+    high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalResult:
+    goal: str
+    before: Figure
+    after: Figure
+    met: bool
+    certain: bool  # the whole interval lies on one side of the limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartResult:
+    """The goals on one part of the data."""
+
+    samples: int
+    met: bool | None  # None where there were no samples to spare
+    goals: tuple[GoalResult, ...] = ()
+    indices: tuple[int, ...] = ()  # which samples
+
+    def derived_fields(self) -> dict[str, float | None]:
+        """Each goal's figure under its own text, for scripts."""
+        return {result.goal: result.after.value for result in self.goals}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    unit: str
+    op: str
+    nodes: tuple[str, ...]
+    part: Part
+    tensor: str | None = None
+    remedy: Remedy
+    format: str  # what the part is in now
+    pinned: bool = False
+    cause: Cause | None = None
+    reason: str
+    impact: float | None = None  # of the part as it was; infinite where it broke the outputs
+    mac_share: float  # of the model's multiply-accumulates, that this change alone moves to float
+    added_bytes: int  # estimated from the weights' sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurvePoint:
+    """A plan that the search ran, and that no cheaper one beat."""
+
+    cost: float
+    float_mac_share: float
+    added_bytes: int
+    error: float  # the largest rel-L2 of any output; infinite if one is broken
+    figures: dict[str, float | None]  # by goal, on the search's samples
+    samples: int
+    kept: tuple[str, ...]
+    chosen: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    float_mac_share: float
+    size_bytes: int | None = None  # None where no model is written
+    latency_ms: float | None = None
+    integer_kernels: int | None = None  # in the graph that the runtime really runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The plan in another tool's terms."""
+
+    tool: str
+    code: str
+    gaps: tuple[str, ...] = ()  # what of the plan that tool cannot do
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanReport(Report):
+    met: bool
+    kept: tuple[str, ...]  # every unit that is changed, in execution order
+    float_mac_share: float
+    search: PartResult
+    holdout: PartResult
+    holdout_looks: int = 1  # how many plans were tried on it; the intervals allow for that
+    judged: Judged
+    output: str | None = None
+    cost: CostKind = "macs"
+    before: Footprint
+    after: Footprint
+    latency_batch: int | None = None
+    changes: tuple[Change, ...] = ()
+    curve: tuple[CurvePoint, ...] = ()
+    plans_tried: int = 0
+    stopped: Literal["time_budget", "interrupted"] | None = None
+    obstacles: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    recipe: str | None = field(default=None, repr=False)  # the plan as the text of a recipe file
+    settings: Settings | None = None
+    provenance: Provenance

@@ -1,0 +1,204 @@
+"""The record of a trace."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from reports.records.measures import Comparison, Distribution, Missing
+from reports.records.provenance import Provenance
+from reports.records.record import Report
+
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "clipping",
+    "outliers",
+    "mixed_ranges",
+    "weight_range",
+    "amplification",
+    "resolution",
+    "graph_mismatch",
+    "runtime",
+]
+
+# The flat fields of a unit or block, each a figure of one of its comparisons.
+FLAT_FIELDS = {
+    "pcc_target": ("target", "pcc"),
+    "pcc_emu": ("emulated", "pcc"),
+    "rel_l2_target": ("target", "rel_l2"),
+    "rel_l2_emu": ("emulated", "rel_l2"),
+    "rel_l2_target_vs_emu": ("target_vs_emulated", "rel_l2"),
+    "max_abs_target_vs_emu": ("target_vs_emulated", "max_abs"),
+    "rel_l2_cumulative": ("cumulative", "rel_l2"),
+}
+
+# In a finding's remedy, what follows this is a command for a shell.
+RUN = " To mend it, run: "
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputReport(Comparison):
+    """One output of the model against golden."""
+
+    name: str
+    agreement: float | None = None  # share of equal top-1 classes, where the output looks like class scores
+    small_channel: str | None = None  # the worst of the channels too small to show in rel_l2, as "axis 1, index 4"
+    small_channel_rel_l2: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointReport:
+    """One rounding point. Ranges and steps are those of the first batch."""
+
+    tensor: str
+    role: str
+    format: str
+    owned: bool  # False for a rounding that the unit meets but another unit is the reason for
+    low: float | None = None  # the golden values
+    high: float | None = None
+    grid_low: float | None = None  # what the format can hold
+    grid_high: float | None = None
+    step_low: float | None = None  # the smallest and largest scale; None for floating point
+    step_high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    """The five measures. A comparison that is None was not measured, and `notes` says why."""
+
+    name: str
+    emulated: Comparison | None = None
+    target: Comparison | None = None
+    target_vs_emulated: Comparison | None = None
+    cumulative: Comparison | None = None
+    impact: float | None = None  # rel-L2 at the worst output when only this is rounded
+    impact_missing: Missing | None = None
+    impact_samples: int = 0  # 0 with an impact of 0: it changes nothing, so it was not run
+    impact_at: str | None = None  # the output, and its channel where that set the figure
+    rank: int  # 1 matters most
+    notes: tuple[str, ...] = ()
+
+    @property
+    def pcc_target(self) -> float | None:
+        return self.target.pcc if self.target else None
+
+    @property
+    def pcc_emu(self) -> float | None:
+        return self.emulated.pcc if self.emulated else None
+
+    @property
+    def rel_l2_target(self) -> float | None:
+        return self.target.rel_l2 if self.target else None
+
+    @property
+    def rel_l2_emu(self) -> float | None:
+        return self.emulated.rel_l2 if self.emulated else None
+
+    @property
+    def rel_l2_target_vs_emu(self) -> float | None:
+        return self.target_vs_emulated.rel_l2 if self.target_vs_emulated else None
+
+    @property
+    def max_abs_target_vs_emu(self) -> float | None:
+        return self.target_vs_emulated.max_abs if self.target_vs_emulated else None
+
+    @property
+    def rel_l2_cumulative(self) -> float | None:
+        return self.cumulative.rel_l2 if self.cumulative else None
+
+    @property
+    def missing(self) -> dict[str, Missing]:
+        """Why each flat field, or the impact, is None."""
+        reasons: dict[str, Missing] = {}
+        for flat, (measure, figure) in FLAT_FIELDS.items():
+            if getattr(self, flat) is None:
+                comparison = getattr(self, measure)
+                reasons[flat] = comparison.why_missing(figure) if comparison else "not_measured"
+        if self.impact is None:
+            reasons["impact"] = self.impact_missing or "not_measured"
+        return reasons
+
+    def derived_fields(self) -> dict[str, object]:
+        """What the JSON holds beside the stored fields."""
+        return {**{flat: getattr(self, flat) for flat in FLAT_FIELDS}, "missing": self.missing}
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitReport(Measured):
+    op: str
+    nodes: tuple[str, ...]
+    tensors: tuple[str, ...]
+    block: str | None = None
+    kernels: tuple[str, ...] = ()  # what the runtime ran for it
+    points: tuple[PointReport, ...] = ()
+    values: Distribution | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockReport(Measured):
+    units: tuple[str, ...]
+    samples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    units: tuple[str, ...]  # the one that matters most first; for an overflow, the place where it arises
+    cause: Cause
+    evidence: str
+    remedy: str
+    impact: float | None = None  # the largest of its units'; for `runtime` and `graph_mismatch`, of all together
+    impact_missing: Missing | None = None
+    figures: dict[str, float] = field(default_factory=dict)  # the numbers in `evidence`, by name
+
+    @property
+    def advice(self) -> str:
+        """The remedy without its command."""
+        return self.remedy.partition(RUN)[0]
+
+    @property
+    def command(self) -> str | None:
+        """The `tracer plan` command that ends the remedy, where a shell can name what was traced."""
+        return self.remedy.partition(RUN)[2] or None
+
+    def derived_fields(self) -> dict[str, object]:
+        return {"command": self.command}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """One step of a model with state, where the target lives with the state that it made itself."""
+
+    step: int
+    rel_l2: float | None = None  # at the worst output that is not state
+    state_rel_l2: float | None = None  # at the worst one that is
+    missing: Missing | None = None
+    failure: str | None = None  # why the target stopped here
+
+
+@dataclass(frozen=True)
+class Unaligned:
+    """Nodes that have no partner in the other graph, or that could not be compared."""
+
+    side: Literal["model", "target"]
+    nodes: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceReport(Report):
+    samples: int
+    batch_size: int
+    tolerance: float  # the output rel-L2 under which rounding counts as ordinary noise
+    # "target": the untouched target. "traced": the target unit by unit. "emulated": no target ran.
+    outputs_from: Literal["target", "traced", "emulated"]
+    outputs: tuple[OutputReport, ...]
+    # The target unit by unit, with every rounding forced. Present where that is not the untouched target's result.
+    traced_outputs: tuple[OutputReport, ...] = ()
+    findings: tuple[Finding, ...]  # worst first
+    # In execution order. Left out of the repr, which would be megabytes long.
+    units: tuple[UnitReport, ...] = field(repr=False)
+    blocks: tuple[BlockReport, ...] = field(default=(), repr=False)
+    steps: tuple[StepReport, ...] = ()
+    unaligned: tuple[Unaligned, ...] = ()
+    notes: tuple[str, ...] = ()  # what a reader must know to trust the figures
+    warnings: tuple[str, ...] = ()  # risks that have not struck yet
+    provenance: Provenance

@@ -1,0 +1,91 @@
+"""Weights in the model's file and beside it, against what the onnx package reads."""
+
+import os
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import tracer
+from tests.support.onnx_models import Net, dynamic, half, mlp, scrambled, static
+from tracer.backends.onnx.graph.loading import load_model
+from tracer.backends.onnx.graph.reading import read_apart
+
+WIDE = 272  # weights of over 64 KiB, also in 8 bits
+
+
+@pytest.mark.parametrize("lower", [lambda model, data: model, static, lambda model, data: half(model)])
+def test_large_weights_are_read_apart_and_nothing_is_lost(tmp_path, lower):
+    model = lower(*mlp(width=WIDE, samples=2))
+    onnx.save(model, tmp_path / "model.onnx")
+    light, weights = read_apart(tmp_path / "model.onnx", "model")
+    assert len(weights) == 3
+    for tensor in [tensor for tensor in model.graph.initializer if tensor.name in weights]:
+        np.testing.assert_array_equal(weights[tensor.name], numpy_helper.to_array(tensor), strict=True)
+        model.graph.initializer.remove(tensor)
+    assert light == model
+
+
+def test_a_large_file_that_is_cut_off_anywhere(tmp_path):
+    content = mlp(width=WIDE)[0].SerializeToString()
+    for size in np.random.default_rng(0).integers(1, len(content) - 8, 20):
+        (tmp_path / "cut.onnx").write_bytes(content[:size])
+        with pytest.raises(tracer.InputError, match="cut off"):
+            load_model(tmp_path / "cut.onnx", "model")
+
+
+def test_a_file_without_node_names_gives_what_its_proto_gives(tmp_path):
+    model, data = mlp(width=WIDE, samples=2)
+    target = scrambled(dynamic(model))
+    onnx.save(model, tmp_path / "float.onnx")
+    onnx.save(target, tmp_path / "target.onnx")
+    from_files = tracer.trace(tmp_path / "float.onnx", data, target=tmp_path / "target.onnx")
+    from_memory = tracer.trace(model, data, target=target)
+    assert (from_files.units, from_files.outputs) == (from_memory.units, from_memory.outputs)
+
+
+def saved_apart(model, path):
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    return path
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, ml_dtypes.bfloat16, ml_dtypes.int4])
+def test_external_weights_of_any_type(tmp_path, dtype):
+    net = Net()
+    net.constant(np.ones(3, np.uint8))  # what follows is not aligned
+    values = np.arange(-7, 8).reshape(3, 5).astype(dtype)
+    model = net.model(net.op("Gather", values, net.input("rows", np.arange(2))))
+    read = load_model(saved_apart(model, tmp_path / "model.onnx"), "model").graph.constants["w1"]
+    np.testing.assert_array_equal(read, values, strict=True)
+
+
+def test_the_links_of_a_download_cache_are_followed_and_others_are_not(tmp_path):
+    model, data = mlp()
+    expected = tracer.trace(model, data, recipe="bf16").outputs
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    saved_apart(model, blobs / "a")
+    (snapshot / "weights").symlink_to((blobs / "weights").rename(blobs / "b"))
+    (snapshot / "linked.onnx").symlink_to(blobs / "a")
+    (snapshot / "copied.onnx").write_bytes((blobs / "a").read_bytes())
+    assert tracer.trace(snapshot / "linked.onnx", data, recipe="bf16").outputs == expected
+    with pytest.raises(tracer.InputError, match="leads outside"):
+        tracer.trace(snapshot / "copied.onnx", data, recipe="bf16")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
+def test_more_external_weights_than_a_process_may_open_files(tmp_path):
+    net = Net()
+    x = net.input("x", net.normal(2, 4))
+    for _ in range(200):
+        x = net.op("Add", x, net.normal(4))
+    program = (
+        "import resource, sys; from tracer.backends.onnx.graph.loading import load_model;"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)); print(len(load_model(sys.argv[1], '').graph.constants))"
+    )
+    command = [sys.executable, "-c", program, saved_apart(net.model(x), tmp_path / "model.onnx")]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "200\n"

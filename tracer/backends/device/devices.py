@@ -1,0 +1,76 @@
+"""Puts a callback or a dump together with the recipe that it is judged by."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from emulators.floats import BF16, FP16, FloatRounder
+from emulators.recipes import NAMED_RECIPES, Recipe
+from tracer.backends.device.callback import SKIPPED
+from tracer.core.errors import CannotRun, InputError
+from tracer.core.protocols import Arrays, Batch, Model, Step
+
+FP32 = Recipe("fp32", ())
+_MOST_REASONS = 4
+_FEWEST_VALUES = 8  # fewer may lie on a grid by chance
+
+
+class FirstLook:
+    """What a device makes of one batch."""
+
+    def __init__(self, model: Model, batch: Batch, run_unit: Callable[[Step], Arrays], label: str) -> None:
+        self._formats: Counter[str] = Counter()
+        self._failures: dict[str, str] = {}
+        self._ran: list[str] = []
+        self._skipped = 0
+
+        def visit(step: Step) -> None:
+            try:
+                taps = run_unit(step)
+            except CannotRun as error:
+                if str(error) == SKIPPED:
+                    self._skipped += 1
+                else:
+                    self._failures[step.unit.name] = str(error)
+                return
+            self._ran.append(step.unit.name)
+            for name, values in taps.items():
+                if _narrowest(step.outputs[name]) == "fp32" and (found := _narrowest(values)):
+                    self._formats[found] += 1
+
+        try:
+            model.golden(batch, visit)
+        except CannotRun as error:
+            raise InputError(f"The model does not run on the first sample: {error}. Check the data.") from None
+        if not self._ran:
+            name, reason = next(iter(self._failures.items()), (model.units[0].name, "the callback skips them all"))
+            raise InputError(f"The target ({label}) runs none of the units, such as {name}: {reason}. Mend that.")
+
+    @property
+    def recipe(self) -> Recipe:
+        """The format that most of its results are in."""
+        return NAMED_RECIPES.get(max(self._formats, key=self._formats.__getitem__, default=""), FP32)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._skipped:
+            total = len(self._ran) + self._skipped + len(self._failures)
+            notes.append(
+                f"The callback skips {self._skipped} of {total} units. They are emulated only, and in the target's "
+                "free run FP32 stands in for them."
+            )
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self._failures.items():
+            by_reason.setdefault(reason, []).append(name)
+        for reason, names in list(by_reason.items())[:_MOST_REASONS]:
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            notes.append(f"Not run on the target: {names[0]}{others}, since {reason}.")
+        return notes
+
+
+def _narrowest(values: object) -> str | None:
+    if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.size < _FEWEST_VALUES:
+        return None
+    fitting = (f.name for f in (BF16, FP16) if np.array_equal(FloatRounder(f).round(values), values, equal_nan=True))
+    return next(fitting, "fp32")

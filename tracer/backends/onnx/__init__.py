@@ -1,0 +1,1 @@
+"""ONNX models and targets, behind `tracer.core.protocols`."""

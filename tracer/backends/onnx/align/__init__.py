@@ -1,0 +1,1 @@
+"""A low-precision graph, read as roundings and paired with the FP32 graph."""

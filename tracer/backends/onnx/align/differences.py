@@ -1,0 +1,97 @@
+"""Tells rounding from real differences between a unit and its counterpart, and puts the latter in words.
+
+Whether a difference matters is for the measurements to say: a fused operator differs, and is no fault.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from emulators.rounder import Rounder
+from tracer.backends.onnx.graph import ops
+from tracer.backends.onnx.graph.graph import Node
+
+# ONNX Runtime's fp16 converters move constants from outside this range to its ends.
+_MOVED_BELOW, _MOVED_ABOVE = 1e-7, 1e4
+
+
+def distance(got: Any, expected: Any) -> float:
+    """rel-L2 on a probe; infinite for values that cannot be the same tensor."""
+    if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray) or got.shape != expected.shape:
+        return np.inf
+    if got.dtype.kind != "f" or expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, expected) else np.inf
+    with np.errstate(all="ignore"):
+        error, power = _power(got - expected), _power(expected)
+        if not np.isfinite(error + power):
+            finite = np.isfinite(expected)
+            error = _power(np.where(got == expected, 0, got.astype(np.float64) - expected))
+            power = _power(expected[finite])
+        ratio = np.sqrt(error / power) if error else 0.0
+    return np.inf if np.isnan(ratio) else float(ratio)
+
+
+def _power(values: np.ndarray) -> np.float64:
+    return np.einsum("i,i", values.reshape(-1), values.reshape(-1), dtype=np.float64)
+
+
+def is_rounding_of(stored: np.ndarray, rounder: Rounder | None, exact: np.ndarray) -> bool:
+    """Allows for quantizers that break ties another way, or choose codes to suit the data, as GPTQ does."""
+    if rounder is None:
+        return np.array_equal(stored, exact, equal_nan=True)
+    with np.errstate(all="ignore"):
+        grid = rounder.grid(exact)
+        if grid.step.size == 1 and _largest_gap(stored, exact) <= grid.step:
+            return True
+        nearest = rounder.round(exact)
+        off = np.where(stored == nearest, 0, np.abs(stored - nearest))
+        if grid.smallest_normal is not None:
+            tiny = np.maximum(np.abs(exact), np.abs(stored)) <= 2 * _MOVED_BELOW
+            huge = np.minimum(exact * np.sign(exact), stored * np.sign(exact)) >= _MOVED_ABOVE
+            off = np.where(tiny | huge, 0, off)
+        steps = off / (grid.step + 1e-6 * np.abs(exact))
+        return bool(steps.max(initial=0) <= 1.01 or (steps.max() <= 8 and np.mean(steps**2) <= 0.6))
+
+
+def _largest_gap(first: np.ndarray, second: np.ndarray, piece: int = 2**16) -> float:
+    first, second = first.ravel(), second.ravel()
+    gaps = [np.abs(first[at : at + piece] - second[at : at + piece]).max() for at in range(0, first.size, piece)]
+    return float(np.max(gaps, initial=0))
+
+
+def describe_weight(name: str, stored: np.ndarray, exact: np.ndarray) -> str:
+    if exact.size == 1:
+        return f"the constant {name!r} is {exact.item():.6g} in the model and {stored.item():.6g} in the target"
+    error = distance(stored, exact)
+    gain = float(np.vdot(stored, exact) / np.vdot(exact, exact)) if exact.any() else 0.0
+    if gain and distance(stored, exact * gain) < error / 5:
+        return f"the target's weight is {gain:.3g} times {name!r}"
+    return f"the target's weight differs from {name!r} by rel-L2 {error:.2g}, more than rounding explains"
+
+
+def describe_nodes(ours: Sequence[Node], theirs: Sequence[Node], output_rounders: Sequence[Rounder]) -> list[str]:
+    sentences = []
+    missing = Counter(node.op for node in ours) - Counter(node.op for node in theirs)
+    extra = Counter(node.op for node in theirs) - Counter(node.op for node in ours)
+    for node in ours:
+        if node.op in missing and node.op in ops.CLAMPS and output_rounders and hasattr(output_rounders[-1], "scale"):
+            grid = output_rounders[-1].grid(np.zeros((1,) * 6, np.float32))
+            if node.op == "Clip" or grid.low.min() < 0:
+                sentences.append(
+                    f"the target has no {node.op} for {node.name!r}, and the range that stands in for it "
+                    f"is {grid.low.min():.3g} to {grid.high.max():.3g}"
+                )
+        elif node.op in missing:
+            sentences.append(f"the target has no {node.op} for {node.name!r}")
+        elif len(twins := [other for other in theirs if other.op == node.op]) == 1:
+            for name in sorted({attribute.name for attribute in node.attributes + twins[0].attributes}):
+                values = node.attribute(name, "the default"), twins[0].attribute(name, "the default")
+                if values[0] != values[1] and all(
+                    isinstance(value, int | float | list | str | bytes) for value in values
+                ):
+                    sentences.append(
+                        f"{name} of {node.name!r} is {values[0]} in the model and {values[1]} in the target"
+                    )
+    return sentences + [f"the target has an extra {node.op}, {node.name!r}" for node in theirs if node.op in extra]

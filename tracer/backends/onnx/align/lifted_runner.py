@@ -1,0 +1,71 @@
+"""Runs a lifted graph: what the target says that it computes, on FP32 kernels."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emulators.affine import Affine
+from emulators.rounder import Rounder
+from tracer.backends.onnx.align.differences import is_rounding_of
+from tracer.backends.onnx.align.lifted import Lifted
+from tracer.backends.onnx.golden.weights import Weight, WeightCache
+from tracer.backends.onnx.graph.graph import Node, guard_holds
+from tracer.backends.onnx.runtimes.interpreter import Interpreter
+from tracer.core.errors import CannotRun
+
+
+def round_through(value: Any, rounders: Iterable[Rounder]) -> Any:
+    """Sequences, indices and masks pass as they are."""
+    for rounder in rounders:
+        if isinstance(value, np.ndarray) and value.dtype == np.float32:
+            value = rounder.round(value)
+    return value
+
+
+def _clamped(value: Any, rounders: Iterable[Rounder]) -> Any:
+    """A range that starts at zero may stand for a Relu, and one from 0 to 6 for a Relu6. They are no rounding."""
+    for rounder in rounders:
+        if isinstance(rounder, Affine) and rounder.axis is None and isinstance(value, np.ndarray):
+            grid = rounder.grid(value)
+            if grid.low == 0:
+                value = np.clip(value, np.float32(0), np.float32(6 if abs(grid.high - 6) < grid.step else np.inf))
+    return value
+
+
+class LiftedRunner:
+    def __init__(self, lifted: Lifted, cache: WeightCache) -> None:
+        self.lifted = lifted
+        self.cache = cache
+        self._interpreter = Interpreter(lifted.graph.opsets)
+        self._verdicts: dict[tuple[Weight, int], bool] = {}
+
+    def holds(self, weight: Weight, exact: np.ndarray) -> bool:
+        """Whether a weight of the target is this golden constant, rounded."""
+        if (weight, id(exact)) not in self._verdicts:
+            self._verdicts[weight, id(exact)] = is_rounding_of(self.cache.values(weight), weight.rounder, exact)
+        return self._verdicts[weight, id(exact)]
+
+    def run(self, nodes: Iterable[Node], values: Mapping[str, Any], rounded: bool) -> dict[str, Any]:
+        """All that these nodes write. With `rounded` off, only the weights are the target's low-precision ones."""
+        values = dict(values)
+        for node in nodes:
+            if guard_holds(node.guard, values):
+                values.update(self.run_node(node, values, rounded))
+        return values
+
+    def run_node(self, node: Node, values: Mapping[str, Any], rounded: bool) -> dict[str, Any]:
+        # One tensor may reach two inputs through different roundings, so each input gets a name of its own.
+        slots = tuple(name and f"{slot}" for slot, name in enumerate(node.inputs))
+        arguments = {}
+        edges = zip(slots + node.captures, node.inputs + node.captures, self.lifted.chains[node], strict=True)
+        for slot, name, chain in edges:
+            if name in values:
+                arguments[slot] = round_through(values[name], chain) if rounded else _clamped(values[name], chain)
+            elif name in self.lifted.weights:
+                arguments[slot] = self.cache.values(self.lifted.weights[name])
+        try:
+            return self._interpreter.run_node(replace(node, inputs=slots), arguments)
+        except KeyError:
+            raise CannotRun(f"node {node.name!r} reads a tensor that was not computed") from None

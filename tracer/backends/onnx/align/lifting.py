@@ -1,0 +1,377 @@
+"""Reads a low-precision graph as a float graph with roundings on its edges.
+
+QDQ, QOperator, dynamic int8, MatMulNBits and fp16 Casts all come out in this one form, which can be
+matched with the FP32 graph and run in exact arithmetic.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from emulators.affine import INT8, INT32, UINT8, Affine, DynamicAffine
+from emulators.floats import rounder_for_dtype
+from emulators.rounder import Rounder
+from tracer.backends.onnx.align.decoded_at_load import decoded_at_load
+from tracer.backends.onnx.align.lifted import Chain, Lifted, View
+from tracer.backends.onnx.golden.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
+from tracer.backends.onnx.graph import ops
+from tracer.backends.onnx.graph.graph import Graph, Node, nested_nodes, subgraphs
+
+
+class _NotUnderstood(Exception):
+    """A quantized operator in a form that has no float reading, such as one with computed scales."""
+
+
+def lift(target: Graph, float_inputs: set[str]) -> Lifted:
+    """`float_inputs` are the target's inputs that the FP32 model takes as floats."""
+    return _Lifter(target, float_inputs).run()
+
+
+# The float operator, the slots of its quantized inputs (each followed by a scale and a zero point), the slot of
+# the output's scale, and the slot of an int32 bias.
+_QUANTIZED_OPS: Mapping[str, tuple[str, Sequence[int], int, int | None]] = {
+    "QLinearConv": ("Conv", (0, 3), 6, 8),
+    "QLinearMatMul": ("MatMul", (0, 3), 6, None),
+    "QGemm": ("Gemm", (0, 3), 7, 6),
+    "QLinearAdd": ("Add", (0, 3), 6, None),
+    "QLinearMul": ("Mul", (0, 3), 6, None),
+    "QLinearSigmoid": ("Sigmoid", (0,), 3, None),
+    "QLinearLeakyRelu": ("LeakyRelu", (0,), 3, None),
+    "QLinearSoftmax": ("Softmax", (0,), 3, None),
+    "QLinearAveragePool": ("AveragePool", (0,), 3, None),
+    "QLinearGlobalAveragePool": ("GlobalAveragePool", (0,), 3, None),
+    "QLinearWhere": ("Where", (1, 4), 7, None),
+    "QLinearConcat": ("Concat", (), 0, None),
+}
+_DYNAMIC_UINT8 = DynamicAffine(UINT8)
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
+
+
+class _Lifter:
+    def __init__(self, target: Graph, float_inputs: set[str]) -> None:
+        self.real = target
+        self.float_inputs = float_inputs
+        self.nodes: list[Node] = []
+        self.weights: dict[str, Weight] = {}
+        self.views: dict[str, View] = {}
+        self.chains: dict[Node, tuple[Chain, ...]] = {}
+        self.born_rounded: set[str] = set()
+        self.opaque: set[Node] = set()
+        self.absorbed: set[Node] = set()
+        self.dtypes = dict(target.dtypes)
+
+    def run(self) -> Lifted:
+        for name, array in self.real.constants.items():
+            self.weights[name] = Weight.plain(array)
+            self.views[name] = View(name)
+        for spec in self.real.inputs:
+            self._born(spec.name)
+        readers: Mapping[str, Callable[[Node], None]] = {
+            **dict.fromkeys(_QUANTIZED_OPS, self._quantized_op),
+            "QuantizeLinear": self._quantize,
+            "DequantizeLinear": self._dequantize,
+            "DynamicQuantizeLinear": self._quantize_dynamically,
+            "MatMulInteger": self._integer_product,
+            "ConvInteger": self._integer_product,
+            "MatMulIntegerToFloat": self._fused_integer_product,
+            "DynamicQuantizeMatMul": self._fused_integer_product,
+            "MatMulNBits": self._block_matmul,
+            "Cast": self._cast,
+            "Transpose": self._transpose,
+        }
+        for node in self.real.nodes:
+            if node not in self.absorbed:
+                try:
+                    readers.get(node.op, self._plain)(node)
+                except _NotUnderstood:
+                    self.opaque.add(self._emit(node, [self._view(name) for name in node.inputs]))
+        outputs = {name: self.views[tensor].base for name, tensor in self.real.outputs.items()}
+        nodes = self._needed(set(outputs.values()))
+        names = dict.fromkeys(self.weights, np.empty(0))
+        graph = Graph(nodes, names, self.real.inputs, outputs, self.real.opsets, self.dtypes)
+        return Lifted(self.real, graph, self.weights, self.views, self.chains, self.born_rounded, self.opaque)
+
+    def _needed(self, tensors: set[str]) -> tuple[Node, ...]:
+        """Leaves out the arithmetic on scales, which the roundings now stand for."""
+        needed = []
+        for node in reversed(self.nodes):
+            if not tensors.isdisjoint(node.writes):
+                needed.append(node)
+                tensors.update(node.reads)
+        return tuple(reversed(needed))
+
+    def _view(self, name: str) -> View:
+        return self.views.get(name, View(name))
+
+    def _constant(self, name: str) -> np.ndarray:
+        if name not in self.real.constants:
+            raise _NotUnderstood
+        return self.real.constants[name]
+
+    def _rounder(self, node: Node, scale_slot: int, codes: str, axis: int | None = None) -> Scaled:
+        """The rounder that the scale and zero point from `scale_slot` on describe."""
+        zero_point = self._constant(node.input(scale_slot + 1)) if node.input(scale_slot + 1) else None
+        rounder = scaled_rounder(
+            self.real.dtypes[codes] if zero_point is None else zero_point.dtype,
+            self._constant(node.input(scale_slot)),
+            zero_point,
+            axis,
+            node.attribute("block_size", 0),
+            bool(node.attribute("saturate", 1)),
+        )
+        if rounder is None:
+            raise _NotUnderstood
+        return rounder
+
+    def _born(self, name: str, rounder: Rounder | None = None) -> None:
+        """Records a tensor that is its own base. One of a narrow type is rounded as it is written."""
+        if rounder is None and name in self.real.dtypes:
+            rounder = rounder_for_dtype(self.real.dtypes[name])
+        self.views[name] = View(name, () if rounder is None else (rounder,))
+        if rounder is not None:
+            self.dtypes[name] = ops.FLOAT32
+            self.born_rounded.add(name)
+
+    def _emit(self, node: Node, inputs: Sequence[View], rounder: Rounder | None = None) -> Node:
+        captures = [self._view(name) for name in node.captures]
+        lifted = replace(
+            node,
+            inputs=tuple(view.base for view in inputs),
+            captures=tuple(view.base for view in captures),
+            attributes=tuple(map(_widened, node.attributes)),
+        )
+        self.nodes.append(lifted)
+        self.chains[lifted] = tuple(view.chain for view in (*inputs, *captures))
+        for name in node.writes:
+            self._born(name, rounder if self.real.dtypes.get(name) != ops.INT64 else None)
+        return lifted
+
+    def _add_weight(self, name: str, weight: Weight) -> View:
+        self.weights[name] = weight
+        self.dtypes[name] = ops.FLOAT32
+        return View(name)
+
+    def _holds_codes(self, name: str) -> bool:
+        view = self._view(name)
+        return bool(view.chain) and "float16" not in self.real.dtypes[name].name and not self.real.is_float(name)
+
+    def _plain(self, node: Node) -> None:
+        bodies = [inner for body in subgraphs(node.attributes) for inner in nested_nodes(body.node)]
+        is_narrow = any(self._view(name).chain for name in node.reads)
+        if (
+            ops.is_quantizing(node.op)
+            or any(ops.is_quantizing(inner.op_type) for inner in bodies)
+            or (bodies and is_narrow)
+        ):
+            raise _NotUnderstood
+        inputs = [self._view(name) for name in node.inputs]
+        coded = [name for name in node.inputs if name and self._holds_codes(name)]
+        if node.op == "Gather" and node.inputs[0] in self.real.constants and (rounder := self._rounder_after(node)):
+            inputs[0] = self._decoded(node.inputs[0], rounder, node)
+            self._emit(node, inputs, rounder)
+        elif not coded or node.op in ops.READS_ONLY_SHAPE:
+            self._emit(node, inputs)
+        elif node.op in ops.MOVES | {"Resize"}:
+            carried = self._view(coded[0]).chain[-1]
+            if node.op == "Pad" and node.input(2) and isinstance(carried, Affine):
+                inputs[2] = self._decoded(node.inputs[2], carried, node)
+            self._emit(node, inputs, carried)
+        else:
+            raise _NotUnderstood
+
+    def _rounder_after(self, gather: Node) -> Scaled | None:
+        """Rows of a quantized table are picked as codes, and only their reader has the scale."""
+        output = gather.outputs[0]
+        if self.real.dtypes[output].itemsize > 2 or self.real.dtypes[output].kind not in "iu":
+            return None
+        for reader in self.real.readers(output):
+            if reader.op == "DequantizeLinear" or reader.op in _QUANTIZED_OPS:
+                rounder = self._rounder(reader, reader.inputs.index(output) + 1, output, axis=-1)
+                return rounder
+        return None
+
+    def _decoded(self, codes: str, rounder: Scaled, reader: Node) -> View:
+        """The float values that `reader` takes a quantized tensor for."""
+        if codes in self.real.constants:
+            return self._add_weight(f"{codes}#{reader.name}", Weight.coded(self.real.constants[codes], rounder))
+        view = self._view(codes)
+        if view.base in self.weights:
+            return view
+        if not view.chain and codes in self.float_inputs:
+            self._born(codes, rounder)
+            return self.views[codes]
+        if not view.chain:
+            raise _NotUnderstood
+        written = view.chain[-1]
+        if isinstance(written, Affine) and isinstance(rounder, Affine) and not same_grid(written, rounder):
+            return self._reinterpreted(view, written, rounder, reader)
+        return view
+
+    def _reinterpreted(self, view: View, written: Affine, read: Affine, reader: Node) -> View:
+        """Codes read with another scale than they were written with: a fault, which must stay in the graph."""
+        if written.scale.size > 1 or read.scale.size > 1:
+            raise _NotUnderstood
+        offset = (written.zero_point.astype(np.float32) - read.zero_point.astype(np.float32)) * read.scale
+        for op, operand in (("Mul", read.scale / written.scale), ("Add", offset)):
+            name = f"{view.base}#{op}#{reader.name}"
+            constant = self._add_weight(f"{name}#by", Weight.plain(np.asarray(operand, np.float32).reshape(())))
+            self._emit(
+                Node(f"{reader.name} (other scale, {op})", op, (), (name,), guard=reader.guard), [view, constant]
+            )
+            self.dtypes[name] = ops.FLOAT32
+            view = View(name)
+        return view
+
+    def _round_into(self, node: Node, rounder: Rounder) -> None:
+        source, output = self._view(node.inputs[0]), node.outputs[0]
+        if source.base in self.weights:
+            self.views[output] = self._add_weight(output, self.weights[source.base].rounded_by(rounder))
+        else:
+            self.views[output] = source.then(rounder)
+
+    def _quantize(self, node: Node) -> None:
+        self._round_into(node, self._rounder(node, 1, node.outputs[0], node.attribute("axis", 1)))
+
+    def _quantize_dynamically(self, node: Node) -> None:
+        self._round_into(node, _DYNAMIC_UINT8)
+
+    def _dequantize(self, node: Node) -> None:
+        codes = node.inputs[0]
+        if self._view(codes).chain[-1:] == (_DYNAMIC_UINT8,):
+            self.views[node.outputs[0]] = self._view(codes)
+        else:
+            rounder = self._rounder(node, 1, codes, node.attribute("axis", 1))
+            self.views[node.outputs[0]] = self._decoded(codes, rounder, node)
+
+    def _cast(self, node: Node) -> None:
+        source, output = node.inputs[0], node.outputs[0]
+        rounder = rounder_for_dtype(self.real.dtypes[output], saturate=self.real.dtypes[output].itemsize == 1)
+        from_float = source in self.real.dtypes and "float" in self.real.dtypes[source].name
+        if from_float and rounder is not None and self.real.dtypes[source] != np.float64:
+            self._round_into(node, rounder)
+        elif from_float and self.real.dtypes[source].itemsize < 4 and self.real.dtypes[output] == ops.FLOAT32:
+            self.views[output] = self._view(source)
+        elif decoded := decoded_at_load(self.real, node):
+            name = decoded.nodes[-1].outputs[0]
+            self.views[name] = self._add_weight(name, decoded.weight)
+            self.absorbed.update(decoded.nodes)
+        else:
+            self._plain(node)
+
+    def _transpose(self, node: Node) -> None:
+        weight = self.weights.get(self._view(node.inputs[0]).base)
+        if weight is None:
+            self._plain(node)
+        else:
+            self.views[node.outputs[0]] = self._add_weight(node.outputs[0], weight.transposed(node.attribute("perm")))
+
+    def _quantized_op(self, node: Node) -> None:
+        op, slots, output_slot, bias_slot = _QUANTIZED_OPS[node.op]
+        if node.attribute("channels_last"):
+            raise _NotUnderstood
+        slots = slots or range(2, len(node.inputs), 3)
+        float_node = replace(node, op=op, domain="", attributes=_without(node, "opset", "channels_last"))
+        axes = [ops.weight_channel_axis(float_node, position) for position in range(len(slots))]
+        rounders = [
+            self._rounder(node, slot + 1, node.inputs[slot], axis) for slot, axis in zip(slots, axes, strict=True)
+        ]
+        inputs = [
+            self._decoded(node.inputs[slot], rounder, node) for slot, rounder in zip(slots, rounders, strict=True)
+        ]
+        if op == "Where":
+            inputs.insert(0, self._view(node.inputs[0]))
+        if bias_slot is not None and node.input(bias_slot):
+            scale = rounders[0].scale * rounders[1].scale * np.float32(node.attribute("alpha", 1.0))
+            inputs.append(self._decoded(node.inputs[bias_slot], Affine(INT32, scale, np.zeros(()), -1), node))
+        self._emit(
+            float_node, inputs, self._rounder(node, output_slot, node.outputs[0]) if node.input(output_slot) else None
+        )
+
+    def _only_reader(self, tensor: str, op: str) -> Node:
+        readers = self.real.readers(tensor)
+        if len(readers) != 1 or readers[0].op != op:
+            raise _NotUnderstood
+        return readers[0]
+
+    def _integer_product(self, node: Node) -> None:
+        """MatMulInteger or ConvInteger, then a Cast, then a Mul by the product of the two scales."""
+        cast = self._only_reader(node.outputs[0], "Cast")
+        rescale = self._only_reader(cast.outputs[0], "Mul")
+        scales = next(name for name in rescale.inputs if name != cast.outputs[0])
+        float_node = replace(node, op=node.op.removesuffix("Integer"), outputs=rescale.outputs)
+        operands = [self._view(name) for name in node.inputs[:2]]
+        if node.inputs[1] in self.real.constants:
+            rounder = self._weight_rounder(node, 1, self._weight_scale(scales, operands[0]), 3, float_node)
+            operands[1] = self._decoded(node.inputs[1], rounder, node)
+        if not all(view.chain or (view.base in self.weights and self.weights[view.base].rounder) for view in operands):
+            raise _NotUnderstood
+        self._emit(float_node, operands)
+        self.absorbed |= {cast, rescale}
+
+    def _weight_scale(self, scales: str, activation: View) -> np.ndarray:
+        if scales in self.real.constants and activation.chain and isinstance(activation.chain[-1], Affine):
+            return self.real.constants[scales] / activation.chain[-1].scale
+        product = self.real.producers.get(scales)
+        factors = [name for name in product.inputs if name in self.real.constants] if product else []
+        if product is None or product.op != "Mul" or len(factors) != 1:
+            raise _NotUnderstood
+        return self.real.constants[factors[0]]
+
+    def _weight_rounder(self, node: Node, slot: int, scale: np.ndarray, zero_slot: int, float_node: Node) -> Scaled:
+        zero_point = self._constant(node.input(zero_slot)) if node.input(zero_slot) else None
+        axis = ops.weight_channel_axis(float_node, 1)
+        rounder = scaled_rounder(self._constant(node.inputs[slot]).dtype, scale, zero_point, axis)
+        if rounder is None:
+            raise _NotUnderstood
+        return rounder
+
+    def _fused_integer_product(self, node: Node) -> None:
+        activation = self._view(node.inputs[0])
+        scale_slot, zero_slot, bias_slot = (2, 3, 4) if node.op == "DynamicQuantizeMatMul" else (3, 5, 6)
+        if node.op == "DynamicQuantizeMatMul":
+            activation = activation.then(_DYNAMIC_UINT8)
+        if not activation.chain:
+            raise _NotUnderstood
+        scale = self._constant(node.inputs[scale_slot])
+        rounder = self._weight_rounder(node, 1, scale, zero_slot, replace(node, op="MatMul"))
+        self._matmul_with_bias(node, activation, self._decoded(node.inputs[1], rounder, node), node.input(bias_slot))
+
+    def _block_matmul(self, node: Node) -> None:
+        if node.input(4):  # a table that reorders the blocks
+            raise _NotUnderstood
+        zero_points = self._constant(node.inputs[3]) if node.input(3) else None
+        sizes = (node.attribute("K"), node.attribute("N"), node.attribute("bits", 4), node.attribute("block_size"))
+        weight = block_weight(self._constant(node.inputs[1]), self._constant(node.inputs[2]), zero_points, *sizes)
+        activation = self._view(node.inputs[0])
+        if node.attribute("accuracy_level") == _INT8_ACTIVATIONS:
+            activation = activation.then(DynamicAffine(INT8, symmetric=True, axis=-1, block_size=sizes[-1]))
+        self._matmul_with_bias(
+            node, activation, self._add_weight(f"{node.inputs[1]}#{node.name}", weight), node.input(5)
+        )
+
+    def _matmul_with_bias(self, node: Node, activation: View, weight: View, bias: str) -> None:
+        matmul = Node(node.name, "MatMul", (), node.outputs, guard=node.guard)
+        if not bias:
+            self._emit(matmul, [activation, weight])
+            return
+        product = f"{node.outputs[0]}#product"
+        self._emit(replace(matmul, outputs=(product,)), [activation, weight])
+        self.dtypes[product] = ops.FLOAT32
+        self._emit(replace(matmul, op="Add"), [View(product), self._view(bias)])
+
+
+def _without(node: Node, *names: str) -> tuple[onnx.AttributeProto, ...]:
+    return tuple(attribute for attribute in node.attributes if attribute.name not in names)
+
+
+def _widened(attribute: onnx.AttributeProto) -> onnx.AttributeProto:
+    """The lifted graph computes in FP32, also where an attribute names a 16-bit type."""
+    narrow = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+    if attribute.name in ("to", "dtype") and attribute.i in narrow:
+        return onnx.helper.make_attribute(attribute.name, onnx.TensorProto.FLOAT)
+    if attribute.HasField("t") and attribute.t.data_type in narrow:
+        values = onnx.numpy_helper.to_array(attribute.t).astype(np.float32)
+        return onnx.helper.make_attribute(attribute.name, onnx.numpy_helper.from_array(values))
+    return attribute

@@ -1,0 +1,175 @@
+"""A low-precision ONNX model on ONNX Runtime, behind the Target protocol."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from emulators.affine import INT8, Affine
+from tracer.backends.onnx.align.cutouts import Cutout, decode, encode
+from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
+from tracer.backends.onnx.align.placement import Counterpart
+from tracer.backends.onnx.graph.graph import Node
+from tracer.backends.onnx.graph.loading import LoadedModel
+from tracer.backends.onnx.graph.ops import op_set
+from tracer.backends.onnx.runtimes.interpreter import Interpreter
+from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime
+from tracer.backends.onnx.runtimes.sessions import CPU
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch, Point, Step, Target, Unit, UnitFacts
+from tracer.metrics.comparing import are_equal
+
+_BYTE_PRODUCTS = op_set(
+    "ConvInteger DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat QGemm QLinearConv QLinearMatMul"
+)
+_AVOID_SATURATION = (
+    "Store the weights as uint8 (weight_type=QuantType.QUInt8), quantize with reduce_range=True, "
+    "or set the session entry session.x64quantprecision=1."
+)
+_SATURATION_HINT = (
+    f"This CPU has no VNNI, so its uint8 by int8 kernels add pairs of products in 16 bits. {_AVOID_SATURATION}"
+)
+_SATURATION_RISK = (
+    "the int8 weights use all 8 bits, so on an x86 CPU without VNNI the kernel's 16-bit sums can saturate "
+    f"(judged from the weights, not measured). {_AVOID_SATURATION}"
+)
+_FUSED_BLOCKS_HINT = (
+    "The optimizer fuses this MatMul into MatMulNBits, which by default also rounds the activations to int8. "
+    "Set the session entry session.qdq_matmulnbits_accuracy_level=1 to keep them in FP32."
+)
+
+
+class OnnxTarget(Target):
+    runs_whole = True
+
+    def __init__(
+        self,
+        runner: LiftedRunner,
+        counterparts: Mapping[str, Counterpart],
+        whole: Compiled,
+        inputs: Mapping[str, str],
+        outputs: Mapping[str, str],
+        runtime: Runtime,
+        source: LoadedModel | None = None,
+    ) -> None:
+        """`inputs` and `outputs` give the model's name for each of the target's."""
+        self.lifted = runner.lifted
+        self.counterparts = counterparts
+        self._runner, self._whole, self._inputs, self._outputs, self._runtime = runner, whole, inputs, outputs, runtime
+        self._source = source
+        self._saturable: dict[str, bool] = {}
+        self._replicas: set[str] = set()
+        self._unoptimized: Compiled | None = None
+        self._interpreter = Interpreter(self.lifted.real.opsets)
+        tensors = defaultdict(list)
+        for name, view in self.lifted.views.items():
+            tensors[view].append(name)
+        self.cutouts = {name: Cutout(runner, piece, tensors, runtime) for name, piece in counterparts.items()}
+
+    def prepare(self, step: Step) -> None:
+        """Makes a unit's session, and sees on this step whether it is the emulation over again.
+
+        Sessions that are made between a batch's large tensors would split the free heap, and double the memory.
+        """
+        with suppress(CannotRun):  # it is reported when the unit runs
+            piece, cutout = self._counterpart(step.unit), self.cutouts[step.unit.name]
+            cutout.prepare(step.inputs, self._whole.kernels, self._interpreter)
+            if piece.is_replica and cutout.is_plain:
+                real, emulated = self.run_unit(step), step.emulate(piece.points or ())
+                if all(are_equal(real.get(name), value) for name, value in emulated.items()):
+                    self._replicas.add(step.unit.name)
+
+    @property
+    def kernels(self) -> Mapping[str, str]:
+        """What really runs for each node of the whole target."""
+        return self._whole.kernels
+
+    def _counterpart(self, unit: Unit) -> Counterpart:
+        if unit.name not in self.counterparts:
+            raise CannotRun("the target has no tensor that matches it")
+        return self.counterparts[unit.name]
+
+    def run_unit(self, step: Step) -> Arrays:
+        self._counterpart(step.unit)
+        return self.cutouts[step.unit.name].run(step.inputs, self._whole.kernels, self._interpreter)
+
+    def run_as_written(self, step: Step) -> Arrays:
+        piece = self._counterpart(step.unit)
+        given = {name: step.inputs[tap] for name, tap in piece.inputs.items() if tap in step.inputs}
+        values = self._runner.run(piece.nodes, given, rounded=True)
+        if missing := [name for name in piece.outputs if name not in values]:
+            raise CannotRun(f"{missing[0]!r} was not computed")
+        return {tap: round_through(values[name], piece.output_chains[name]) for name, tap in piece.outputs.items()}
+
+    def run_untouched(self, batch: Batch) -> Arrays:
+        return self.run_like_it(self._whole.run, batch)
+
+    def run_unoptimized(self, batch: Batch) -> Arrays:
+        if self._source is None:
+            return super().run_unoptimized(batch)
+        if self._unoptimized is None:
+            self._unoptimized = self._runtime.load(self._source.original, optimize=False, folder=self._source.folder)
+        return self.run_like_it(self._unoptimized.run, batch)
+
+    def run_like_it(self, run: Callable[[Arrays], Arrays], batch: Batch) -> Arrays:
+        """Runs any model with the target's inputs and outputs, in the FP32 model's names and types."""
+        real, views = self.lifted.real, self.lifted.views
+        feed = {
+            name: encode(batch.feed[partner], real.dtypes.get(name), views[name].rounder)
+            for name, partner in self._inputs.items()
+        }
+        results = run(feed)
+        return {
+            partner: decode(results[name], self.lifted.output_view(name).rounder)
+            for name, partner in self._outputs.items()
+        }
+
+    def describe(self, unit: Unit) -> UnitFacts:
+        if unit.name not in self.counterparts:
+            return UnitFacts()
+        piece, cutout = self.counterparts[unit.name], self.cutouts[unit.name]
+        core = [node for node in cutout.core if "uantizeLinear" not in node.op and node.op != "Cast"]
+        hint = risk = None
+        if self._runtime.provider == CPU and not _BYTE_PRODUCTS.isdisjoint(cutout.kernels):
+            if cpu_saturates():
+                hint = _SATURATION_HINT if any(_is_signed_byte(point) for point in piece.points or ()) else None
+            elif self._can_saturate(unit.name):
+                risk = _SATURATION_RISK
+        elif "MatMulNBits" in cutout.kernels and all(node.op != "MatMulNBits" for node in core):
+            hint = _FUSED_BLOCKS_HINT
+        return UnitFacts(
+            kernels=cutout.kernels,
+            notes=piece.notes,
+            other_kernels=cutout.compare_kernels(self._whole.kernels),
+            differences=piece.differences,
+            runtime_hint=hint,
+            risk=risk,
+            is_fused=any(point.owned for point in piece.points or ())
+            and any(n.name not in self._whole.kernels for n in core),
+            is_emulation=unit.name in self._replicas,
+        )
+
+    def _can_saturate(self, name: str) -> bool:
+        """Two products of 255 and a weight fit in 16 bits only while the weights keep to 7 bits."""
+        if name not in self._saturable:
+            weights = [point for point in self.counterparts[name].points or () if _is_signed_byte(point)]
+            self._saturable[name] = any(
+                np.abs(point.rounder.quantize(point.stored())).max() > 64
+                for point in weights
+                if point.stored is not None and isinstance(point.rounder, Affine)
+            )
+        return self._saturable[name]
+
+
+def _is_signed_byte(point: Point) -> bool:
+    return point.role in ("weight", "input") and getattr(point.rounder, "format", None) == INT8
+
+
+@cache
+def cpu_saturates() -> bool:
+    """Asks the kernel itself: 255 * 127 twice does not fit in 16 bits."""
+    values = {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)}
+    product = Interpreter({"": 13}).run_node(Node("probe", "MatMulInteger", ("a", "b"), ("y",)), values)["y"]
+    return bool(product[0, 0] != 64 * 255 * 127)

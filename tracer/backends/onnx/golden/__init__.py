@@ -1,0 +1,1 @@
+"""The FP32 graph, cut into units and run between rounding points."""

@@ -1,0 +1,85 @@
+"""A unit's nodes, run in FP32 with roundings between them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emulators.arithmetic import Reduction
+from emulators.rounder import Rounder
+from emulators.summing import Summing
+from tracer.backends.onnx.align.lifted_runner import round_through
+from tracer.backends.onnx.graph.graph import Node, guard_holds
+from tracer.backends.onnx.runtimes.interpreter import Interpreter
+from tracer.core.protocols import Point
+
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+SUM = " (sum)"  # after a product's output, the name of its accumulator
+
+
+def reduction_of(node: Node, weight_rank: int) -> Reduction:
+    if node.op == "Gemm":
+        return Reduction(0 if node.attribute("transA") else 1, 1 if node.attribute("transB") else 0)
+    if node.op == "MatMul":
+        return Reduction()
+    return Reduction(1, 1 if node.op == "Conv" else 0, node.attribute("group", 1), weight_rank - 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    nodes: Sequence[Node]
+    constants: Mapping[str, Callable[[], np.ndarray]]
+    interpreter: Interpreter
+
+    def run(
+        self,
+        given: Mapping[str, Any],
+        roundings: Mapping[str, Sequence[Rounder]],
+        summing: Summing | None = None,
+        formats: Mapping[str, Rounder] | None = None,
+    ) -> dict[str, Any]:
+        """Every tensor of the program. `given` holds its inputs, and any constants that are to be replaced.
+
+        Products are computed by `summing`, which is told the `formats` of their operands.
+        """
+        values = {name: load() for name, load in self.constants.items() if name not in given}
+        values.update({name: round_through(value, roundings.get(name, ())) for name, value in given.items()})
+        for node in self.nodes:
+            if guard_holds(node.guard, values):
+                if summing is not None and node.op in PRODUCTS and values[node.inputs[0]].dtype == np.float32:
+                    results = {node.outputs[0]: self._product(node, values, summing, formats or {})}
+                else:
+                    results = self.interpreter.run_node(node, values)
+                for name, value in results.items():
+                    values[name] = round_through(value, roundings.get(name, ()))
+        return values
+
+    def _product(
+        self, node: Node, values: Mapping[str, Any], summing: Summing, formats: Mapping[str, Rounder]
+    ) -> np.ndarray:
+        # Before opset 11 a Gemm must have a bias.
+        bare = replace(node, inputs=("x", "w", "zero")[: 3 if node.op == "Gemm" else 2])
+
+        def linear(x: np.ndarray, w: np.ndarray) -> np.ndarray:
+            return self.interpreter.run_node(bare, {"x": x, "w": w, "zero": np.zeros(1, np.float32)})[node.outputs[0]]
+
+        x, w = node.inputs[:2]
+        reduction = reduction_of(node, values[w].ndim)
+        total = summing.product(linear, values[x], values[w], reduction, (formats.get(x), formats.get(w)))
+        if not node.input(2):
+            return total
+        bias = values[node.input(2)]
+        if node.op == "Gemm":
+            return total + np.float32(node.attribute("beta", 1.0)) * bias
+        return total + bias.reshape(-1, *[1] * (total.ndim - 2))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TargetPoint(Point):
+    """A point with no place in the FP32 nodes, such as a weight that a BatchNormalization was folded into.
+
+    It is emulated on the target's own nodes, which were found to compute the same function.
+    """
+
+    program: Program

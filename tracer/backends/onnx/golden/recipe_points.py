@@ -1,0 +1,81 @@
+"""Lays a recipe's rules over the nodes of an FP32 graph."""
+
+from collections.abc import Sequence
+
+from emulators.axes import for_activation, for_weight
+from emulators.matching import is_activation
+from emulators.recipes import Recipe
+from emulators.rounder import Role, Rounder
+from emulators.summing import Summing
+from tracer.backends.onnx.golden.parts import Part
+from tracer.backends.onnx.golden.program import PRODUCTS, SUM, reduction_of
+from tracer.backends.onnx.graph import ops
+from tracer.backends.onnx.graph.graph import Graph, Node
+from tracer.core.protocols import Point
+
+
+def recipe_points(graph: Graph, parts: Sequence[Part], recipe: Recipe) -> dict[str, list[Point]]:
+    layer = _Layer(graph, recipe)
+    return {part.unit.name: layer.points(part) for part in parts}
+
+
+class _Layer:
+    def __init__(self, graph: Graph, recipe: Recipe) -> None:
+        self._graph, self._recipe = graph, recipe
+        self._written_as: dict[str, Rounder] = {}
+        # Tensors between a product and the bias or activation that a device fuses into it, with that product.
+        self._fused: dict[str, Node] = {}
+
+    def points(self, part: Part) -> list[Point]:
+        node, graph = part.main, self._graph
+        if node.op in ops.READS_ONLY_SHAPE:
+            return []
+        operands = {name: slot for slot, name in enumerate(node.inputs + node.captures) if graph.is_float(name)}
+        if node.op in ("Resize", "Upsample"):  # their scales stay in FP32 in every format
+            operands = {name: slot for name, slot in operands.items() if slot == 0}
+        product = node if node.op in PRODUCTS else next((self._fused[n] for n in operands if n in self._fused), None)
+        found = [point for name, slot in operands.items() if (point := self._operand(part, name, slot, product))]
+        if node.op in PRODUCTS and operands and (arithmetic := self._recipe.arithmetic(node.name, node.op)):
+            found.append(Point(node.outputs[0] + SUM, "accumulator", Summing(arithmetic)))
+        role: Role = "output"
+        rounder = self._recipe.rounder(node.name, node.op, role)
+        if product is not None and not is_activation(node.op) and self._has_fused_reader(node):
+            inner = self._recipe.rounder(product.name, product.op, "preactivation")
+            if inner != rounder and self._recipe.rule(product.name, product.op, "preactivation"):
+                role, rounder = "preactivation", inner
+                self._fused[node.outputs[0]] = product
+        if rounder is not None:
+            rounder = for_activation(rounder, part.unit.channel_axis)
+            inherited = node.op in ops.MOVES and [point.rounder for point in found] == [rounder] * len(operands)
+            for name in filter(graph.is_float, node.writes):
+                self._written_as[name] = rounder
+                found.append(Point(name, role, rounder, owned=not inherited))
+        return found
+
+    def _operand(self, part: Part, name: str, slot: int, product: Node | None) -> Point | None:
+        node = ruled = part.main
+        role: Role = "input" if name not in self._graph.constants else "bias" if ops.is_bias(node, slot) else "weight"
+        if role == "weight" and node.op == "Add" and product is not None:
+            role, ruled = "bias", product
+        if name in self._fused:
+            rounder = self._written_as.get(name)
+            return None if rounder is None else Point(name, role, rounder, owned=False)
+        if (rounder := self._recipe.rounder(ruled.name, ruled.op, role)) is None:
+            return None
+        summed = part.unit.channel_axis if role == "input" else -1
+        if node.op in PRODUCTS and slot < 2:
+            summed = reduction_of(node, 2).w_axis if slot else reduction_of(node, 2).x_axis
+        if role == "input":
+            rounder = for_activation(rounder, summed)
+            return Point(name, role, rounder, owned=self._written_as.get(name) != rounder)
+        axis = ops.weight_channel_axis(node, slot)
+        if self._graph.constants[name].ndim < 2:
+            return Point(name, role, rounder, channel_axis=axis)
+        return Point(name, role, for_weight(rounder, 0 if axis is None else axis, summed), channel_axis=axis)
+
+    def _has_fused_reader(self, node: Node) -> bool:
+        readers = [reader for reader in self._graph.readers(node.outputs[0]) if reader.op not in ops.READS_ONLY_SHAPE]
+        if len(readers) != 1 or node.outputs[0] in self._graph.outputs.values():
+            return False
+        adds_bias = readers[0].op == "Add" and any(name in self._graph.constants for name in readers[0].inputs)
+        return is_activation(readers[0].op) or (adds_bias and node.op == "MatMul")

@@ -1,0 +1,1 @@
+"""ONNX files, and the flat graph that is read from them."""

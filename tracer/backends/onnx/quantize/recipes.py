@@ -1,0 +1,201 @@
+"""The recipes that can be built, their options, and which rules a builder can honour."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import get_args
+
+from emulators.affine import INT4, INT8, INT16, UINT4, UINT8, UINT16, DynamicAffine, IntFormat
+from emulators.arithmetic import EXACT
+from emulators.calibration import Method
+from emulators.floats import FP16, FloatRounder
+from emulators.granularity import WHOLE_AXIS
+from emulators.matching import op_family
+from emulators.options import Options, RecipeError, parse_options
+from emulators.recipe_files import load_recipe, with_options
+from emulators.recipes import LINEAR_OPS, NAMED_RECIPES, ROLES, Recipe, Rule
+from emulators.rounder import Role, Rounder
+from tracer.core.errors import InputError
+
+# What ONNX Runtime's static and dynamic quantizers take by default.
+STATIC_OPS = (
+    *LINEAR_OPS,
+    *("Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "CumSum", "Flatten", "Gather", "GatherElements"),
+    *("GlobalAveragePool", "InstanceNormalization", "LayerNormalization", "LeakyRelu", "MaxPool", "Mul", "Pad"),
+    *("Relu", "Reshape", "Resize", "Sigmoid", "Slice", "Softmax", "Split", "Squeeze", "TopK", "Transpose"),
+    *("Unsqueeze", "Where"),
+)
+DYNAMIC_OPS = ("MatMul", "Conv", "Gather", "LSTM", "Attention")
+WEIGHT_OPS = (*LINEAR_OPS, "Gather")
+
+REDUCED = IntFormat(7, signed=True)
+_ACTIVATIONS = {format.name: format for format in (UINT8, INT8, UINT16, INT16)}
+_HALF = FloatRounder(FP16)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a builder needs to know besides the rules."""
+
+    family: str
+    min_weight_size: int = 0
+    method: Method = "minmax"
+    percentile: float = 99.99
+
+
+def read_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
+    """A name, a name with options, or a TOML file, including the recipes that are built."""
+    if isinstance(source, Recipe):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"The recipe is a {type(source).__name__}. Give a name such as 'int8', or a TOML file.")
+    try:
+        return load_recipe(source, BUILDERS)
+    except RecipeError as error:
+        raise InputError(str(error)) from None
+
+
+def settings_of(recipe: Recipe) -> Settings:
+    family, options = parse_options(recipe.base)
+    return _read_settings(family, options)
+
+
+def is_buildable(recipe: Recipe) -> bool:
+    """Whether ONNX Runtime can run this recipe. Others can only be emulated."""
+    return obstacle(recipe) is None
+
+
+def needs_calibration(recipe: Recipe) -> bool:
+    return is_buildable(recipe) and settings_of(recipe).family == "int8"
+
+
+def obstacle(recipe: Recipe) -> str | None:
+    """Why a recipe cannot be built, if so."""
+    family = recipe.base.partition(":")[0]
+    if family not in BUILDERS:
+        return f"only {', '.join(BUILDERS)} and recipes based on them run on ONNX Runtime's CPU provider"
+    for rule in recipe.rules:
+        if rule.arithmetic and not rule.arithmetic.is_exact:
+            return "ONNX Runtime has no setting for a fidelity or an accumulator"
+        for role, rounder in rule.rounders.items():
+            if rounder is not None and not _can_hold(family, role, rounder):
+                return f"the {family} builder cannot make a {role} {rounder.label.removeprefix('dynamic ')}"
+    return None
+
+
+def _can_hold(family: str, role: Role, rounder: Rounder) -> bool:
+    if family == "fp16":
+        return rounder == _HALF
+    if not isinstance(rounder, DynamicAffine):
+        return False
+    if family.endswith("-weights"):
+        formats = (INT4, UINT4, INT8, UINT8)
+        return role == "weight" and rounder.format in formats and rounder.block_size != WHOLE_AXIS
+    if role == "weight":
+        wide = (INT16, UINT16) if family == "int8" else ()
+        return rounder.format in (INT8, UINT8, REDUCED, *wide) and not rounder.block_size
+    if family == "int8-dynamic":
+        return role == "input" and rounder == DynamicAffine(UINT8)
+    return rounder.format in _ACTIVATIONS.values() and rounder.axis is None
+
+
+def _read_settings(family: str, options: Options) -> Settings:
+    settings = Settings(family, options.whole("min_weight_size", 0, 0, 2**40))
+    if family != "int8":
+        return settings
+    method: Method = options.choice(
+        "calibration", get_args(Method), "percentile" if options.has("percentile") else "minmax"
+    )
+    percentile = options.number("percentile", settings.percentile)
+    if options.has("percentile") and method != "percentile":
+        raise options.error(f"percentile has no meaning for calibration={method}. Leave one of them out.")
+    if not 50 < percentile <= 100:
+        raise options.error(f"percentile is {percentile:g}. It must be above 50 and at most 100, such as 99.99.")
+    return replace(settings, method=method, percentile=percentile)
+
+
+def _kept(options: Options) -> tuple[Rule, ...]:
+    return tuple(Rule(dict.fromkeys(ROLES), pattern, arithmetic=EXACT) for pattern in options.texts("keep"))
+
+
+def _chosen_ops(options: Options, default: tuple[str, ...], possible: tuple[str, ...] | None = None) -> tuple[str, ...]:
+    ops = options.texts("ops") or default
+    for op in ops:
+        if possible and not _among((op,), possible):
+            raise options.error(f"this recipe cannot quantize {op!r}. Choose ops among: {', '.join(possible)}.")
+    return ops
+
+
+def _among(ops: tuple[str, ...], others: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(op for op in ops if op_family(op) in map(op_family, others))
+
+
+def _rules(*pairs: tuple[tuple[str, ...], dict[Role, Rounder | None]]) -> tuple[Rule, ...]:
+    """A rule without operations would match all of them."""
+    return tuple(Rule(rounders, ops=ops) for ops, rounders in pairs if ops)
+
+
+def _eight_bit_weight(options: Options, per: str) -> DynamicAffine:
+    signed = options.choice("weights", ("int8", "uint8"), "int8") == "int8"
+    reduced = options.flag("reduce_range")
+    if reduced and not signed:
+        raise options.error("uint8 weights cannot saturate, so they need no reduce_range. Leave one of them out.")
+    axis = -1 if options.choice("per", ("channel", "tensor"), per) == "channel" else None
+    return DynamicAffine(REDUCED if reduced else INT8 if signed else UINT8, symmetric=True, axis=axis)
+
+
+def _static(options: Options) -> Recipe:
+    _read_settings("int8", options)
+    weight = _eight_bit_weight(options, "channel")
+    format = _ACTIVATIONS[options.choice("activations", _ACTIVATIONS, "uint8")]
+    if format == INT8 and not weight.format.signed:
+        raise options.error("ONNX Runtime has no kernel for int8 activations with uint8 weights. Change one of them.")
+    activation = DynamicAffine(format, options.flag("symmetric"))
+    ops = _chosen_ops(options, STATIC_OPS)
+    rules = _rules(
+        (_among(ops, LINEAR_OPS), {"weight": weight}),
+        (ops, {"input": activation, "output": activation, "weight": replace(weight, axis=None)}),
+    )
+    return Recipe("int8", (*_kept(options), *rules), "Static int8 in QDQ form, with calibrated activations")
+
+
+def _dynamic(options: Options) -> Recipe:
+    _read_settings("int8-dynamic", options)
+    weight, activation = _eight_bit_weight(options, "tensor"), DynamicAffine(UINT8)
+    ops = _chosen_ops(options, DYNAMIC_OPS, DYNAMIC_OPS)
+    rules = _rules(
+        (_among(ops, ("MatMul", "LSTM", "Attention")), {"input": activation, "weight": weight}),
+        (_among(ops, ("Conv",)), {"input": activation, "weight": replace(weight, axis=None)}),
+        (_among(ops, ("Gather",)), {"weight": activation}),
+    )
+    return Recipe("int8-dynamic", (*_kept(options), *rules), "int8 weights; activations get their scale at run time")
+
+
+def _weights(bits: int, options: Options) -> Recipe:
+    name = f"int{bits}-weights"
+    _read_settings(name, options)
+    per = options.choice(
+        "per", ("block", "channel", "tensor"), "block" if bits == 4 or options.has("block") else "channel"
+    )
+    if options.has("block") and per != "block":
+        raise options.error(f"block has no meaning with per={per}. Leave one of them out.")
+    block_size = options.whole("block", 32, 2, 2**20) if per == "block" else 0
+    symmetric = options.flag("symmetric", True)
+    weight = DynamicAffine(IntFormat(bits, symmetric), symmetric, None if per == "tensor" else -1, block_size)
+    rule = Rule({"weight": weight}, ops=_chosen_ops(options, LINEAR_OPS, WEIGHT_OPS))
+    return Recipe(name, (*_kept(options), rule), f"The weights of products in int{bits}; all else in FP32")
+
+
+def _half(options: Options) -> Recipe:
+    recipe = with_options(NAMED_RECIPES["fp16"], options)
+    return replace(recipe, rules=(*_kept(options), *recipe.rules))
+
+
+BUILDERS: dict[str, Callable[[Options], Recipe]] = {
+    "int8": _static,
+    "int8-dynamic": _dynamic,
+    "int8-weights": partial(_weights, 8),
+    "int4-weights": partial(_weights, 4),
+    "fp16": _half,
+}

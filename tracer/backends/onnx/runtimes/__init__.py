@@ -1,0 +1,1 @@
+"""What runs an ONNX model: ONNX Runtime with its providers, and OpenVINO."""

@@ -1,0 +1,96 @@
+"""From `file.py:function` or a live module to an FP32 module."""
+
+import copy
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracer.core.errors import InputError
+from tracer.core.files import describe_failure, function_file, is_function_reference, load_function
+
+
+@dataclass(frozen=True)
+class LoadedModule:
+    module: nn.Module
+    device: torch.device
+    label: str
+    notes: tuple[str, ...]
+
+
+def load_module(source: Any, device: str | None = None) -> LoadedModule:
+    """A live module is never moved or cast: where that is needed, a copy is."""
+    is_ours = is_function_reference(source)
+    module = _built(source) if is_ours else source
+    label = os.fspath(source) if is_ours else f"a {type(module).__name__} in memory"
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{label} returns a {type(module).__name__}. Make it return a torch.nn.Module.")
+    module = getattr(module, "_orig_mod", module)  # under torch.compile
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError(
+            f"The model ({label}) holds TorchScript, whose operations cannot be watched. "
+            "Give the Python module that it was made from, or export it to ONNX."
+        )
+    tensors = list(own_tensors(module))
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
+        raise InputError(f"The model ({label}) has parameters without values. Load its weights, or run it once.")
+    place = _device(device) if device is not None else next((t.device for t in tensors), torch.device("cpu"))
+    notes = []
+    if any(part.training for part in module.modules()):
+        notes.append("The module is in training mode. It was traced in eval mode, and left as it was.")
+    others = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()} - {torch.float32}
+    if others:
+        kinds = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in others))
+        notes.append(f"The module has {kinds} weights. Golden is an FP32 copy of it, with those values.")
+    if others or any(tensor.device != place for tensor in tensors):
+        module = (module if is_ours else copy_of(module)).to(place)
+        module = module.float() if others else module
+    return LoadedModule(module, place, label, tuple(notes))
+
+
+def own_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+def copy_of(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> nn.Module:
+    """A deep copy, with `change` of each parameter and buffer."""
+    copies: dict[int, Any] = {}
+    for tensor in own_tensors(module):
+        values = change(tensor.detach())
+        copies[id(tensor)] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    for part in module.modules():  # such as the weight that weight_norm computes, which deepcopy refuses
+        computed = (value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf)
+        copies |= {id(value): change(value.detach()) for value in computed}
+    try:
+        return copy.deepcopy(module, copies)
+    except Exception as error:
+        raise InputError(
+            f"The module cannot be copied ({type(error).__name__}: {error}). "
+            "Remove the attribute that copy.deepcopy refuses."
+        ) from None
+
+
+def _built(reference: Any) -> Any:
+    function = load_function(reference)
+    try:
+        return function if isinstance(function, nn.Module) else function()
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{reference} failed with {describe_failure(error, function_file(reference))}. "
+            "It must take no arguments and return a torch.nn.Module."
+        ) from error
+
+
+def _device(name: str) -> torch.device:
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", str(name).strip().lower())):
+        raise InputError(f"There is no device {name!r}. Give cpu, cuda or cuda:N.")
+    if match[0] == "cpu":
+        return torch.device("cpu")
+    if int(match[1] or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"There is no device {name}: this torch sees {count} CUDA devices. Leave --device out.")
+    return torch.device("cuda", torch.cuda.current_device() if match[1] is None else int(match[1]))

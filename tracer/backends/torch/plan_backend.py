@@ -1,0 +1,47 @@
+"""What a plan needs of PyTorch: a unit's weights, and a module that is really cast with a plan applied."""
+
+import torch
+from torch import nn
+
+from emulators.recipes import Recipe
+from tracer.backends.torch.binding import output_arrays
+from tracer.backends.torch.casting import apply_recipe, cast_dtype
+from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.runner import Runner
+from tracer.backends.torch.steps import TorchStep
+from tracer.core.errors import InputError
+from tracer.core.protocols import Model, Step
+from tracer.planning import trials as bench
+from tracer.planning.costs import Shapes
+
+
+def is_cast(recipe: Recipe) -> bool:
+    return cast_dtype(recipe) is not None
+
+
+def weight_shapes(step: Step) -> Shapes:
+    assert isinstance(step, TorchStep)
+    given = step.call.arguments.tensors()
+    weights = [given[slot] for slot, source in step.entry.inputs.items() if source.kind == "weight" and slot in given]
+    if step.call.module is not None:
+        weights += step.call.module.parameters()
+    return [tuple(weight.shape) for weight in weights]
+
+
+def apply_checked(module: nn.Module, recipe: Recipe) -> nn.Module:
+    """A plan for another module, or for this one inside a wrapper, would keep nothing and say nothing."""
+    paths = {path for path, _ in module.named_modules()} | {type(module).__name__.lower()}
+    for unit in sorted(unit for rule in recipe.rules for unit in rule.units):
+        name = unit.partition("#")[0].removesuffix("()")
+        owner, _, op = name.rpartition(".")
+        spaces = (torch, torch.Tensor, nn.functional, torch.ops.aten)
+        is_function = any(hasattr(space, op) or hasattr(space, f"__{op}__") for space in spaces)
+        if name not in paths and not (owner in paths and is_function):
+            raise InputError(f"The plan keeps {unit!r}, which this module lacks. Give the module that it was made for.")
+    return apply_recipe(module, recipe)
+
+
+def cast_runner(model: Model, recipe: Recipe) -> bench.Runner:
+    assert isinstance(model, TorchModel)
+    runner = Runner(apply_recipe(model.source.module, recipe).eval(), model.runner.binding, model.source.device)
+    return lambda batch: output_arrays(runner.run(runner.arguments(batch)))

@@ -1,0 +1,164 @@
+"""Lays rounding points over a module's units: from a recipe's rules, or from the types of a really cast run."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from emulators.axes import for_activation, for_weight
+from emulators.floats import FloatRounder
+from emulators.matching import is_activation, op_family
+from emulators.recipes import Recipe, Rule
+from emulators.rounder import Role, Rounder
+from emulators.summing import Summing
+from tracer.backends.torch import operations
+from tracer.backends.torch.catalog import Catalog, Entry, Operation
+from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
+from tracer.core.protocols import Point
+
+
+class Site(NamedTuple):
+    """A tensor going into or out of one of a unit's operations, or with no operation, of the unit itself."""
+
+    operation: Hashable
+    side: Literal["in", "out"]
+    slot: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TorchPoint(Point):
+    site: Site
+    spares_masks: bool
+
+
+@dataclass
+class CastTypes:
+    """What a cast copy of the module was seen to do."""
+
+    dtypes: dict[Hashable, dict[Site, torch.dtype]] = field(default_factory=dict)  # by unit
+    dtype_arguments: dict[Hashable, dict[str, torch.dtype]] = field(default_factory=dict)
+    adapts_masks: bool = True  # False where it asks for FP32's smallest value in any type
+
+
+def lay_points(catalog: Catalog, recipe: Recipe | None, types: CastTypes) -> dict[str, list[Point]]:
+    """With a recipe, `types` only tells where the model itself asks for FP32. Without, it is the recipe."""
+    layer = _Layer(catalog, recipe, types)
+    entries = (entry for entry in catalog if recipe is not None or entry.key in types.dtypes)
+    return {entry.unit.name: layer.points(entry) for entry in entries}
+
+
+class _Layer:
+    def __init__(self, catalog: Catalog, recipe: Recipe | None, types: CastTypes) -> None:
+        self._recipe, self._types = recipe, types
+        self._written_as: dict[str, Rounder | None] = {}
+        self._fused: set[str] = set()  # taps between a product and its activation
+        self._readers: dict[str, list[str]] = defaultdict(list)
+        for entry in catalog:
+            for name in entry.unit.inputs:
+                self._readers[name].append(entry.unit.op)
+        for name in catalog.outputs.values():
+            self._readers[name].append("")
+
+    def _rule(self, entry: Entry, op: str, role: Role) -> Rule | None:
+        """A rule may name the leaf's class or a function inside it."""
+        rules = (rule for rule in self._recipe.rules if role in rule.rounders) if self._recipe else ()
+        name = entry.unit.name
+        return next((rule for rule in rules if rule.matches(name, entry.unit.op) or rule.matches(name, op)), None)
+
+    def _rounder(self, entry: Entry, op: str, role: Role, site: Site) -> Rounder | None:
+        dtypes = self._types.dtypes.get(entry.key, {})
+        if self._recipe is None:
+            # What only another branch passes has the type of the rest.
+            return ROUNDER_OF_DTYPE.get(dtypes.get(site) or next(iter(dtypes.values()), torch.float32))
+        rule = self._rule(entry, op, role)
+        if rule is None or (dtypes.get(site) == torch.float32 and rule.name == "*" and not rule.ops and not rule.units):
+            return None
+        return rule.rounders[role]
+
+    def _point(self, name: str, role: Any, rounder: Rounder, site: Site, **more: Any) -> TorchPoint:
+        spares_masks = self._types.adapts_masks and isinstance(rounder, FloatRounder)
+        return TorchPoint(name, role, rounder, site=site, spares_masks=spares_masks, **more)
+
+    def points(self, entry: Entry) -> list[Point]:
+        found: list[Point] = []
+        held: dict[str, Rounder | None] = {}  # what each tensor has been rounded to within the unit
+        main = entry.operations[0].op if len(entry.operations) == 1 else entry.unit.op
+        for slot, source in entry.inputs.items():
+            site, written = Site(None, "in", slot), self._written_as.get(source.name)
+            rounder = written if source.name in self._fused else self._rounder(entry, main, "input", site)
+            # Other formats depend on the layout, which only the operation knows.
+            if source.kind != "weight" and isinstance(rounder, FloatRounder) and entry.operations:
+                found.append(self._point(source.name, "input", rounder, site, owned=written != rounder))
+                held[source.name] = rounder
+        read = {source.name for operation in entry.operations for source, _ in operation.operands.values()}
+        returned = set(entry.origins.values()) - read
+        for operation in entry.operations:
+            found += self._operand_points(entry, operation, held)
+            found += self._result_points(entry, operation, held, returned)
+        return found + self._output_points(entry, held)
+
+    def _operand_points(self, entry: Entry, operation: Operation, held: dict[str, Rounder | None]) -> list[Point]:
+        found: list[Point] = []
+        product = operation.product
+        for slot, (source, rank) in operation.operands.items():
+            is_bias = slot == product.bias if product else source.name.rpartition(".")[2].startswith("bias")
+            role: Role = "input" if source.kind != "weight" else "bias" if is_bias else "weight"
+            site = Site(operation.key, "in", slot)
+            rounder = self._rounder(entry, operation.op, role, site)
+            if rounder is None or rounder == held.get(source.name) or source.name in self._fused:
+                continue
+            summed, channels = entry.unit.channel_axis if role == "input" else -1, 0
+            if product is not None and slot == product.x:
+                summed = product.reduction.x_axis
+            elif product is not None and slot == product.w:
+                summed, channels = product.reduction.w_axis, product.channel_axis
+            if rank > 1:
+                rounder = for_activation(rounder, summed) if role == "input" else for_weight(rounder, channels, summed)
+            owned = self._written_as.get(source.name) != rounder
+            axis = channels if role == "weight" and rank > 1 else None
+            found.append(self._point(source.name, role, rounder, site, owned=owned, channel_axis=axis))
+        for slot, number in operation.numbers.items():
+            rounder = self._rounder(entry, operation.op, "weight", site := Site(operation.key, "in", slot))
+            if isinstance(rounder, FloatRounder) and rounder.round(np.array(number, np.float32)) != np.float32(number):
+                found.append(self._point(f"the number {number:g}", "weight", rounder, site))
+        if product and self._recipe and (arithmetic := self._recipe.arithmetic(entry.unit.name, operation.op)):
+            name = f"{next(iter(operation.results.values()), entry.unit.name)} (sum)"
+            found.append(self._point(name, "accumulator", Summing(arithmetic), Site(operation.key, "out", "")))
+        return found
+
+    def _result_points(
+        self, entry: Entry, operation: Operation, held: dict[str, Rounder | None], returned: set[str]
+    ) -> list[Point]:
+        found: list[Point] = []
+        for slot, name in operation.results.items():
+            site = Site(operation.key, "out", slot)
+            rounder = self._rounder(entry, operation.op, "output", site)
+            sources = {held.get(source.name) for source, _ in operation.operands.values()}
+            if op_family(operation.op) in operations.MOVES and sources == {rounder}:
+                held[name] = rounder
+            elif isinstance(rounder, FloatRounder) and name not in returned:
+                held[name] = rounder
+                found.append(self._point(name, "input", rounder, site))
+        return found
+
+    def _output_points(self, entry: Entry, held: Mapping[str, Rounder | None]) -> list[Point]:
+        found: list[Point] = []
+        for slot, tap in entry.outputs.items():
+            origin, site = entry.origins.get(slot, ""), Site(None, "out", slot)
+            writer = next((operation for operation in entry.operations if origin in operation.results.values()), None)
+            op = writer.op if writer else entry.unit.op
+            role: Role = "output"
+            rounder = self._rounder(entry, op, role, site)
+            readers = self._readers[tap.name]
+            is_fusible = writer is not None and writer.product and len(readers) == 1 and is_activation(readers[0])
+            rule = self._rule(entry, op, "preactivation") if is_fusible else None
+            if rule is not None and rule.rounders["preactivation"] != rounder:
+                role, rounder = "preactivation", rule.rounders["preactivation"]
+                self._fused.add(tap.name)
+            if tap.is_float and rounder is not None:
+                rounder = self._written_as[tap.name] = for_activation(rounder, entry.unit.channel_axis)
+                found.append(self._point(tap.name, role, rounder, site, owned=held.get(origin) != rounder))
+        return found

@@ -1,0 +1,67 @@
+"""Runs a module on a batch, with its units handed to a handler, and leaves the module as it was."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracer.backends.torch.binding import Binding
+from tracer.backends.torch.intercept import Bystander, Call, Handler, Layout, intercepting
+from tracer.backends.torch.state import Snapshot, inference
+from tracer.backends.torch.structure import Arguments
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Batch
+
+_LONGEST_REASON = 300
+
+
+class _Escape(BaseException):
+    """Carries an error of ours through the model's code, which may catch any Exception."""
+
+
+def reason(error: BaseException) -> str:
+    text = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {text[:_LONGEST_REASON]}".removesuffix(": ")
+
+
+def outside_model(work: Callable[..., Any], *arguments: Any) -> Any:
+    """For a handler: whatever `work` raises ends the run, and is raised to whoever started it."""
+    try:
+        return work(*arguments)
+    except Exception as error:
+        raise _Escape from error
+
+
+class Runner:
+    def __init__(self, module: nn.Module, binding: Binding, device: torch.device) -> None:
+        self.layout, self.binding, self.device = Layout(module), binding, device
+        self._snapshot = Snapshot(module)
+
+    def arguments(self, batch: Batch) -> Arguments:
+        return self.binding.arguments(batch.feed, self.device)
+
+    def run(self, arguments: Arguments, handle: Handler | None = None, bystander: Bystander | None = None) -> Any:
+        """What the module returns. Raises CannotRun."""
+        failed: list[str] = []
+
+        def handled(call: Call) -> Any:
+            assert handle is not None
+            try:
+                return handle(call)
+            except Exception:
+                failed.append(call.name)
+                raise
+
+        watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander)
+        try:
+            with inference(list(self.layout.modules.values()), self.device), watching:
+                return arguments.give_to(self.layout.root)
+        except _Escape as escape:
+            assert escape.__cause__ is not None
+            raise escape.__cause__ from None
+        except Exception as error:
+            raise CannotRun(f"{failed[-1] if failed else 'forward'} fails with {reason(error)}") from None
+        finally:
+            self._snapshot.restore()

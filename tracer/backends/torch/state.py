@@ -1,0 +1,138 @@
+"""Keeps a run from changing the module, and torch's global settings from changing the run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracer.backends.torch.structure import is_plain
+
+_PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+
+
+class Snapshot:
+    """A module's attributes, the lists and dicts among them, and the values of its tensors other than parameters."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._seen: set[int] = set()
+        self._take(module)
+
+    def _take(self, value: Any) -> None:
+        if not isinstance(value, nn.Module | dict | list | torch.Tensor) or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self._take(vars(value))
+        elif not isinstance(value, torch.Tensor):
+            self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+            for item in value.values() if isinstance(value, dict) else value:
+                self._take(item)
+        elif not isinstance(value, nn.Parameter) and is_plain(value):
+            self._tensors.append((value, value.detach().clone()))
+
+    def _changes(self) -> tuple[list[tuple[Any, Any]], list[tuple[torch.Tensor, torch.Tensor]]]:
+        return (
+            [(live, kept) for live, kept in self._containers if (live or kept) and not _is_same(live, kept)],
+            [(live, kept) for live, kept in self._tensors if live.dtype != kept.dtype or not torch.equal(live, kept)],
+        )
+
+    def differs(self) -> bool:
+        return any(self._changes())
+
+    def restore(self) -> None:
+        containers, tensors = self._changes()
+        for live, kept in containers:
+            live.clear()
+            (live.update if isinstance(live, dict) else live.extend)(kept)
+        for tensor, values in tensors:
+            tensor.data = values.clone()
+
+
+def _is_same(live: Any, kept: Any) -> bool:
+    if isinstance(live, dict):
+        return live.keys() == kept.keys() and all(map(is_, live.values(), map(kept.get, live)))
+    return len(live) == len(kept) and all(map(is_, live, kept))
+
+
+@contextmanager
+def undone(module: nn.Module | None, device: torch.device) -> Iterator[None]:
+    """What happens inside leaves no trace in the module or in the random generators."""
+    snapshot = None if module is None else Snapshot(module)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        if snapshot is not None:
+            snapshot.restore()
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+@contextmanager
+def lent(module: nn.Module | None, device: torch.device) -> Iterator[None]:
+    """A user's callback may cast the module or write to its weights."""
+    tensors = [] if module is None else [(tensor, tensor.data) for tensor in module.parameters()]
+    try:
+        for tensor, data in tensors:
+            tensor.data = data.clone()
+        with undone(module, device):
+            yield
+    finally:
+        for tensor, data in tensors:
+            tensor.data = data
+
+
+@contextmanager
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _keep_products_in_fp32(stack: ExitStack) -> None:
+    """Turns off what lets an FP32 product run in TF32 or bf16, until the stack closes.
+
+    torch has older and newer switches, and refuses to read the older once they disagree. So those go first.
+    """
+    with suppress(RuntimeError):
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            torch.set_float32_matmul_precision("highest")
+            stack.callback(torch.set_float32_matmul_precision, precision)
+    with suppress(RuntimeError):
+        if torch.backends.cudnn.allow_tf32:
+            stack.enter_context(setting(torch.backends.cudnn, "allow_tf32", False))
+    for name in _PRECISIONS if hasattr(torch.backends, "fp32_precision") else ():
+        if (owner := attrgetter(name)(torch.backends)).fp32_precision not in ("ieee", "none"):
+            stack.enter_context(setting(owner, "fp32_precision", "ieee"))
+
+
+@contextmanager
+def inference(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
+    """Eval mode, no gradients, true FP32, and the same random numbers in every run."""
+    with ExitStack() as stack:
+        _keep_products_in_fp32(stack)
+        for module in modules:
+            if module.training:
+                stack.enter_context(setting(module, "training", False))
+            # Unwatched, it would drop padded tokens and give zeros for them, which no watched run does.
+            if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+                stack.enter_context(setting(module, "use_nested_tensor", False))
+        stack.enter_context(torch.inference_mode(False))  # its tensors do not count their versions
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(undone(None, device))
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(0)
+        yield

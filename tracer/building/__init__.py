@@ -1,6 +1,0 @@
-"""Recipes that become real ONNX models, through ONNX Runtime's quantizers."""
-
-from tracer.building.builder import Builder, build_target
-from tracer.building.recipes import BUILDERS, is_buildable, needs_calibration, read_recipe
-
-__all__ = ["BUILDERS", "Builder", "build_target", "is_buildable", "needs_calibration", "read_recipe"]

@@ -1,0 +1,37 @@
+"""`tracer.apply_plan`."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reports.records.plan import PlanReport
+from tracer.backends.onnx.quantize import read_recipe
+from tracer.core.errors import InputError
+from tracer.core.files import StrPath, is_function_reference
+from tracer.inputs import is_module
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def apply_plan(module: "nn.Module", plan: PlanReport | StrPath) -> "nn.Module":
+    """A copy of an FP32 module, cast to the plan's fp16 or bf16, with the kept units left in FP32.
+
+    Args:
+        module: The module that the plan was made for. It is not changed.
+        plan: The recipe file that `tracer plan` wrote, or the record that `tracer.plan` returned.
+
+    Raises:
+        InputError: The plan cannot be read, is for another model, or is for a format that PyTorch cannot run.
+    """
+    if is_function_reference(module) or not is_module(module):
+        raise InputError(f"A plan is applied to a torch.nn.Module, not to a {type(module).__name__}.")
+    from tracer.backends.torch.plan_backend import apply_checked
+
+    if not isinstance(plan, PlanReport):
+        return apply_checked(module, read_recipe(plan))
+    if plan.recipe is None:
+        raise InputError("This plan has no recipe. Plan for the module itself, with recipe='fp16' or 'bf16'.")
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "plan.toml")).write_text(plan.recipe, "utf-8")
+        return apply_checked(module, read_recipe(file))

@@ -1,0 +1,178 @@
+"""Reads a suite: models by recipes, each pair with its own goals."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from emulators.options import Options, RecipeError, quoted
+from tracer.backends.onnx.quantize import read_recipe
+from tracer.commands.checking.checker import Check
+from tracer.commands.sweeping.bench import Given
+from tracer.core.errors import InputError
+from tracer.core.files import StrPath, require_file
+from tracer.metrics.goals import Goal, parse_goals, require_means
+
+VERSION = 1
+MAX_FILE_BYTES = 4 * 2**20
+MAX_CHECKS = 10_000
+
+
+@dataclass(frozen=True)
+class SuiteModel:
+    name: str
+    given: Given
+    checks: tuple[Check, ...]
+
+
+@dataclass(frozen=True)
+class Suite:
+    models: tuple[SuiteModel, ...]
+    strict: bool
+
+    @property
+    def paths(self) -> list[str]:
+        sources = [s for m in self.models for s in (*vars(m.given).values(), *_sources(m.checks))]
+        return [source for source in sources if isinstance(source, str)]
+
+
+def _sources(checks: tuple[Check, ...]) -> Iterator[Any]:
+    return (source for check in checks for source in (check.target, check.recipe))
+
+
+def is_suite(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".toml"
+
+
+def read_suite(path: StrPath) -> Suite:
+    """All that can be known without running a model is checked here, before the first one runs."""
+    file, where = require_file(path, "suite"), f"Suite {os.fspath(path)!r}"
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{where} is over {MAX_FILE_BYTES >> 20} MiB. Check the path, or split it.")
+    try:
+        document = tomllib.loads(file.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"{where} is not valid TOML: {error}. Put text in straight quotes, one key a line.") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply. A suite needs only [[models]] and their checks.") from None
+    try:
+        return _Reader(file.parent).suite(Options(where, document.items()))
+    except RecipeError as error:
+        raise InputError(str(error)) from None
+
+
+@dataclass(frozen=True)
+class _Reader:
+    folder: Path  # paths in a suite start from its own folder
+
+    def suite(self, table: Options) -> Suite:
+        if (version := table.whole("version", VERSION, 1, 10**6)) > VERSION:
+            raise table.error(f"version {version} is newer than this release reads ({VERSION}). Upgrade the tracer.")
+        goals, strict, shared = _goals(table), table.flag("strict"), self._checks(table, "[[checks]]")
+        tables = _tables(table, "models", "[[models]]", "model")
+        table.finish()
+        if not tables:
+            raise table.error("it has no model. Add a [[models]] table with model, data and recipes.")
+        if len(tables) * max(1, len(shared)) > MAX_CHECKS:
+            raise table.error(f"it has more than {MAX_CHECKS:,} checks. Split it.")
+        models = tuple(self._model(one, goals, shared) for one in tables)
+        _refuse_twins([model.name for model in models], table, "models")
+        return Suite(models, strict)
+
+    def _model(self, table: Options, goals: tuple[Goal, ...], shared: list[Check]) -> SuiteModel:
+        paths = {key: self._path(table, key) for key in ("model", "data", "labels", "metric", "calibration_data")}
+        counts = {key: table.whole(key, 0, 1, 10**9) or None for key in ("samples", "batch_size")}
+        name, own_goals, limit = table.text("name").strip() or table.text("model"), _goals(table), _known_limit(table)
+        own = self._checks(table, "[[models.checks]]")
+        table.finish()
+        if missing := [key for key in ("model", "data") if paths[key] is None]:
+            raise table.error(f'add {" and ".join(missing)}, as in {missing[0]} = "path".')
+        # The nearest goals hold: the check's own, its model's, those of the suite's check of that name, the suite's.
+        by_name = {check.name: replace(check, goals=own_goals or check.goals) for check in shared}
+        for check in own:
+            by_name[check.name] = replace(check, goals=check.goals or by_name.get(check.name, check).goals)
+        checks = tuple(
+            replace(check, goals=check.goals or own_goals or goals, known_limit=check.known_limit or limit)
+            for check in by_name.values()
+        )
+        if not checks:
+            raise table.error('it has nothing to check. Add recipes = ["int8"], or a [[models.checks]] table.')
+        try:
+            asked = (goal for check in checks for goal in check.goals)
+            require_means(asked, has_labels=bool(paths["labels"]), has_metric=bool(paths["metric"]))
+        except InputError as error:
+            raise table.error(str(error).replace("--", "")) from None
+        return SuiteModel(name, Given(**paths, **counts), checks)  # type: ignore[arg-type]
+
+    def _checks(self, table: Options, header: str) -> list[Check]:
+        checks = [self._recipe_check(text, table) for text in table.texts("recipes")]
+        for entry in _tables(table, "checks", header, "check"):
+            recipe, target, name = entry.text("recipe"), self._path(entry, "target"), entry.text("name")
+            goals, limit = _goals(entry), _known_limit(entry)
+            placement: dict[str, Any] = {key: entry.text(key) or None for key in ("dump_mode", "provider", "device")}
+            placement["session_options"] = _session_options(entry)
+            entry.finish()
+            if not recipe and not target:
+                raise entry.error('add recipe = "int8" or target = "int8.onnx".')
+            check = self._recipe_check(recipe, entry) if recipe else Check(name="")
+            name = name or entry.text("target") or check.name
+            checks.append(replace(check, name=name, target=target, goals=goals, known_limit=limit, **placement))
+        _refuse_twins([check.name for check in checks], table, "checks")
+        return checks
+
+    def _recipe_check(self, text: str, table: Options) -> Check:
+        source = self._beside(text) if text.strip().lower().endswith(".toml") else text
+        try:
+            return Check(name=read_recipe(source).name, recipe=source)
+        except InputError as error:
+            raise table.error(str(error)) from None
+
+    def _path(self, table: Options, key: str) -> str | None:
+        if table.has(key) and (not table.text(key).strip() or not table.text(key).isprintable()):
+            raise table.error(f"{key} is {quoted(table.text(key))}. Give a path, with / between its parts.")
+        return self._beside(table.text(key)) if table.has(key) else None
+
+    def _beside(self, text: str) -> str:
+        return str(self.folder / os.path.expanduser(text.strip()))
+
+
+def _tables(table: Options, key: str, header: str, noun: str) -> list[Options]:
+    entries = table.value(key, [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise table.error(f"{key} must be a list of tables. Start each with {header}, in double brackets.")
+    return [Options(f"{table.where}, {noun} {place}", entry.items()) for place, entry in enumerate(entries, 1)]
+
+
+def _goals(table: Options) -> tuple[Goal, ...]:
+    try:
+        return parse_goals(table.texts("goals"))
+    except InputError as error:
+        raise table.error(str(error)) from None
+
+
+def _session_options(table: Options) -> dict[str, str]:
+    pairs = [text.partition("=") for text in table.texts("session_options")]
+    if not all(sign for _, sign, _ in pairs):
+        raise table.error('write session_options as a list such as ["session.x64quantprecision=1"].')
+    return {key: value for key, _, value in pairs}
+
+
+def _known_limit(table: Options) -> str | None:
+    if not table.has("xfail"):
+        return None
+    reason = table.value("xfail")
+    if not isinstance(reason, str) or reason.strip().lower() in ("", "true", "false", "yes", "no"):
+        raise table.error('xfail must give the reason, as in xfail = "4 bits are too few here". Else leave it out.')
+    return reason.strip()
+
+
+def _refuse_twins(names: list[str], table: Options, what: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise table.error(f"two {what} are called {quoted(name)}. Give one of them a name of its own.")
+        seen.add(name)

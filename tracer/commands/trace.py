@@ -1,0 +1,202 @@
+"""`tracer.trace`."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, overload
+
+from onnx import ModelProto
+
+from emulators.recipes import Recipe
+from reports.records.provenance import Provenance
+from reports.records.side_by_side import Configuration, SideBySideReport
+from reports.records.trace import TraceReport
+from tracer.analysis.feedback import follow_state
+from tracer.analysis.side_by_side import trace_together
+from tracer.analysis.tracing import Options, run_trace
+from tracer.analysis.variants import name_arithmetic
+from tracer.backends.device.dump_target import DumpTarget
+from tracer.backends.device.stored import is_capture, trace_stored
+from tracer.backends.onnx.runtimes.sessions import use_custom_ops
+from tracer.backends.onnx.state import roll_out
+from tracer.commands.suggestions import with_commands
+from tracer.core.case import Case
+from tracer.core.errors import InputError
+from tracer.core.progress import Progress, silent
+from tracer.data.datasets import check_sample_count
+from tracer.execution.cluster import on_cluster
+from tracer.execution.workers import Threads
+from tracer.inputs import Request, is_device, open_case, open_cases
+
+MAX_CONFIGURATIONS = 26
+
+_Path = str | os.PathLike[str]
+
+
+@overload
+def trace(
+    model: Any,
+    data: Any = None,
+    *,
+    target: _Path | ModelProto | Callable[..., Any] | None = None,
+    recipe: _Path | Recipe | None = None,
+    **options: Any,
+) -> TraceReport: ...
+
+
+@overload
+def trace(model: Any, data: Any = None, **options: Any) -> TraceReport | SideBySideReport: ...
+
+
+def trace(  # type: ignore[misc]
+    model: Any,
+    data: Any = None,
+    *,
+    target: Any = None,
+    recipe: Any = None,
+    samples: int | None = None,
+    batch_size: int | None = None,
+    exact: bool = False,
+    blocks: Sequence[str] = (),
+    depth: int | None = None,
+    tolerance: float | None = None,
+    calibration_data: Any = None,
+    emulate: bool = False,
+    dump_mode: str | None = None,
+    provider: str | None = None,
+    session_options: Mapping[str, Any] | None = None,
+    device: str | None = None,
+    runtime: str | None = None,
+    precision_hint: str | None = None,
+    custom_ops: Sequence[_Path] = (),
+    state: Mapping[str, str] | None = None,
+    scheduler: Any = None,
+    progress: Progress | None = None,
+) -> TraceReport | SideBySideReport:
+    """Finds where a model loses accuracy in low precision, whether the format or the runtime is to blame, and why.
+
+    Args:
+        model: The FP32 model: an ONNX file or `onnx.ModelProto`; a `torch.nn.Module`, or `file.py:function` that
+            returns one; or the folder of a capture, which needs no data.
+        data: Its inputs: a file, a folder of feeds, arrays by input name, or an iterable of feeds.
+        target: An ONNX model, a dump folder, or a callback `function(unit, *args, **kwargs)`.
+        recipe: The formats, such as "bf16": of a target to build or emulate, or that a callback or dump is held to.
+            Lists of targets or recipes give a `SideBySideReport`.
+        samples: Use only the first so many samples.
+        batch_size: Samples in one run. By default it follows the size of the model.
+        exact: Measure every unit's impact on all samples, instead of racing them.
+        blocks: Patterns of the name prefixes to force as a whole. By default they are chosen by size.
+        depth: In place of `blocks`, force every name prefix or module at this depth. The outermost is 1.
+        tolerance: The output rel-L2 under which rounding is ordinary noise. By default it follows the format.
+        calibration_data: The inputs that a static int8 target is built from, in place of `data`.
+        emulate: Only emulate a recipe, also where its target could be built.
+        dump_mode: How a dump was made: "teacher-forced" or "free-running".
+        provider: ONNX Runtime's execution provider for the target.
+        session_options: ONNX Runtime's session entries for the target.
+        device: Where a PyTorch model runs: "cpu" or "cuda".
+        runtime: What runs an ONNX target: "onnxruntime" or "openvino".
+        precision_hint: OpenVINO's inference precision: "f32", "bf16" or "f16".
+        custom_ops: Shared libraries with ONNX Runtime operators.
+        state: Outputs of an ONNX model, each with the input that it feeds at the next step; `*` pairs many.
+            Each sample is then a step.
+        scheduler: A Dask scheduler's address, or a `Client`, to spread the work over.
+        progress: Called with a stage's name, the jobs that are done, and all of its jobs.
+
+    Raises:
+        InputError: Something given cannot be used. The message names the fix.
+    """
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"The batch size is {batch_size}. Give 1 or more.")
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise InputError(f"The tolerance is {tolerance}. Give a rel-L2 above 0, such as 0.05.")
+    if depth is not None and (depth < 1 or blocks):
+        raise InputError("--depth is 1 or more, and takes the place of --block. Give one of them.")
+    if is_capture(model):
+        check_sample_count(samples)
+        if data is not None or recipe is not None:
+            raise InputError("A capture holds its own data and emulation. Leave --data and --recipe out.")
+        return trace_stored(model, target, dump_mode, samples, tolerance, progress or silent)
+    if data is None:
+        raise InputError("There is no data. Give the model's inputs.")
+    state_pairs: dict[str, str] = {}
+    if state:
+        use_custom_ops(custom_ops)
+        data, state_pairs = roll_out(model, data, state, samples)
+    request = Request(
+        model,
+        data,
+        samples=samples,
+        calibration_data=calibration_data,
+        batch_size=batch_size,
+        emulate=emulate,
+        dump_mode=dump_mode,
+        provider=provider,
+        session_options=session_options,
+        device=device,
+        runtime=runtime,
+        precision_hint=precision_hint,
+        custom_ops=custom_ops,
+    )
+    pairs = _pairs(_listed(target), _listed(recipe))
+    cases = open_cases(request, pairs)
+    patterns = (blocks,) if isinstance(blocks, str) else tuple(blocks)
+    options = [Options(batch_size, exact, patterns or _at_depth(case, depth), tolerance) for case, _ in cases]
+    if scheduler is not None:
+        case, provenance = cases[0]
+        # The workers get the data as it was read: a stream cannot be read twice.
+        sent = replace(request, data=case.data, samples=None, target=pairs[0][0], recipe=pairs[0][1])
+        with on_cluster(scheduler, partial(_open_on_worker, sent), progress) as cluster:
+            reports = [run_trace(case, cluster, options[0], provenance)]
+    elif len(cases) == 1:
+        reports = [run_trace(cases[0][0], Threads(cases[0][0], progress), options[0], cases[0][1])]
+    else:
+        reports = trace_together(cases, options, progress)
+    for position, (case, _) in enumerate(cases):
+        reports[position] = name_arithmetic(reports[position], case, Threads(case, progress))
+        if state_pairs:
+            reports[position] = replace(reports[position], steps=follow_state(case, state_pairs))
+        if isinstance(case.setup.target, DumpTarget) and not case.setup.target.is_free:
+            reports[position] = replace(reports[position], outputs_from="emulated")
+        one = replace(request, target=pairs[position][0], recipe=pairs[position][1])
+        reports[position] = with_commands(reports[position], one)
+    if not isinstance(target, list | tuple) and not isinstance(recipe, list | tuple):
+        return reports[0]
+    return SideBySideReport(
+        configurations=tuple(Configuration(name=_name(report.provenance), trace=report) for report in reports)
+    )
+
+
+def _open_on_worker(request: Request) -> Case:
+    return open_case(request)[0]
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def _pairs(targets: Sequence[Any], recipes: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each callback or dump is held to each recipe. With none of those, a recipe is a configuration by itself."""
+    if len(targets) <= 1 and len(recipes) <= 1:
+        return [(next(iter(targets), None), next(iter(recipes), None))]
+    pairs = [(target, recipe) for target in targets for recipe in (is_device(target) and recipes) or [None]]
+    pairs += [] if any(map(is_device, targets)) else [(None, recipe) for recipe in recipes]
+    if len(pairs) > MAX_CONFIGURATIONS:
+        raise InputError(f"That makes {len(pairs)} configurations, and the limit is {MAX_CONFIGURATIONS}. Give fewer.")
+    return pairs
+
+
+def _at_depth(case: Case, depth: int | None) -> tuple[str, ...]:
+    if depth is None:
+        return ()
+    scopes = [unit.scope for unit in case.model.units]
+    if depth > (deepest := max(map(len, scopes))):
+        raise InputError(f"The depth is {depth}, but the model's blocks are nested only {deepest} deep. Give less.")
+    return tuple(dict.fromkeys(scope[depth - 1] for scope in scopes if len(scope) >= depth))
+
+
+def _name(made: Provenance) -> str:
+    if made.target is None or made.target.endswith(f" {made.recipe}"):
+        return made.recipe
+    return f"{made.target}, held to {made.recipe}" if made.runtime in ("a callback", "a dump") else made.target

@@ -1,0 +1,1 @@
+"""What every other package builds on: protocols, errors, progress and safe files."""

@@ -1,0 +1,184 @@
+"""What the analysis asks of a framework and of a target. Nothing here knows ONNX or PyTorch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from emulators.rounder import Role, Rounder
+from reports.records.trace import Unaligned
+from tracer.core.errors import CannotRun
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    dtype: np.dtype | None = None  # None: any
+    shape: tuple[int | None, ...] | None = None  # None for a free axis, or for an unknown rank
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: tuple[int, ...]  # positions in the data; a feed that cannot be cut is one sample
+    feed: Arrays
+
+
+class Data(Protocol):
+    @property
+    def label(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def split(self, samples: Sequence[int], batch_size: int) -> list[tuple[int, ...]]:
+        """Groups `samples`, in order, into batches of about `batch_size` that the model accepts."""
+
+    def load(self, samples: tuple[int, ...]) -> Batch:
+        """One group of `split`. Safe to call from several threads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """One place where a unit loses bits."""
+
+    tensor: str
+    role: Role | Literal["accumulator"]  # an accumulator's rounder is a Summing
+    rounder: Rounder
+    owned: bool = True  # False where another unit is the reason for it: it counts for error, not for impact
+    channel_axis: int | None = None  # of a weight: the axis of its output channels
+    stored: Callable[[], np.ndarray] | None = None  # the target's own rounded weight, where it has one
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str  # unique in its model
+    op: str
+    nodes: tuple[str, ...]
+    tensors: tuple[str, ...]  # all that it writes
+    inputs: tuple[str, ...]  # taps of earlier units, and the model's inputs
+    outputs: tuple[str, ...]  # its taps
+    scope: tuple[str, ...] = ()  # the name prefixes or modules that hold it, outermost first
+    channel_axis: int = -1
+    joins: bool = False  # it lays its inputs side by side, as a concatenation does
+    spare_roundings: int = 0  # how often a correct kernel may round inside it, where no point can be laid
+
+
+class Step(Protocol):
+    """One unit about to run on given inputs. Its arrays are shared: never write to them."""
+
+    @property
+    def unit(self) -> Unit: ...
+
+    @property
+    def samples(self) -> tuple[int, ...]:
+        """Those of the batch."""
+
+    @property
+    def inputs(self) -> Arrays: ...
+
+    @property
+    def outputs(self) -> Arrays:
+        """What FP32 makes of these inputs."""
+
+    def emulate(self, points: Sequence[Point]) -> Arrays:
+        """The outputs with these points rounded and otherwise exact arithmetic."""
+
+    def exact(self, point: Point) -> np.ndarray:
+        """The values that reach a point when nothing is rounded."""
+
+    def rounded(self, point: Point) -> np.ndarray:
+        """What the point makes of those values."""
+
+
+# Units by name, each with what to put in place of its outputs.
+Change = Mapping[str, Callable[[Step], Arrays]]
+
+
+class Model(Protocol):
+    """An FP32 model, cut into units."""
+
+    @property
+    def units(self) -> Sequence[Unit]:
+        """In execution order."""
+
+    @property
+    def thread_safe(self) -> bool:
+        """Whether several batches may run at once. Such a model keeps each run on one thread."""
+
+    def golden(self, batch: Batch, visit: Callable[[Step], None]) -> Arrays:
+        """Runs in FP32, shows `visit` each unit that runs, and returns the model's outputs."""
+
+    def resume(self, batch: Batch, changes: Sequence[Change]) -> Iterator[Arrays | CannotRun]:
+        """For each change in turn, the model's outputs with it alone made and all else in FP32.
+
+        Changes come sorted by their first unit, so that the golden run before it can be shared.
+        """
+
+    def follow(self, batch: Batch, run_unit: Callable[[Step], Arrays]) -> "FreeRun":
+        """A second run, in which `run_unit` computes every unit. Where it raises CannotRun, FP32 stands in."""
+
+
+class FreeRun(Protocol):
+    """The target on one batch, living with its own errors. It is asked for units in execution order."""
+
+    def taps(self, step: Step) -> Arrays:
+        """The target's values for this unit's outputs. Raises CannotRun."""
+
+    def outputs(self) -> Arrays:
+        """The model's outputs, after the last unit. Raises CannotRun."""
+
+
+@dataclass(frozen=True)
+class UnitFacts:
+    kernels: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    other_kernels: str | None = None  # how the kernels that were measured differ from those of the whole target
+    differences: tuple[str, ...] = ()  # how the target's graph differs from the model's, beyond rounding
+    runtime_hint: str | None = None  # a known fault of these kernels, and the way round it
+    risk: str | None = None  # a fault that other hardware would show here
+    is_fused: bool = False  # the whole target merges it with its neighbours
+    is_emulation: bool = False  # it runs the emulation's own nodes on the same kernels, so one run can serve as both
+
+
+class Target(Protocol):
+    """The real thing. It must run a unit; by subclassing, it may leave out the rest."""
+
+    runs_whole: bool = False  # whether `run_untouched` works
+    is_under_test: bool = False  # its kernels are the question, so a departure counts however little it harms
+
+    def run_unit(self, step: Step) -> Arrays:
+        """One unit on the step's inputs, on the kernels that really run. Raises CannotRun."""
+
+    def run_as_written(self, step: Step) -> Arrays:
+        """What the target's own graph says that the unit computes, in exact arithmetic between its roundings."""
+        raise CannotRun("the target has no graph to read")
+
+    def run_free(self, model: Model, batch: Batch) -> FreeRun:
+        return model.follow(batch, self.run_unit)
+
+    def run_untouched(self, batch: Batch) -> Arrays:
+        """The model's outputs as a user gets them."""
+        raise CannotRun("the target only runs single units")
+
+    def run_unoptimized(self, batch: Batch) -> Arrays:
+        """The model's outputs with the runtime's graph optimizations off."""
+        raise CannotRun("the target has no optimizer")
+
+    def describe(self, unit: Unit) -> UnitFacts:
+        """What is known of a unit, once it has run."""
+        return UnitFacts()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One low-precision configuration of a model."""
+
+    points: Mapping[str, Sequence[Point]]  # by unit; a unit left out cannot be emulated
+    target: Target | None
+    recipe: str
+    runtime: str
+    unaligned: tuple[Unaligned, ...] = ()
+    notes: tuple[str, ...] = ()
+    target_source: Any = None  # the file or model in memory that the target was read from, if there is one

@@ -1,0 +1,166 @@
+"""Comparisons of tensors, as sums that merge: batch by batch, in any number of places."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from reports.records.measures import Comparison, Missing, Worst
+
+WORST_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A tensor against its reference, over the values that are finite in both."""
+
+    count: int = 0
+    mean: float = 0.0  # of the reference
+    mean_got: float = 0.0
+    spread: float = 0.0  # the sum of squares about the mean
+    spread_got: float = 0.0
+    cospread: float = 0.0
+    error: float = 0.0  # the sum of squared differences
+    abs_error: float = 0.0
+    max_abs: float = 0.0
+    nan_count: int = 0
+    inf_count: int = 0
+    flips: int | None = None  # for indices and masks: how many differ
+    choices: tuple[int, int] = (0, 0)  # of indices that come beside values, as in TopK: flipped, and all
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the first pair that differed: got, reference
+    resized: float = 0.0  # by what share the number of values changed, added over batches
+    first_broken: int | None = None  # the first sample with a NaN or an infinity of its own
+    worst_samples: tuple[tuple[float, int], ...] = ()
+    channels: np.ndarray | None = field(default=None, compare=False)  # [2, C]: squared errors, squared reference
+
+    @property
+    def power(self) -> float:
+        return self.spread + self.count * self.mean**2
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.nan_count or self.inf_count or self.shapes)
+
+    @property
+    def size(self) -> float:
+        """One number to rank by: rel-L2, the share of flips for decisions, infinity if broken."""
+        if self.is_broken:
+            return math.inf
+        if self.flips is not None:
+            return self.flips / max(self.count, 1)
+        return ratio_of_norms(self.error, self.power)
+
+    def __add__(self, other: "Sums") -> "Sums":
+        count = self.count + other.count
+        share = other.count / count if count else 0.0
+        shift, shift_got, weight = other.mean - self.mean, other.mean_got - self.mean_got, self.count * share
+        if self.channels is not None and other.channels is not None:
+            channels = self.channels + other.channels if self.channels.shape == other.channels.shape else None
+        else:
+            channels = other.channels if not self.count else self.channels if not other.count else None
+        worst: dict[int, float] = {}
+        for size, sample in self.worst_samples + other.worst_samples:
+            worst[sample] = max(size, worst.get(sample, 0.0))
+        flips = [side.flips for side in (self, other) if side.count]
+        return Sums(
+            count=count,
+            mean=self.mean + shift * share,
+            mean_got=self.mean_got + shift_got * share,
+            spread=self.spread + other.spread + shift * shift * weight,
+            spread_got=self.spread_got + other.spread_got + shift_got * shift_got * weight,
+            cospread=self.cospread + other.cospread + shift * shift_got * weight,
+            error=self.error + other.error,
+            abs_error=self.abs_error + other.abs_error,
+            max_abs=max(self.max_abs, other.max_abs),
+            nan_count=self.nan_count + other.nan_count,
+            inf_count=self.inf_count + other.inf_count,
+            flips=None if None in flips or not flips else sum(filter(None, flips)),
+            choices=(self.choices[0] + other.choices[0], self.choices[1] + other.choices[1]),
+            shapes=self.shapes or other.shapes,
+            resized=self.resized + other.resized,
+            first_broken=min((s for s in (self.first_broken, other.first_broken) if s is not None), default=None),
+            worst_samples=largest((size, sample) for sample, size in worst.items()),
+            channels=channels,
+        )
+
+    def of_copy(self) -> "Sums":
+        """What a bit-equal copy of the compared tensor gives against it."""
+        mean, spread = self.mean_got, self.spread_got
+        # Its own power by channel was not taken; the reference's is as good for ranking channels.
+        channels = None if self.channels is None else self.channels * [[0], [1]]
+        return Sums(self.count, mean, mean, spread, spread, spread, flips=self.flips and 0, channels=channels)
+
+    def figures(self) -> Comparison:
+        power_got = self.spread_got + self.count * self.mean_got**2
+        product = self.cospread + self.count * self.mean * self.mean_got
+        rel_l2 = ratio_of_norms(self.error, self.power)
+        values = {
+            "rel_l2": rel_l2,
+            "pcc": _correlation(self.cospread, self.spread, self.spread_got),
+            "cosine": _correlation(product, self.power, power_got),
+            "sqnr_db": -20 * math.log10(rel_l2) if 0 < rel_l2 < math.inf else math.inf,
+            "gain": product / self.power if self.power else math.nan,
+            "max_abs": self.max_abs,
+            "mean_abs": self.abs_error / max(self.count, 1),
+        }
+        missing: dict[str, Missing]
+        if self.is_broken:
+            missing = dict.fromkeys(values, "shape_mismatch" if self.shapes else "not_finite")
+        else:
+            missing = {
+                name: "undefined" if math.isnan(v) else "not_finite"
+                for name, v in values.items()
+                if not math.isfinite(v)
+            }
+        channels: tuple[tuple[float, int], ...] = ()
+        if self.channels is not None and self.channels.shape[1] > 1:
+            errors, powers = self.channels
+            sizes = np.sqrt(errors / np.where(powers > 0, powers, np.inf))
+            channels = largest_of(sizes, range(len(sizes)))
+        flipped, choices = self.choices if self.flips is None else (self.flips, self.count)
+        return Comparison(
+            **{name: value for name, value in values.items() if name not in missing},
+            flip_share=flipped / choices if choices and not self.shapes else None,
+            nan_count=self.nan_count,
+            inf_count=self.inf_count,
+            worst_samples=tuple(Worst(at, finite_or_none(size)) for size, at in self.worst_samples),
+            worst_channels=tuple(Worst(at, finite_or_none(size)) for size, at in channels),
+            missing=missing,
+        )
+
+
+def total(parts: Iterable[Sums]) -> Sums:
+    result = None
+    for part in parts:
+        result = part if result is None else result + part
+    return Sums() if result is None else result
+
+
+def joined(first: Any, second: Any) -> Any:
+    """The sum of two things that merge, either of which may be None."""
+    return second if first is None else first if second is None else first + second
+
+
+def ratio_of_norms(error: float, power: float) -> float:
+    return math.sqrt(error / power) if power > 0 else math.inf if error else 0.0
+
+
+def finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _correlation(product: float, first: float, second: float) -> float:
+    if first <= 0 or second <= 0:
+        return math.nan
+    return max(-1.0, min(1.0, product / math.sqrt(first) / math.sqrt(second)))
+
+
+def largest(entries: Iterable[tuple[float, int]], count: int = WORST_KEPT) -> tuple[tuple[float, int], ...]:
+    return tuple(sorted((entry for entry in entries if entry[0] > 0), key=lambda e: (-e[0], e[1]))[:count])
+
+
+def largest_of(sizes: np.ndarray, labels: Sequence[int], count: int = WORST_KEPT) -> tuple[tuple[float, int], ...]:
+    sizes = sizes[: len(labels)]
+    return largest((float(sizes[at]), labels[at]) for at in np.argsort(-sizes, kind="stable")[:count])

@@ -1,1 +1,0 @@
-"""ONNX models and targets, behind `tracer.protocols`."""

@@ -1,0 +1,113 @@
+"""The places where a plan can act, and what the rounding points become when it does."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from emulators.floats import FloatRounder
+from emulators.rounder import Rounder
+from reports.records.plan import Part, Remedy
+from tracer.core.protocols import Point, Unit
+
+Points = Mapping[str, Sequence[Point]]
+
+
+@dataclass(frozen=True)
+class QuantizerGroup:
+    """Rounding points of one unit that stay or go together.
+
+    A 16-bit operator has one type for all that it reads and writes, so its spot is the whole unit. An integer one
+    has a spot for each activation, and one for the operation itself: its weights, its bias and its kernel.
+    """
+
+    unit: str
+    part: Part
+    positions: tuple[int, ...]  # among the unit's points
+    tensor: str | None = None  # of an activation
+
+
+@dataclass(frozen=True, eq=False)
+class Fix:
+    spot: QuantizerGroup
+    remedy: Remedy = "float"
+    replacements: Mapping[int, Point] = field(default_factory=dict)  # by position; all others go for "float"
+
+    @property
+    def is_operation_in_float(self) -> bool:
+        """Such an operation has no use for rounded inputs of its own, so they go too."""
+        return self.remedy == "float" and self.spot.part in ("unit", "operation")
+
+
+Plan = frozenset[Fix]  # at most one for each spot
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A plan, unit by unit."""
+
+    points: Mapping[str, Sequence[Point | None]]  # only of units where one changed; None for a point that is gone
+    in_float: frozenset[str]  # units that run as in the FP32 model
+
+
+class Layout:
+    def __init__(self, units: Sequence[Unit], points: Points, divisible: bool) -> None:
+        """Without `divisible`, only whole units can be kept."""
+        self.units = {unit.name: unit for unit in units}
+        self.points, self.divisible = points, divisible
+        self.spots = {unit.name: _spots(unit, points.get(unit.name), divisible) for unit in units}
+        self._readers: dict[str, list[str]] = defaultdict(list)
+        for name, own in points.items():
+            for tensor in dict.fromkeys(point.tensor for point in own if point.role == "input" and not point.owned):
+                self._readers[tensor].append(name)
+
+    def in_float(self, units: Iterable[str]) -> list[Fix]:
+        return [Fix(spot) for name in units for spot in self.spots[name]]
+
+    def revise(self, fixes: Collection[Fix]) -> Revision:
+        revised: dict[str, list[Point | None]] = {}
+        in_float = {fix.spot.unit for fix in fixes if fix.is_operation_in_float}
+        pending: list[tuple[str, int, Point | None]] = [
+            (fix.spot.unit, position, fix.replacements.get(position))
+            for fix in fixes
+            for position in fix.spot.positions
+            if fix.remedy == "float" or position in fix.replacements
+        ]
+        inputs = (spot for unit in in_float for spot in self.spots[unit] if spot.part == "input")
+        pending += [(spot.unit, position, None) for spot in inputs for position in spot.positions]
+        while pending:
+            unit, position, point = pending.pop()
+            points = revised.setdefault(unit, list(self.points[unit]))
+            if points[position] is not None:
+                points[position] = point
+                if self.spots[unit][0].part != "unit":
+                    pending += self._followers(
+                        unit, self.points[unit][position], None if point is None else point.rounder
+                    )
+        return Revision(revised, frozenset(in_float))
+
+    def _followers(self, unit: str, changed: Point, rounder: Rounder | None) -> Iterator[tuple[str, int, Point | None]]:
+        """A tensor's readers see its new rounding, and so does the output of a unit that only moves values."""
+        is_output = changed.role == "output"
+        if not is_output and len({point.tensor for point in self.points[unit] if point.role != "output"}) > 1:
+            rounder = None  # the other parts need another range
+        for name in self._readers.get(changed.tensor, ()) if is_output else [unit]:
+            for position, point in enumerate(self.points[name]):
+                reads_it = point.role == "input" and point.tensor == changed.tensor
+                if not point.owned and (reads_it if is_output else point.role == "output"):
+                    yield name, position, None if rounder is None else replace(point, rounder=rounder)
+
+
+def _spots(unit: Unit, points: Sequence[Point] | None, divisible: bool) -> list[QuantizerGroup]:
+    points = points or ()
+    if not divisible or any(isinstance(point.rounder, FloatRounder) for point in points):
+        return [QuantizerGroup(unit.name, "unit", tuple(range(len(points))))]
+    groups: dict[tuple[Part, str | None], list[int]] = {("operation", None): []}
+    for position, point in enumerate(points):
+        key: tuple[Part, str | None] = ("operation", None)
+        if point.role == "output" and point.tensor in unit.outputs:
+            key = ("output", point.tensor)
+        elif point.role == "input" and point.tensor in unit.inputs and not getattr(point.rounder, "block_size", 0):
+            key = ("input", point.tensor)
+        if point.owned:
+            groups.setdefault(key, []).append(position)
+    return [QuantizerGroup(unit.name, part, tuple(positions), tensor) for (part, tensor), positions in groups.items()]
