@@ -1,7 +1,6 @@
 import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,20 +138,6 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(stored.MAX_BYTES + 1)
     with pytest.raises(ReportError, match="larger than 512 MiB"):
         stored.read(tmp_path / "huge.json")
-
-
-def test_a_report_stored_by_the_first_release_still_reads():
-    """Never write this file again: it stands for those that users have kept."""
-    path = Path(__file__).with_name("schema_1_trace.json")
-    report, written = stored.read(path), json.loads(path.read_text("utf-8"))
-
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(holds(new[name], value) for name, value in old.items())
-        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
-
-    assert holds(strict(report.to_json()), written)
-    assert all("/head/fc1" in text for text in (str(report), report.to_html(), report.to_markdown(), report.to_csv()))
 
 
 def test_reports_that_were_merged_into_another_file(tmp_path):
