@@ -37,8 +37,13 @@ class BlockTally:
         )
 
 
-def choose_blocks(units: Sequence[Unit], patterns: Sequence[str]) -> Blocks:
-    """The scopes that match a pattern, or else the outermost ones that are not most of the model."""
+def choose_blocks(units: Sequence[Unit], patterns: Sequence[str], depth: int | None = None) -> Blocks:
+    """The scopes that match a pattern or lie at the depth, or else the outermost that are not most of the model."""
+    if depth is not None:
+        scopes = [unit.scope for unit in units]
+        if depth > (deepest := max(map(len, scopes))):
+            raise InputError(f"The depth is {depth}, but the model's blocks are nested only {deepest} deep. Give less.")
+        patterns = tuple(dict.fromkeys(scope[depth - 1] for scope in scopes if len(scope) >= depth))
     members = defaultdict(list)
     for unit in units:
         for scope in unit.scope:

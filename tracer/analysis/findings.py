@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from reports.records.trace import Cause, Finding
 from tracer.analysis.evidence import Evidence, effect, make_finding
@@ -10,6 +11,7 @@ from tracer.analysis.format_faults import FormatFaults
 from tracer.analysis.measure import Tally
 from tracer.analysis.remedies import kind_of_target, remedy
 from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.metrics.outputs import Scores
 
 _DEPARTURE = 0.05  # of the tolerance
 
@@ -22,6 +24,17 @@ def find(lab: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> list[F
         mismatched = {name for finding in findings if finding.cause == "graph_mismatch" for name in finding.units}
         findings += FormatFaults(lab, evidence, samples, mismatched).findings(is_explained)
     return sorted(findings, key=lambda finding: (-_weight(finding), evidence.ranked.index(finding.units[0])))
+
+
+def unmeasured_findings(tallies: Mapping[str, Tally]) -> tuple[Finding, ...]:
+    """Without trials, only a kernel can be judged, and the impact of its fault is not known."""
+    findings = []
+    for name, tally in tallies.items():
+        if tally.kernel_mismatches:
+            text, figures = describe_departure("runtime", tally)
+            finding = make_finding([name], "runtime", text, remedy("runtime"), Scores(), figures)
+            findings.append(replace(finding, impact=None, impact_missing="not_measured"))
+    return tuple(findings)
 
 
 def _weight(finding: Finding) -> float:

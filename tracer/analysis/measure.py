@@ -81,13 +81,13 @@ def measure_jobs(data: Data, shape_probe: ShapeProbe, batch_size: int) -> list[M
 
 
 def measure_batch(case: Case, job: MeasureJob) -> Measurement:
-    return measure_setups([case.setup], case, job)[0]
+    return measure_setups((), case, job)[0]
 
 
-def measure_setups(setups: Sequence[Setup], case: Case, job: MeasureJob) -> list[Measurement]:
-    """Several setups of the case's model, on one golden run."""
+def measure_setups(others: Sequence[Setup], case: Case, job: MeasureJob) -> list[Measurement]:
+    """The case's own setup and then other setups of its model, on one golden run."""
     batch = case.data.load(job.samples)
-    meters = [Meter(replace(case, setup=setup), batch, job) for setup in setups]
+    meters = [Meter(replace(case, setup=setup), batch, job) for setup in (case.setup, *others)]
 
     def visit(step: Step) -> None:
         for meter in meters:

@@ -1,7 +1,9 @@
 """A whole trace: measure, race, diagnose, and gather the record."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from reports.records.measures import Comparison
@@ -9,15 +11,16 @@ from reports.records.provenance import Provenance
 from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitReport
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
 from tracer.analysis.evidence import Evidence
-from tracer.analysis.findings import find
+from tracer.analysis.findings import find, unmeasured_findings
 from tracer.analysis.impact import MOST_RACERS, Impact, race, ranking, sift, whole_perturbation
-from tracer.analysis.measure import Measurement, Tally, measure_batch, measure_jobs
+from tracer.analysis.measure import Measurement, Tally, measure_jobs, measure_setups
 from tracer.analysis.notes import tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
-from tracer.analysis.trials import TrialRunner
+from tracer.analysis.trials import SharedScores, TrialRunner
+from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
 from tracer.execution.workers import Workers
@@ -36,6 +39,7 @@ class Options:
     exact: bool = False
     blocks: Sequence[str] = ()
     tolerance: float | None = None
+    depth: int | None = None  # in place of `blocks`
 
 
 def usual_tolerance(setup: Setup) -> float:
@@ -44,16 +48,75 @@ def usual_tolerance(setup: Setup) -> float:
     return 0.001 if bits is None and setup.points else 0.01 if bits is not None and bits > 8 else 0.05
 
 
-def run_trace(case: Case, workers: Workers, options: Options, provenance: Provenance) -> TraceReport:
-    blocks = choose_blocks(case.model.units, options.blocks)
-    (shape_probe,) = workers.map("First look", probe_shapes, case.data.split([0], 1))
-    lab = TrialRunner(case, workers, options.batch_size or shape_probe.batch_size)
-    jobs = measure_jobs(case.data, shape_probe, lab.batch_size)
-    measurement = sum(workers.map("Measuring units", measure_batch, jobs), Measurement())
-    return explain(lab, shape_probe, measurement, blocks, options, provenance)
+def run_traces(
+    cases: Sequence[tuple[Case, Provenance]], options: Options, workers_for: Callable[[Case], Workers]
+) -> list[TraceReport]:
+    """Cases with one model and data share the golden pass, and those with one recipe its emulation too.
+
+    An ONNX target cuts the model into units of its own, and so has a golden pass of its own.
+    """
+    families: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for position, (case, _) in enumerate(cases):
+        families[id(case.model), id(case.data)].append(position)
+    reports: dict[int, TraceReport] = {}
+    for members in families.values():
+        members.sort(key=lambda position: id(cases[position][0].setup.points))  # a step keeps its last emulation
+        family = [cases[position] for position in members]
+        reports.update(zip(members, _trace_family(family, options, workers_for), strict=True))
+    return [reports[position] for position in range(len(cases))]
 
 
-def explain(
+def _trace_family(
+    cases: Sequence[tuple[Case, Provenance]], options: Options, workers_for: Callable[[Case], Workers]
+) -> Iterator[TraceReport]:
+    first, *others = (case for case, _ in cases)
+    workers = workers_for(first)
+    blocks = choose_blocks(first.model.units, options.blocks, options.depth) if first.model.can_rerun else {}
+    (shape_probe,) = workers.map("First look", probe_shapes, first.data.split([0], 1))
+    batch_size = options.batch_size or shape_probe.batch_size
+    task = partial(measure_setups, [case.setup for case in others])
+    totals = [Measurement() for _ in cases]
+    for measurements in workers.map("Measuring units", task, measure_jobs(first.data, shape_probe, batch_size)):
+        totals = [total + measurement for total, measurement in zip(totals, measurements, strict=True)]
+    shared: dict[int, SharedScores] = defaultdict(dict)
+    for (case, provenance), measurement in zip(cases, totals, strict=True):
+        if case.model.can_rerun:
+            lab = TrialRunner(case, workers_for(case), batch_size, shared[id(case.setup.points)] if others else None)
+            yield name_arithmetic(_explain(lab, shape_probe, measurement, blocks, options, provenance), lab)
+        else:
+            yield _without_trials(case, measurement, options, provenance)
+
+
+def _without_trials(case: Case, measurement: Measurement, options: Options, provenance: Provenance) -> TraceReport:
+    """Kernel mismatches rank first, and then units by their own error, or else their cumulative one."""
+    tallies = {unit.name: measurement.units.get(unit.name, Tally()) for unit in case.model.units}
+
+    def standing(name: str) -> tuple[bool, float]:
+        sums = tallies[name].target or tallies[name].cumulative
+        return tallies[name].kernel_mismatches > 0, -1.0 if sums is None else sums.size
+
+    ranks = {name: rank for rank, name in enumerate(sorted(tallies, key=standing, reverse=True), 1)}
+    units = (
+        _unit_report(unit, measurement.units.get(unit.name), None, ranks[unit.name], None) for unit in case.model.units
+    )
+    return TraceReport(
+        samples=len(case.data),
+        batch_size=1,
+        tolerance=options.tolerance or 0.05,  # the formats are not known
+        outputs_from="traced",
+        outputs=measurement.traced.figures() if measurement.traced else (),
+        findings=unmeasured_findings({name: tallies[name] for name in ranks}),
+        units=tuple(replace(unit, impact=None, impact_missing="not_measured") for unit in units),
+        notes=_setup_notes(case.setup),
+        provenance=provenance,
+    )
+
+
+def _setup_notes(setup: Setup) -> tuple[str, ...]:
+    return (*setup.notes, *(setup.target.closing_notes() if setup.target else ()))
+
+
+def _explain(
     lab: TrialRunner,
     shape_probe: ShapeProbe,
     measurement: Measurement,
@@ -88,16 +151,17 @@ def explain(
     ranks = {name: rank for rank, name in enumerate(ranked, 1)}
     block_of = {name: block for block, members in blocks.items() for name in members}
     never_ran = tuple(node for unit in units if unit.name not in tallies for node in unit.nodes)
+    is_emulated = setup.target is None or setup.target.is_free_run_estimated
     return TraceReport(
         samples=count,
         batch_size=len(lab.batches(range(count))[0]),
         tolerance=tolerance,
-        outputs_from="emulated" if setup.target is None else "traced" if measurement.untouched is None else "target",
+        outputs_from="emulated" if is_emulated else "traced" if measurement.untouched is None else "target",
         outputs=runs[0].figures(),
         traced_outputs=runs[-1].figures() if tracing_changed_result(measurement) else (),
         findings=tuple(findings),
         units=tuple(
-            unit_report(
+            _unit_report(
                 unit,
                 tallies.get(unit.name),
                 impacts.get(unit.name),
@@ -109,7 +173,7 @@ def explain(
         ),
         blocks=_block_reports(units, blocks, block_tallies, tallies, len(block_samples)),
         unaligned=setup.unaligned + (Unaligned("model", never_ran, _NEVER_RAN),) * bool(never_ran),
-        notes=(*setup.notes, *trust_notes(measurement, tolerance)),
+        notes=(*_setup_notes(setup), *trust_notes(measurement, tolerance)),
         warnings=tuple(risks(lab, measurement)),
         provenance=provenance,
     )
@@ -129,7 +193,7 @@ def _impact_fields(harm: Scores, samples: int) -> dict[str, Any]:
     }
 
 
-def unit_report(
+def _unit_report(
     unit: Unit,
     tally: Tally | None,
     impact: Impact | None,

@@ -35,6 +35,7 @@ class Perturbation:
 
 
 Trial = tuple[Perturbation, ...]
+SharedScores = dict[tuple[Trial, tuple[int, ...]], Scores]  # by trial and samples
 
 
 def in_region(region: Region, values: np.ndarray, grid: Grid) -> np.ndarray:
@@ -132,8 +133,9 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
 class TrialRunner:
     """Runs trials on the workers."""
 
-    def __init__(self, case: Case, workers: Workers, batch_size: int) -> None:
-        self.case, self.workers, self.batch_size = case, workers, batch_size
+    def __init__(self, case: Case, workers: Workers, batch_size: int, shared: SharedScores | None = None) -> None:
+        """Runners with the same rounding points may have `shared` the trials in which no target has a part."""
+        self.case, self.workers, self.batch_size, self._shared = case, workers, batch_size, shared
         self.positions = {unit.name: position for position, unit in enumerate(case.model.units)}
 
     def batches(self, samples: Iterable[int]) -> list[tuple[int, ...]]:
@@ -150,6 +152,17 @@ class TrialRunner:
         return [(batch, keys[first::hands]) for batch in batches for first in range(hands)]
 
     def run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Scores]:
+        if self._shared is None:
+            return self._run(stage, trials, samples)
+        shared, chosen = self._shared, tuple(samples)
+        old = {key: shared[trial, chosen] for key, trial in trials.items() if (trial, chosen) in shared}
+        new = self._run(stage, {key: trial for key, trial in trials.items() if key not in old}, samples)
+        for key, harm in new.items():
+            if not any(loss.departure for loss in trials[key]):
+                shared[trials[key], chosen] = harm
+        return old | new
+
+    def _run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Scores]:
         if not trials or not samples:
             return {}
         keys = sorted(trials, key=lambda key: min(self.positions[loss.unit] for loss in trials[key]))

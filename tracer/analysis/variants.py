@@ -20,7 +20,6 @@ from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step, Unit
-from tracer.execution.workers import Workers
 from tracer.metrics.outputs import compare_taps
 from tracer.metrics.stats import finite_or_none
 
@@ -52,8 +51,9 @@ class Verdict:
         return bool(self.words) and self.left <= _SETTLES * self.difference
 
 
-def name_arithmetic(report: TraceReport, case: Case, workers: Workers) -> TraceReport:
+def name_arithmetic(report: TraceReport, lab: TrialRunner) -> TraceReport:
     """The report, with each runtime finding saying which variant reproduces the target, if one does."""
+    case, workers = lab.case, lab.workers
     if case.setup.target is None:
         return report
     # Trying costs many runs of a unit, and a runtime's kernels of one kind share their fault.
@@ -67,7 +67,7 @@ def name_arithmetic(report: TraceReport, case: Case, workers: Workers) -> TraceR
     jobs = [(case.data.split([sample], 1)[0], names) for sample, names in suspects.items()]
     verdicts = {name: v for found in workers.map("Which arithmetic", _try_batch, jobs) for name, v in found.items()}
     proven = [name for name in doubtful if name in verdicts and verdicts[name].is_settled]
-    findings = (*report.findings, *_quiet_faults(report, TrialRunner(case, workers, report.batch_size), proven))
+    findings = (*report.findings, *_quiet_faults(report, lab, proven))
     return replace(report, findings=tuple(_with_verdicts(finding, verdicts) for finding in findings))
 
 

@@ -14,17 +14,14 @@ from reports.records.provenance import Provenance
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import TraceReport
 from tracer.analysis.feedback import follow_state
-from tracer.analysis.side_by_side import trace_together
-from tracer.analysis.tracing import Options, run_trace
-from tracer.analysis.variants import name_arithmetic
-from tracer.backends.device.dump_target import DumpTarget
-from tracer.backends.device.stored import is_capture, trace_stored
+from tracer.analysis.tracing import Options, run_traces
+from tracer.backends.device.stored import is_capture, open_capture
 from tracer.backends.onnx.runtimes.sessions import use_custom_ops
 from tracer.backends.onnx.state import roll_out
 from tracer.commands.suggestions import with_commands
 from tracer.core.case import Case
 from tracer.core.errors import InputError
-from tracer.core.progress import Progress, silent
+from tracer.core.progress import Progress
 from tracer.data.datasets import check_sample_count
 from tracer.execution.cluster import on_cluster
 from tracer.execution.workers import Threads
@@ -113,11 +110,13 @@ def trace(  # type: ignore[misc]
         raise InputError(f"The tolerance is {tolerance}. Give a rel-L2 above 0, such as 0.05.")
     if depth is not None and (depth < 1 or blocks):
         raise InputError("--depth is 1 or more, and takes the place of --block. Give one of them.")
+    options = Options(batch_size, exact, (blocks,) if isinstance(blocks, str) else tuple(blocks), tolerance, depth)
+    threads = partial(Threads, progress=progress)
     if is_capture(model):
         check_sample_count(samples)
         if data is not None or recipe is not None:
             raise InputError("A capture holds its own data and emulation. Leave --data and --recipe out.")
-        return trace_stored(model, target, dump_mode, samples, tolerance, progress or silent)
+        return run_traces([open_capture(model, target, dump_mode, samples)], options, threads)[0]
     if data is None:
         raise InputError("There is no data. Give the model's inputs.")
     state_pairs: dict[str, str] = {}
@@ -140,25 +139,19 @@ def trace(  # type: ignore[misc]
         custom_ops=custom_ops,
     )
     pairs = _pairs(_listed(target), _listed(recipe))
+    if scheduler is not None and len(pairs) > 1:
+        raise InputError("A scheduler takes one configuration at a time. Give one target and one recipe.")
     cases = open_cases(request, pairs)
-    patterns = (blocks,) if isinstance(blocks, str) else tuple(blocks)
-    options = [Options(batch_size, exact, patterns or _at_depth(case, depth), tolerance) for case, _ in cases]
     if scheduler is not None:
-        case, provenance = cases[0]
         # The workers get the data as it was read: a stream cannot be read twice.
-        sent = replace(request, data=case.data, samples=None, target=pairs[0][0], recipe=pairs[0][1])
+        sent = replace(request, data=cases[0][0].data, samples=None, target=pairs[0][0], recipe=pairs[0][1])
         with on_cluster(scheduler, partial(_open_on_worker, sent), progress) as cluster:
-            reports = [run_trace(case, cluster, options[0], provenance)]
-    elif len(cases) == 1:
-        reports = [run_trace(cases[0][0], Threads(cases[0][0], progress), options[0], cases[0][1])]
+            reports = run_traces(cases, options, lambda _: cluster)
     else:
-        reports = trace_together(cases, options, progress)
+        reports = run_traces(cases, options, threads)
     for position, (case, _) in enumerate(cases):
-        reports[position] = name_arithmetic(reports[position], case, Threads(case, progress))
         if state_pairs:
             reports[position] = replace(reports[position], steps=follow_state(case, state_pairs))
-        if isinstance(case.setup.target, DumpTarget) and not case.setup.target.is_free:
-            reports[position] = replace(reports[position], outputs_from="emulated")
         one = replace(request, target=pairs[position][0], recipe=pairs[position][1])
         reports[position] = with_commands(reports[position], one)
     if not isinstance(target, list | tuple) and not isinstance(recipe, list | tuple):
@@ -185,15 +178,6 @@ def _pairs(targets: Sequence[Any], recipes: Sequence[Any]) -> list[tuple[Any, An
     if len(pairs) > MAX_CONFIGURATIONS:
         raise InputError(f"That makes {len(pairs)} configurations, and the limit is {MAX_CONFIGURATIONS}. Give fewer.")
     return pairs
-
-
-def _at_depth(case: Case, depth: int | None) -> tuple[str, ...]:
-    if depth is None:
-        return ()
-    scopes = [unit.scope for unit in case.model.units]
-    if depth > (deepest := max(map(len, scopes))):
-        raise InputError(f"The depth is {depth}, but the model's blocks are nested only {deepest} deep. Give less.")
-    return tuple(dict.fromkeys(scope[depth - 1] for scope in scopes if len(scope) >= depth))
 
 
 def _name(made: Provenance) -> str:

@@ -107,6 +107,10 @@ class Model(Protocol):
     def thread_safe(self) -> bool:
         """Whether several batches may run at once. Such a model keeps each run on one thread."""
 
+    @property
+    def can_rerun(self) -> bool:
+        """Whether `resume` and `follow` work. Stored taps cannot be run again, so no impact is measured on them."""
+
     def golden(self, batch: Batch, visit: Callable[[Step], None]) -> Arrays:
         """Runs in FP32, shows `visit` each unit that runs, and returns the model's outputs."""
 
@@ -146,7 +150,8 @@ class Target(Protocol):
     """The real thing. It must run a unit; by subclassing, it may leave out the rest."""
 
     runs_whole: bool = False  # whether `run_untouched` works
-    is_under_test: bool = False  # its kernels are the question, so a departure counts however little it harms
+    is_under_test: bool = False  # its kernels are the question, so a mismatch counts however small its impact
+    is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's
 
     def run_unit(self, step: Step) -> Arrays:
         """One unit on the step's inputs, on the kernels that really run. Raises CannotRun."""
@@ -169,6 +174,10 @@ class Target(Protocol):
     def describe(self, unit: Unit) -> UnitFacts:
         """What is known of a unit, once it has run."""
         return UnitFacts()
+
+    def closing_notes(self) -> Sequence[str]:
+        """What a reader must know, and is only known once every sample has run."""
+        return ()
 
 
 @dataclass(frozen=True)

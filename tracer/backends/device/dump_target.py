@@ -35,6 +35,7 @@ class DumpTarget(Target):
         self, dump: Dump, is_free: bool, model: Model, points: Mapping[str, Sequence[Point]], data: Data
     ) -> None:
         self._dump, self.is_free, self._points = dump, is_free, points
+        self.is_free_run_estimated = not is_free
         self._taps = {tap for unit in model.units for tap in unit.outputs}
         self._folder = tempfile.TemporaryDirectory(prefix="tracer-")
         # By sample and unit, for each tap: whether the file holds a difference or the values, and the file.

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -10,22 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from reports.records.provenance import Provenance
-from reports.records.trace import Finding, TraceReport
-from tracer.analysis.findings import describe_departure
-from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
-from tracer.analysis.remedies import remedy
-from tracer.analysis.shape_probe import ShapeProbe
-from tracer.analysis.tracing import unit_report
 from tracer.backends.device.dumps import Dump, is_dump, is_free_running
 from tracer.backends.device.manifest import EMULATED, GOLDEN, MANIFEST, CapturedUnit, Manifest, read_manifest
 from tracer.core import environment
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.progress import Progress
-from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Setup, Step, Target, Unit
+from tracer.core.protocols import Arrays, Batch, FreeRun, Model, Point, Setup, Step, Target, Unit
 from tracer.data.readers import read_file
-
-_TOLERANCE = 0.05
 
 
 def is_capture(model: Any) -> bool:
@@ -49,10 +39,13 @@ class _StoredStep:
 
 
 class _Stored:
-    """As much of Model and of Data as one pass of measurements needs."""
+    """The data, and a model that can only show its golden run."""
 
-    def __init__(self, manifest: Manifest, folder: Path) -> None:
-        self._manifest, self._folder = manifest, folder
+    thread_safe = can_rerun = False
+
+    def __init__(self, manifest: Manifest, folder: Path, samples: int | None) -> None:
+        self._manifest, self._folder, self._count = manifest, folder, len(manifest.samples[:samples])
+        self.label, self.ends = manifest.data, manifest.model_outputs
         self.units = [
             Unit(
                 name=unit.name,
@@ -67,6 +60,12 @@ class _Stored:
             )
             for unit in manifest.units
         ]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def split(self, samples: Sequence[int], batch_size: int) -> list[tuple[int, ...]]:
+        return [(sample,) for sample in samples]
 
     def load(self, samples: tuple[int, ...]) -> Batch:
         return Batch(samples, {})
@@ -87,16 +86,12 @@ class _Stored:
             taps.update({tap: value for tap, value in step.outputs.items() if tap in self.ends.values()})
         return {name: taps[tap] for name, tap in self.ends.items() if tap in taps}
 
-    @property
-    def ends(self) -> dict[str, str]:
-        return self._manifest.model_outputs
-
 
 class _Dumped(Target):
     """It is its own free run, of one sample at a time."""
 
-    def __init__(self, dump: Dump, is_free: bool, ends: dict[str, str]) -> None:
-        self._dump, self._is_free, self._ends = dump, is_free, ends
+    def __init__(self, dump: Dump, is_free: bool, stored: _Stored) -> None:
+        self._dump, self._is_free, self._stored = dump, is_free, stored
         self._outputs: dict[str, np.ndarray] = {}
 
     def run_unit(self, step: Step) -> Arrays:
@@ -112,31 +107,23 @@ class _Dumped(Target):
         if not self._is_free:
             raise CannotRun("the dump is teacher-forced")
         taps = self._dump.taps(step)
-        self._outputs |= {name: taps[tap] for name, tap in self._ends.items() if tap in taps}
+        self._outputs |= {name: taps[tap] for name, tap in self._stored.ends.items() if tap in taps}
         return taps
 
     def outputs(self) -> Arrays:
         return self._outputs
 
+    def closing_notes(self) -> Sequence[str]:
+        return self._dump.notes(len(self._stored))
 
-def trace_stored(
-    capture: Any, target: Any, mode: str | None, samples: int | None, tolerance: float | None, progress: Progress
-) -> TraceReport:
+
+def open_capture(capture: Any, target: Any, mode: str | None, samples: int | None) -> tuple[Case, Provenance]:
     if not is_dump(target):
         raise InputError("A capture can only be compared with a dump. Give that folder as --target, or the model.")
     folder, is_free = Path(os.path.expanduser(capture)), is_free_running(mode)
     manifest = read_manifest(folder)
-    stored, count = _Stored(manifest, folder), min(samples or len(manifest.samples), len(manifest.samples))
+    stored = _Stored(manifest, folder, samples)
     dump = Dump(target, stored.units)
-    points = {unit.name: () for unit in stored.units if manifest.recipe}
-    setup = Setup(points, _Dumped(dump, is_free, stored.ends), manifest.recipe or "none", "a dump")
-    case, measurement = Case(cast(Model, stored), setup, cast(Data, stored)), Measurement()
-    for sample in range(count):
-        progress("Measuring units", sample, count)
-        measurement += measure_batch(case, MeasureJob((sample,), ShapeProbe(1, {}), False))
-    tallies = measurement.units
-    ranked = sorted(stored.units, key=lambda unit: _standing(tallies.get(unit.name, Tally())), reverse=True)
-    ranks = {unit.name: rank for rank, unit in enumerate(ranked, 1)}
     notes = [
         "Stored taps stand in for the model, so no impact was measured, and no cause but a kernel's looked for. "
         f"Units are ranked by their {'cumulative' if is_free else 'own'} error. Give the model for the rest."
@@ -145,51 +132,15 @@ def trace_stored(
         notes.append("The dump is teacher-forced, so it does not show the model's outputs.")
     if not manifest.recipe:
         notes.append("The capture holds no emulation, so no kernel was judged. Capture with --recipe for that.")
-    return TraceReport(
-        samples=count,
-        batch_size=1,
-        tolerance=tolerance or _TOLERANCE,
-        outputs_from="traced",
-        outputs=measurement.traced.figures() if measurement.traced else (),
-        findings=tuple(_finding(unit.name, tallies[unit.name]) for unit in ranked if _departs(tallies.get(unit.name))),
-        units=tuple(
-            replace(
-                unit_report(unit, tallies.get(unit.name), None, ranks[unit.name], None),
-                impact=None,
-                impact_missing="not_measured",
-            )
-            for unit in stored.units
-        ),
-        notes=(*notes, *dump.notes(count)),
-        provenance=Provenance(
-            model=os.fspath(capture),
-            data=manifest.data,
-            target=dump.label,
-            recipe=setup.recipe,
-            runtime=setup.runtime,
-            cpu=environment.cpu(),
-            versions=environment.versions(),
-        ),
+    points = {unit.name: () for unit in stored.units if manifest.recipe}
+    setup = Setup(points, _Dumped(dump, is_free, stored), manifest.recipe or "none", "a dump", notes=tuple(notes))
+    provenance = Provenance(
+        model=os.fspath(capture),
+        data=stored.label,
+        target=dump.label,
+        recipe=setup.recipe,
+        runtime=setup.runtime,
+        cpu=environment.cpu(),
+        versions=environment.versions(),
     )
-
-
-def _departs(tally: Tally | None) -> bool:
-    return tally is not None and tally.kernel_mismatches > 0
-
-
-def _standing(tally: Tally) -> tuple[bool, float]:
-    sums = tally.target or tally.cumulative
-    return _departs(tally), -1.0 if sums is None else sums.size
-
-
-def _finding(name: str, tally: Tally) -> Finding:
-    evidence, figures = describe_departure("runtime", tally)
-    finite = {key: float(value) for key, value in figures.items() if np.isfinite(value)}
-    return Finding(
-        units=(name,),
-        cause="runtime",
-        evidence=evidence,
-        remedy=remedy("runtime"),
-        impact_missing="not_measured",
-        figures=finite,
-    )
+    return Case(cast(Model, stored), setup, stored), provenance

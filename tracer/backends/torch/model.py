@@ -25,6 +25,7 @@ _PREFIX_BYTES = 2 * 2**30
 
 class TorchModel:
     thread_safe = False
+    can_rerun = True
 
     def __init__(self, source: LoadedModule, data: Data, batch_size: int | None = None) -> None:
         """Runs all the data once, since other samples may take other branches of the code."""

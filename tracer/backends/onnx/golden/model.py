@@ -118,6 +118,7 @@ class OnnxStep:
 
 class OnnxModel:
     thread_safe = True
+    can_rerun = True
 
     def __init__(self, graph: Graph, parts: Sequence[Part], interpreter: Interpreter, cache: WeightCache) -> None:
         self.graph = graph

@@ -76,6 +76,7 @@ def _moved(golden: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndar
 
 class Regrouped:
     thread_safe = False
+    can_rerun = True
 
     def __init__(self, model: Model, groups: Sequence[Group]) -> None:
         self._model = model
