@@ -8,7 +8,6 @@ from reports.records.diff import Change, DiffReport, Direction, Fate, FindingCha
 from reports.records.measures import Missing
 from reports.records.trace import Finding, OutputReport, TraceReport, UnitReport
 from reports.text import BROKEN, error_or_mark, printable
-from reports.wording.trace import CAUSES
 from reports.wording.verdict import severity
 
 DEFAULT_THRESHOLD = 0.1
@@ -166,7 +165,7 @@ def _finding_changes(
     for finding in after.findings:
         if fresh := tuple(name for name in finding.units if (finding.cause, name) not in known):
             impact = finding.impact if fresh[0] == finding.units[0] else later_impacts.get(fresh[0])
-            yield FindingChange(fate="new", cause=finding.cause, units=fresh, impact=impact)
+            yield FindingChange(fate="new", cause=finding.cause, title=finding.title, units=fresh, impact=impact)
     blamed = {name for finding in after.findings for name in finding.units}
     for finding in before.findings:
         mended = [name in units and units[name].direction == "mended" for name in finding.units]
@@ -175,7 +174,9 @@ def _finding_changes(
             fate = "partly_mended" if any(mended) else "remains"
         else:
             fate = "mended" if all(mended) else "partly_mended" if any(mended) else "unreported"
-        yield FindingChange(fate=fate, cause=finding.cause, units=finding.units, impact=finding.impact)
+        yield FindingChange(
+            fate=fate, cause=finding.cause, title=finding.title, units=finding.units, impact=finding.impact
+        )
 
 
 def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...]) -> Iterator[str]:
@@ -192,7 +193,7 @@ def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...
     if not any(output.direction == "better" for output in outputs):
         for finding in findings:
             if finding.fate == "new":
-                yield f"New finding at {printable(finding.units[0])}: {CAUSES[finding.cause].lower()}."
+                yield f"New finding at {printable(finding.units[0])}: {printable(finding.title).lower()}."
 
 
 def _differences(before: TraceReport, after: TraceReport) -> Iterator[str]:

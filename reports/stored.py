@@ -11,6 +11,7 @@ import msgspec
 from reports.errors import ReportError
 from reports.kinds import KINDS, kind_of
 from reports.records.record import Report
+from reports.records.released import fill_in
 
 SCHEMA = 1
 MAX_BYTES = 512 * 2**20
@@ -83,7 +84,7 @@ def _choose(document: Any, source: str, key: str | None) -> Any:
 
 def _parse(text: str | bytes, source: str) -> Any:
     try:
-        return json.loads(text, object_hook=_restore_not_finite)
+        return json.loads(text, object_hook=_restore)
     except RecursionError:
         raise ReportError(f"{source} is nested far deeper than any report. {_MAKE_ONE}") from None
     except json.JSONDecodeError as problem:
@@ -102,7 +103,8 @@ def _parse(text: str | bytes, source: str) -> Any:
         raise ReportError(f"{source} is not a JSON report in UTF-8. {_MAKE_ONE}") from None
 
 
-def _restore_not_finite(entries: dict[str, Any]) -> dict[str, Any]:
+def _restore(entries: dict[str, Any]) -> dict[str, Any]:
+    fill_in(entries)
     if isinstance(entries.get(_NOT_FINITE), dict):
         spelled = entries.pop(_NOT_FINITE)
         entries.update({name: float(text) for name, text in spelled.items() if text in ("nan", "inf", "-inf")})

@@ -173,6 +173,7 @@ class _Opener:
             model=reference.label,
             data=reference.data.label,
             target=label,
+            target_kind="dump" if is_dump(target) else None,
             recipe=setup.recipe,
             runtime=setup.runtime,
             cpu=environment.cpu(),

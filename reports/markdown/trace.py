@@ -5,7 +5,6 @@ from reports.records.trace import Finding, TraceReport
 from reports.text import count, error_or_mark, figure
 from reports.view import View, leading
 from reports.wording.trace import (
-    CAUSES,
     IMPACT,
     LOCAL_MEASURES,
     STEPS_TITLE,
@@ -56,7 +55,7 @@ def trace_markdown(report: TraceReport) -> str:
 def _finding(place: int, finding: Finding) -> str:
     names, left_out = places(finding, _LIMIT)
     return (
-        f"### {place}. {CAUSES[finding.cause]}\n\n{' · '.join(finding_tags(finding))}\n\n"
+        f"### {place}. {finding.title}\n\n{' · '.join(finding_tags(finding))}\n\n"
         f"- **Where:** {', '.join(map(code, names))}{f' and {left_out} more' if left_out else ''}\n"
         f"- **Why:** {prose(finding.evidence)}\n"
         f"- **Fix:** {prose(finding.advice)}"

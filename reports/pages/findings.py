@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from reports.pages.markup import Child, Markup, tag
 from reports.pages.shell import commands, definitions, folded
 from reports.records.trace import Finding, TraceReport
-from reports.wording.trace import CAUSES, finding_tags, mending_commands, no_findings
+from reports.wording.trace import finding_tags, mending_commands, no_findings
 
 _FINDINGS = 5
 _PLACES = 8
@@ -34,7 +34,7 @@ def _card(place: int, finding: Finding, keys: Mapping[str, int], labels: Mapping
         "article",
         tag(
             "h3",
-            f"{place}. {CAUSES[finding.cause]} ",
+            f"{place}. {finding.title} ",
             (tag("span", text, class_="tag") for text in finding_tags(finding)),
         ),
         definitions([("Where", where), ("Why", finding.evidence), ("Fix", tag("span", finding.advice, class_="fix"))]),

@@ -57,7 +57,7 @@ def on_grid(entry: Bin, values: Distribution, point: PointReport) -> tuple[Fate,
         last = (grid_high if entry.low >= 0 else -grid_low) / step
         levels = max(round(min(math.ceil(far / step) - 1, last)) - math.ceil(near / step) + 1, 0) if far else 1
     # A dynamic grid is set anew for each batch, so later batches do not clip on the first one's.
-    if "dynamic" not in point.format and (low < grid_low - slack or high > grid_high + slack):
+    if not point.dynamic and (low < grid_low - slack or high > grid_high + slack):
         return "outside", levels
     return "zero" if step and 0 < max(abs(low), abs(high)) <= step / 2 else "held", levels
 

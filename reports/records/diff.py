@@ -5,6 +5,7 @@ from typing import Literal
 
 from reports.records.measures import Missing
 from reports.records.record import Report
+from reports.records.released import title_and_blame
 from reports.records.trace import Cause
 
 # "gone" and "new": only one of the reports has a figure.
@@ -31,6 +32,11 @@ class FindingChange:
     cause: Cause
     units: tuple[str, ...]
     impact: float | None = None  # in the later report if it is new, else in the earlier one
+    title: str = ""  # the finding's
+
+    def __post_init__(self) -> None:
+        if not self.title:
+            object.__setattr__(self, "title", title_and_blame(self.cause)[0])
 
 
 @dataclass(frozen=True, kw_only=True)

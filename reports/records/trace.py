@@ -6,19 +6,10 @@ from typing import Literal
 from reports.records.measures import Comparison, Distribution, Missing
 from reports.records.provenance import Provenance
 from reports.records.record import Report
+from reports.records.released import Blame, title_and_blame
 
-Cause = Literal[
-    "overflow",
-    "underflow",
-    "clipping",
-    "outliers",
-    "mixed_ranges",
-    "weight_range",
-    "amplification",
-    "resolution",
-    "graph_mismatch",
-    "runtime",
-]
+# Such as "overflow". Any name will do: a finding brings its own title and blame.
+Cause = str
 
 # The flat fields of a unit or block, each a figure of one of its comparisons.
 FLAT_FIELDS = {
@@ -31,8 +22,17 @@ FLAT_FIELDS = {
     "rel_l2_cumulative": ("cumulative", "rel_l2"),
 }
 
-# In a finding's remedy, what follows this is a command for a shell.
+# The stored `remedy` is the advice, then this, then a command for a shell. Scripts read it, so it stays as released.
+# Only `Finding.advice` and `Finding.command` take it apart.
 RUN = " To mend it, run: "
+
+# Rounding at every node moves a healthy result a little. This many times the error is a fault.
+HIDDEN_FACTOR = 2
+
+
+def runtime_hides_fault(end_to_end: float, unit_by_unit: float, tolerance: float) -> bool:
+    """Whether the outputs' errors show a runtime that computes in more bits than the graph asks for."""
+    return unit_by_unit > max(tolerance, HIDDEN_FACTOR * end_to_end)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +59,7 @@ class PointReport:
     grid_high: float | None = None
     step_low: float | None = None  # the smallest and largest scale; None for floating point
     step_high: float | None = None
+    dynamic: bool = False  # the grid is set anew for each batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +149,15 @@ class Finding:
     impact: float | None = None  # the largest of its units'; for `runtime` and `graph_mismatch`, of all together
     impact_missing: Missing | None = None
     figures: dict[str, float] = field(default_factory=dict)  # the numbers in `evidence`, by name
+    title: str = ""  # the cause in a few words, as a heading
+    blame: Blame = "unknown"
+
+    def __post_init__(self) -> None:
+        if not self.title:
+            title, blame = title_and_blame(self.cause)
+            object.__setattr__(self, "title", title)
+            if self.blame == "unknown":
+                object.__setattr__(self, "blame", blame)
 
     @property
     def advice(self) -> str:
@@ -188,10 +198,10 @@ class TraceReport(Report):
     samples: int
     batch_size: int
     tolerance: float  # the output rel-L2 under which rounding counts as ordinary noise
-    # "target": the untouched target. "traced": the target unit by unit. "emulated": no target ran.
+    # "target": the target end to end. "traced": the target unit by unit. "emulated": no target ran.
     outputs_from: Literal["target", "traced", "emulated"]
     outputs: tuple[OutputReport, ...]
-    # The target unit by unit, with every rounding forced. Present where that is not the untouched target's result.
+    # The target unit by unit, rounded strictly as its graph says. Present where that is not its result end to end.
     traced_outputs: tuple[OutputReport, ...] = ()
     findings: tuple[Finding, ...]  # worst first
     # In execution order. Left out of the repr, which would be megabytes long.

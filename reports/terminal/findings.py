@@ -12,7 +12,7 @@ from reports.records.trace import Finding, TraceReport
 from reports.terminal.parts import indented, labelled, plain, table
 from reports.text import count, error_or_mark
 from reports.wording.names import shorten
-from reports.wording.trace import CAUSES, blame, finding_tags, places
+from reports.wording.trace import finding_tags, places
 
 _PLACES = 3
 _FIGURES_WIDTH = 23  # blame, impact, the count of further units, and the gaps
@@ -43,7 +43,7 @@ def finding_block(place: int, finding: Finding, in_full: bool) -> RenderableType
     )
     lead = f"{place}. "
     return Group(
-        plain(f"{lead}{CAUSES[finding.cause]}", "bold"),
+        plain(f"{lead}{finding.title}", "bold"),
         indented(plain(" · ".join(finding_tags(finding)), "yellow"), len(lead)),
         indented(details, len(lead)),
     )
@@ -58,12 +58,12 @@ class Overview:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         findings = self.report.findings[: self.limit]
-        titles = [f"{place}. {CAUSES[finding.cause]}" for place, finding in enumerate(findings, 1)]
+        titles = [f"{place}. {finding.title}" for place, finding in enumerate(findings, 1)]
         wheres = self._wheres(findings, options.max_width - max(map(len, titles)) - _FIGURES_WIDTH)
         rows = (
             [
                 plain(title, "bold"),
-                plain(blame(finding.cause), "yellow"),
+                plain(finding.blame, "yellow"),
                 plain(error_or_mark(finding.impact, finding.impact_missing)),
                 plain(where, "cyan"),
             ]

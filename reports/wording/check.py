@@ -6,7 +6,7 @@ from typing import get_args
 from reports.records.check import CheckReport, CheckResult, Status
 from reports.text import count
 from reports.wording.closeness import HEADINGS, figure_cell, goal_line
-from reports.wording.trace import CAUSES, finding_tags, places
+from reports.wording.trace import finding_tags, places
 from reports.wording.verdict import Level
 
 LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "XFAIL": "warn", "XPASS": "warn", "ERROR": "bad"}
@@ -49,7 +49,7 @@ def details(result: CheckResult) -> list[tuple[str, str]]:
     if finding := result.finding:
         names, left_out = places(finding, _PLACES)
         lines += [
-            ("Finding", f"{CAUSES[finding.cause]} ({', '.join(finding_tags(finding))})"),
+            ("Finding", f"{finding.title} ({', '.join(finding_tags(finding))})"),
             ("Where", ", ".join(names) + (f" and {count(left_out, 'more unit')}" if left_out else "")),
             ("Why", finding.evidence),
             ("Fix", finding.advice),

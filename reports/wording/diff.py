@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from reports.records.diff import Change, DiffReport, FindingChange
 from reports.text import error, error_or_mark, number, printable
-from reports.wording.trace import CAUSES
 from reports.wording.verdict import Level
 
 NO_CHANGE = "No unit's impact changed notably."
@@ -43,4 +42,4 @@ def fate_and_cause(finding: FindingChange) -> tuple[str, str]:
     fate = "no longer reported" if finding.fate == "unreported" else finding.fate.replace("_", " ")
     verb = "" if finding.fate == "new" else " was"
     impact = "" if finding.impact is None else f", impact{verb} {error(finding.impact)}"
-    return fate, f"{CAUSES[finding.cause]} ({finding.cause}{impact})"
+    return fate, f"{finding.title} ({finding.cause}{impact})"

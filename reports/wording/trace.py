@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from reports.records.diff import FindingChange
 from reports.records.measures import Comparison
 from reports.records.plan import PlanReport
-from reports.records.trace import Cause, Finding, Measured, OutputReport, TraceReport, Unaligned
+from reports.records.trace import Finding, Measured, OutputReport, TraceReport, Unaligned
 from reports.text import (
     BROKEN,
     MISSING_MARKS,
@@ -21,19 +21,6 @@ from reports.text import (
 )
 from reports.wording.names import join_numbered
 from reports.wording.verdict import severity, small_channel, verdict_of, worst_first
-
-CAUSES: dict[Cause, str] = {
-    "overflow": "Values overflow the format",
-    "underflow": "Small values are flushed away",
-    "clipping": "The data leaves the calibrated range",
-    "outliers": "A few outliers set the scale",
-    "mixed_ranges": "Unlike ranges share one scale",
-    "weight_range": "Unlike weight channels share one scale",
-    "amplification": "A small error is magnified later",
-    "resolution": "The format has too few bits here",
-    "graph_mismatch": "The target computes another function",
-    "runtime": "The kernel differs from exact arithmetic",
-}
 
 # The attribute of a unit, and its heading.
 MEASURES = {
@@ -59,10 +46,6 @@ _BREAKAGES = {"not_finite": "an output gets NaN or infinity", "shape_mismatch": 
 _ALIKE = 0.1
 
 
-def blame(cause: Cause) -> str:
-    return {"runtime": "runtime", "graph_mismatch": "graph"}.get(cause, "format")
-
-
 def finding_impact(finding: Finding) -> str | None:
     if finding.impact is not None:
         return f"impact {error(finding.impact)}"
@@ -71,7 +54,7 @@ def finding_impact(finding: Finding) -> str | None:
 
 def finding_tags(finding: Finding) -> list[str]:
     """The cause, who is to blame, and the impact."""
-    return [finding.cause, f"the {blame(finding.cause)} is to blame", *filter(None, [finding_impact(finding)])]
+    return [finding.cause, f"the {finding.blame} is to blame", *filter(None, [finding_impact(finding)])]
 
 
 def mending_commands(findings: Sequence[Finding], limit: int | None = None) -> list[tuple[str, str]]:

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.records.measures import Comparison
-from reports.records.trace import OutputReport, TraceReport
+from reports.records.trace import OutputReport, TraceReport, runtime_hides_fault
 from reports.text import BROKEN, count, error, number, percent, printable
 
 Level = Literal["good", "warn", "bad"]
 
-# Forcing every rounding moves a healthy result a little; only this much more is a fault that the runtime hides.
-_HIDDEN_FACTOR = 3
 
 _SOURCES = {
     "target": "Measured on the untouched target",
@@ -49,7 +47,7 @@ def worst_first(outputs: Sequence[OutputReport]) -> list[OutputReport]:
 
 def verdict_of(report: TraceReport) -> Verdict:
     # A teacher-forced dump has run, but never as a whole.
-    is_estimate = report.outputs_from == "emulated" and report.provenance.runtime == "a dump"
+    is_estimate = report.outputs_from == "emulated" and report.provenance.target_kind == "dump"
     source = f"{_ESTIMATED if is_estimate else _SOURCES[report.outputs_from]} over {count(report.samples, 'sample')}."
     judged = [output for output in worst_first(report.outputs) if severity(output) is not None]
     if not judged:
@@ -122,7 +120,7 @@ def _hidden_fault(report: TraceReport) -> str | None:
     untouched = {output.name: severity(output) for output in report.outputs}
     for output in worst_first(report.traced_outputs):
         plain = untouched.get(output.name)
-        if plain is not None and (severity(output) or 0) > max(report.tolerance, _HIDDEN_FACTOR * plain):
+        if plain is not None and runtime_hides_fault(plain, severity(output) or 0, report.tolerance):
             return (
                 f"With every rounding in the graph forced, {printable(output.name)} {_damage(output)}. "
                 "This runtime hides that; expect it on a device that keeps to the format."

@@ -106,7 +106,7 @@ def test_what_the_grid_does_to_a_bin(low, high, fate):
 
 
 def test_a_dynamic_grid_is_not_said_to_clip():
-    point = replace(UNIT.points[0], format="dynamic uint8 per tensor")
+    point = replace(UNIT.points[0], dynamic=True)
     assert on_grid(Bin(8, 16, 1), UNIT.values, point)[0] == "held"
 
 

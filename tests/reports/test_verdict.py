@@ -8,7 +8,7 @@ from tests.support.records import finding, output, report
 
 NAN = OutputReport(name="y", nan_count=3, missing={"rel_l2": "not_finite"})
 SHORTER = OutputReport(name="y", missing={"rel_l2": "shape_mismatch"})
-DUMP = replace(report().provenance, runtime="a dump")
+DUMP = replace(report().provenance, target_kind="dump")
 DEAD_SCORES = output(0.001, small_channel="axis 1, index 4", small_channel_rel_l2=1.0)
 
 

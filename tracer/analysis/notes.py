@@ -1,5 +1,6 @@
 """What a reader must know to trust a trace."""
 
+from reports.records.trace import runtime_hides_fault
 from tracer.analysis.evidence import UNEXPLAINED
 from tracer.analysis.measure import Measurement
 from tracer.analysis.risks import some_of
@@ -13,7 +14,7 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
     if traced is not None and traced.failure:
         notes.append(f"The run unit by unit did not reach the outputs: {traced.failure}.")
     if traced is not None and untouched is not None and shift is not None and tracing_changed_result(measurement):
-        if traced.size > 2 * untouched.size and traced.size >= tolerance:
+        if runtime_hides_fault(untouched.size, traced.size, tolerance):
             notes.append(
                 "This runtime hides the fault by computing in more bits than the graph asks for. The units were "
                 "measured with every rounding forced, as on a device that keeps to the format."

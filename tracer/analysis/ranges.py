@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emulators.affine import DynamicAffine
+from emulators.scaled import DynamicScaledFloat
 from reports.records.measures import Bin, Distribution
 from reports.records.trace import PointReport
 from tracer.core.protocols import Point
@@ -84,4 +86,5 @@ def describe_point(point: Point, values: np.ndarray) -> PointReport:
         grid_high=grid_high,
         step_low=step_low,
         step_high=step_high,
+        dynamic=isinstance(point.rounder, DynamicAffine | DynamicScaledFloat),
     )

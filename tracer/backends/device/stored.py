@@ -138,6 +138,7 @@ def open_capture(capture: Any, target: Any, mode: str | None, samples: int | Non
         model=os.fspath(capture),
         data=stored.label,
         target=dump.label,
+        target_kind="dump",
         recipe=setup.recipe,
         runtime=setup.runtime,
         cpu=environment.cpu(),
