@@ -16,7 +16,7 @@ from tracer.backends.device.callback import CallbackTarget
 from tracer.backends.device.devices import FP32, FirstLook
 from tracer.backends.device.dump_target import DumpTarget
 from tracer.backends.device.dumps import Dump, is_dump, is_free_running, samples_in, singly
-from tracer.backends.onnx.graph.loading import LoadedModel, OnnxSource, load_model
+from tracer.backends.onnx.graph.file import OnnxFile, OnnxSource, open_onnx
 from tracer.backends.onnx.quantize import build_target, is_buildable, needs_calibration, read_recipe
 from tracer.backends.onnx.reference import OnnxReference, onnx_source
 from tracer.backends.onnx.runtimes.protocols import Runtime
@@ -66,7 +66,7 @@ class Reference(Protocol):
     def exported(self, folder: Path) -> tuple[OnnxSource, Dataset]:
         """The model in ONNX, and the data fitted to that."""
 
-    def against(self, target: LoadedModel, runtime: Runtime) -> tuple[Model, Setup]: ...
+    def against(self, target: OnnxFile, runtime: Runtime) -> tuple[Model, Setup]: ...
 
 
 def is_module(model: Any) -> bool:
@@ -111,7 +111,7 @@ def open_reference(request: Request, one_by_one: bool = False, most_runs: int | 
             f"{request.model} is no ONNX model. Give a PyTorch model as file.py:function, "
             "where the function builds the module and loads its weights."
         )
-    source = load_model(given := onnx_source(request.model, "model"), "model")
+    source = open_onnx(given := onnx_source(request.model, "model"), "model")
     return OnnxReference(given, source, data(source.graph.inputs))
 
 
@@ -164,7 +164,7 @@ class _Opener:
         if is_device(target):
             model, setup, label = self._with_device(target, recipe)
         elif recipe is None:
-            loaded = load_model(onnx_source(target, "target"), "target")
+            loaded = open_onnx(onnx_source(target, "target"), "target")
             model, setup = reference.against(loaded, self._runtime)
             setup, label = replace(setup, target_source=target), loaded.label
         else:
@@ -220,11 +220,11 @@ class _Opener:
         try:
             source, calibration = self._reference.exported(folder)
             if (given := self._request.calibration_data) is not None:
-                self._calibration = self._calibration or load_data(given, load_model(source, "model").graph.inputs)
+                self._calibration = self._calibration or load_data(given, open_onnx(source, "model").inputs)
                 calibration = self._calibration
             path = build_target(source, recipe, calibration, folder)
             label = f"built with the recipe {recipe.name}"
-            model, setup = self._reference.against(replace(load_model(path, "target"), label=label), self._runtime)
+            model, setup = self._reference.against(replace(open_onnx(path, "target"), label=label), self._runtime)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

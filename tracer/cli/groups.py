@@ -50,11 +50,11 @@ class Inputs:
             return self.data
         if self.data is not None:
             raise InputError("--random takes the place of --data. Give one of them.")
-        from tracer.backends.onnx.graph.loading import load_model
+        from tracer.backends.onnx.graph.file import open_onnx
         from tracer.core.files import is_function_reference
         from tracer.data import parse_shapes, random_data
 
-        specs = () if is_function_reference(model) else load_model(model, "model").graph.inputs
+        specs = () if is_function_reference(model) else open_onnx(model, "model").inputs
         return random_data(specs, parse_shapes(self.shape or ()), self.samples, self.seed or 0)
 
 

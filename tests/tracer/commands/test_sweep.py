@@ -17,7 +17,7 @@ from tests.support import onnx_models as models
 from tests.support.commands import save_pair, tracer_command
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer.backends.onnx.files import Running, open_file
-from tracer.backends.onnx.graph.loading import load_model
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.profiling import profile, slow_kernels
 from tracer.commands.sweeping import choosing
 from tracer.data import load_data
@@ -158,7 +158,7 @@ def test_latency_is_timed_at_the_batches_that_the_model_allows(fixed, lengths, a
     second.dim_param = "length"
     if fixed:
         first.dim_value = fixed
-    specs = load_model(model, "model").graph.inputs
+    specs = open_onnx(model, "model").inputs
     data = load_data([{"x": np.ones((1, length))} for length in lengths] if lengths else net.data, specs)
     feeds, _ = timing.timing_feeds(data, specs, asked)
     assert {size: len(feed["x"]) for size, feed in feeds.items()} == {size: size for size in timed}

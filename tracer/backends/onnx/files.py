@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from tracer.backends.onnx.graph.file import OnnxSource, open_onnx
 from tracer.backends.onnx.graph.graph import nested_nodes
-from tracer.backends.onnx.graph.loading import OnnxSource, input_spec
 from tracer.backends.onnx.graph.noise import pin_noise
 from tracer.backends.onnx.graph.ops import RANDOM
 from tracer.backends.onnx.graph.reading import read_proto
@@ -61,7 +61,6 @@ def open_file(source: OnnxSource, what: str, scratch: Path) -> ModelFile:
         path = Path(os.path.expanduser(source))
     model = read_proto(path, what)
     nodes = list(nested_nodes(model.graph.node))
-    weights = {tensor.name for tensor in model.graph.initializer}
     runnable = path
     if any(node.op_type in RANDOM for node in (*nodes, *(n for f in model.functions for n in f.node))):
         pinned = open_model(path)
@@ -71,7 +70,7 @@ def open_file(source: OnnxSource, what: str, scratch: Path) -> ModelFile:
         path,
         runnable,
         tuple(storing.external_files(model, path.parent)),
-        tuple(input_spec(value) for value in model.graph.input if value.name not in weights),
+        open_onnx(path, what).inputs,
         tuple(value.name for value in model.graph.output),
         {name: node.name or name for node in nodes for name in node.output},
         any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in storing.tensors(model)),

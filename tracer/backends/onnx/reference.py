@@ -11,7 +11,7 @@ from emulators.recipes import Recipe
 from tracer.backends.onnx.align.aligning import with_recipe, with_target
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.recipe_points import recipe_points
-from tracer.backends.onnx.graph.loading import LoadedModel, OnnxSource
+from tracer.backends.onnx.graph.file import OnnxFile, OnnxSource
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.core.errors import InputError
 from tracer.core.protocols import Setup
@@ -28,7 +28,7 @@ def onnx_source(source: Any, what: str) -> OnnxSource:
 
 
 class OnnxReference:
-    def __init__(self, given: OnnxSource, source: LoadedModel, data: Dataset) -> None:
+    def __init__(self, given: OnnxSource, source: OnnxFile, data: Dataset) -> None:
         self.label, self.data, self._given, self._source = source.label, data, given, source
         self._node_by_node: tuple[OnnxModel, Setup] | None = None
 
@@ -51,5 +51,5 @@ class OnnxReference:
     def exported(self, folder: Path) -> tuple[OnnxSource, Dataset]:
         return self._given, self.data
 
-    def against(self, target: LoadedModel, runtime: Runtime) -> tuple[OnnxModel, Setup]:
+    def against(self, target: OnnxFile, runtime: Runtime) -> tuple[OnnxModel, Setup]:
         return with_target(self._source, target, self.data.load(self.data.split([0], 1)[0]), runtime)

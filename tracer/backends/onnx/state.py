@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tracer.backends.onnx.graph.loading import LoadedModel, load_model
+from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import is_function_reference
@@ -21,12 +21,12 @@ def roll_out(model: Any, data: Any, patterns: Mapping[str, str], samples: int | 
     """The whole feed of each step, and the input that each output feeds."""
     if not isinstance(model, str | os.PathLike | onnx.ModelProto) or is_function_reference(model):
         raise InputError("--state is for ONNX models. For a PyTorch module, pass the cache among its inputs.")
-    loaded = load_model(model, "model")
+    loaded = open_onnx(model, "model")
     state = _pair_state(loaded, patterns)
     return _with_golden_state(loaded, data, state, samples), state
 
 
-def _pair_state(model: LoadedModel, patterns: Mapping[str, str]) -> dict[str, str]:
+def _pair_state(model: OnnxFile, patterns: Mapping[str, str]) -> dict[str, str]:
     """The input that each output feeds. What a * matches in an output's name takes the place of the input's *."""
     inputs = [spec.name for spec in model.graph.inputs]
     pairs: dict[str, str] = {}
@@ -47,14 +47,14 @@ def _pair_state(model: LoadedModel, patterns: Mapping[str, str]) -> dict[str, st
     return pairs
 
 
-def _with_golden_state(model: LoadedModel, data: Any, state: Mapping[str, str], samples: int | None) -> Dataset:
+def _with_golden_state(model: OnnxFile, data: Any, state: Mapping[str, str], samples: int | None) -> Dataset:
     """Each sample of `data` is one step. The state starts as zeros, and empty along any axis that grows."""
     specs = model.graph.inputs
     steps = load_data(data, [spec for spec in specs if spec.name not in state.values()], samples=samples)
     feeds: list[Arrays] = []
     carried: Arrays = {}
     try:
-        session = OnnxRuntime().load(model.original, folder=model.folder)
+        session = OnnxRuntime().load(model.runnable, folder=model.folder)
         for group in steps.split(range(len(steps)), 1):
             feed = steps.load(group).feed
             feeds.append({**feed, **(carried or _first_state(session, specs, state, feed))})

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from emulators.recipes import NAMED_RECIPES, Recipe
-from tracer.backends.onnx.graph.loading import LoadedModel
+from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.torch.cast_target import CastTarget
 from tracer.backends.torch.casting import cast_dtype
@@ -72,7 +72,7 @@ class TorchReference:
         file, data, _ = export_model(self._source.module, self.data, None, folder)
         return file.path, data
 
-    def against(self, target: LoadedModel, runtime: Runtime) -> tuple[Model, Setup]:
+    def against(self, target: OnnxFile, runtime: Runtime) -> tuple[Model, Setup]:
         self.data = fitted_to(self.data, target)
         model, setup = with_export(self.model, target, self.data.load(self.data.split([0], 1)[0]), runtime)
         return model, replace(setup, notes=(*self.model.notes, *setup.notes))

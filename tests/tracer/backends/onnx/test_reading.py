@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import tracer
 from tests.support.onnx_models import Net, dynamic, half, mlp, scrambled, static
-from tracer.backends.onnx.graph.loading import load_model
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.graph.reading import read_apart
 
 WIDE = 272  # weights of over 64 KiB, also in 8 bits
@@ -22,12 +22,14 @@ WIDE = 272  # weights of over 64 KiB, also in 8 bits
 def test_large_weights_are_read_apart_and_nothing_is_lost(tmp_path, lower):
     model = lower(*mlp(width=WIDE, samples=2))
     onnx.save(model, tmp_path / "model.onnx")
-    light, weights = read_apart(tmp_path / "model.onnx", "model")
-    assert len(weights) == 3
-    for tensor in [tensor for tensor in model.graph.initializer if tensor.name in weights]:
-        np.testing.assert_array_equal(weights[tensor.name], numpy_helper.to_array(tensor), strict=True)
-        model.graph.initializer.remove(tensor)
-    assert light == model
+    assert len(read_apart(tmp_path / "model.onnx", "model")[1]) == 3
+    for source in (model, tmp_path / "model.onnx"):
+        weights = open_onnx(source, "model").editable().graph.initializers
+        assert list(weights) == [tensor.name for tensor in model.graph.initializer]
+        for tensor in model.graph.initializer:
+            read = weights[tensor.name].const_value.numpy()
+            np.testing.assert_array_equal(read, numpy_helper.to_array(tensor), strict=True)
+    assert onnx.load_from_string(open_onnx(model, "model").runnable).graph.initializer == model.graph.initializer
 
 
 def test_a_large_file_that_is_cut_off_anywhere(tmp_path):
@@ -35,7 +37,7 @@ def test_a_large_file_that_is_cut_off_anywhere(tmp_path):
     for size in np.random.default_rng(0).integers(1, len(content) - 8, 20):
         (tmp_path / "cut.onnx").write_bytes(content[:size])
         with pytest.raises(tracer.InputError, match="cut off"):
-            load_model(tmp_path / "cut.onnx", "model")
+            open_onnx(tmp_path / "cut.onnx", "model")
 
 
 def test_a_file_without_node_names_gives_what_its_proto_gives(tmp_path):
@@ -59,7 +61,7 @@ def test_external_weights_of_any_type(tmp_path, dtype):
     net.constant(np.ones(3, np.uint8))  # what follows is not aligned
     values = np.arange(-7, 8).reshape(3, 5).astype(dtype)
     model = net.model(net.op("Gather", values, net.input("rows", np.arange(2))))
-    read = load_model(saved_apart(model, tmp_path / "model.onnx"), "model").graph.constants["w1"]
+    read = open_onnx(saved_apart(model, tmp_path / "model.onnx"), "model").graph.constants["w1"]
     np.testing.assert_array_equal(read, values, strict=True)
 
 
@@ -84,8 +86,8 @@ def test_more_external_weights_than_a_process_may_open_files(tmp_path):
     for _ in range(200):
         x = net.op("Add", x, net.normal(4))
     program = (
-        "import resource, sys; from tracer.backends.onnx.graph.loading import load_model;"
-        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)); print(len(load_model(sys.argv[1], '').graph.constants))"
+        "import resource, sys; from tracer.backends.onnx.graph.file import open_onnx;"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)); print(len(open_onnx(sys.argv[1], '').graph.constants))"
     )
     command = [sys.executable, "-c", program, saved_apart(net.model(x), tmp_path / "model.onnx")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "200\n"

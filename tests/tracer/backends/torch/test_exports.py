@@ -16,7 +16,7 @@ from torch import nn  # noqa: E402
 
 from tests.support import torch_models as zoo  # noqa: E402
 from tests.support.torch_models import Function, by_name, causes, normal, seeded  # noqa: E402
-from tracer.backends.onnx.graph.loading import load_model  # noqa: E402
+from tracer.backends.onnx.graph.file import open_onnx  # noqa: E402
 from tracer.backends.onnx.quantize import build_target, read_recipe  # noqa: E402
 from tracer.data import load_data  # noqa: E402
 
@@ -98,7 +98,7 @@ def test_a_quantized_export_is_its_emulation_until_a_weight_is_wrong(tmp_path, r
 
     def traced(source):
         file = exported(source, IMAGES, tmp_path)
-        data = load_data(IMAGES, load_model(file, "model").graph.inputs)
+        data = load_data(IMAGES, open_onnx(file, "model").inputs)
         return tracer.trace(net, IMAGES, target=build_target(file, read_recipe(recipe), data, tmp_path))
 
     report = traced(net)

@@ -21,8 +21,8 @@ from tracer.backends.onnx.golden.program import Program
 from tracer.backends.onnx.golden.recipe_points import recipe_points
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph import ops
+from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Graph
-from tracer.backends.onnx.graph.loading import LoadedModel
 from tracer.backends.onnx.runtimes.crashes import refuse_fp16_crash
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime
@@ -33,14 +33,14 @@ from tracer.core.protocols import Batch, Setup
 _SAME_MODEL = "Pass the FP32 model that this target was made from."
 
 
-def with_recipe(model: LoadedModel, recipe: Recipe) -> tuple[OnnxModel, Setup]:
+def with_recipe(model: OnnxFile, recipe: Recipe) -> tuple[OnnxModel, Setup]:
     graph = model.graph
     parts = cut(graph, graph.producers, {})
     setup = Setup(recipe_points(graph, parts, recipe), None, recipe.name, "none: emulated only", notes=_notes(model))
     return OnnxModel(graph, parts, Interpreter(graph.opsets), WeightCache(graph.weight_bytes)), setup
 
 
-def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: Runtime) -> tuple[OnnxModel, Setup]:
+def with_target(model: OnnxFile, target: OnnxFile, probe: Batch, runtime: Runtime) -> tuple[OnnxModel, Setup]:
     golden = model.graph
     _check_order(model, target)
     inputs = pair_names("input", [s.name for s in target.graph.inputs], [s.name for s in golden.inputs], target)
@@ -83,11 +83,11 @@ def with_target(model: LoadedModel, target: LoadedModel, probe: Batch, runtime: 
     return onnx_model, setup
 
 
-def load_whole(target: LoadedModel, runtime: Runtime) -> Compiled:
+def load_whole(target: OnnxFile, runtime: Runtime) -> Compiled:
     try:
         if np.dtype(np.float16) in target.graph.dtypes.values():
-            refuse_fp16_crash(target.original, {node.op for node in target.graph.nodes}, runtime, target.folder)
-        return runtime.load(target.original, inspect=True, folder=target.folder)
+            refuse_fp16_crash(target.runnable, {node.op for node in target.graph.nodes}, runtime, target.folder)
+        return runtime.load(target.runnable, inspect=True, folder=target.folder)
     except CannotRun as error:
         raise InputError(
             f"The target ({target.label}) does not load{_failing_node(target, str(error), runtime)}: {error}. "
@@ -95,7 +95,7 @@ def load_whole(target: LoadedModel, runtime: Runtime) -> Compiled:
         ) from None
 
 
-def _failing_node(target: LoadedModel, message: str, runtime: Runtime) -> str:
+def _failing_node(target: OnnxFile, message: str, runtime: Runtime) -> str:
     """Where the runtime's message names no node, the first one that does not load by itself."""
     graph = target.graph
     if any(f"'{node.name}'" in message or f"({node.name})" in message for node in graph.nodes):
@@ -115,12 +115,12 @@ def _failing_node(target: LoadedModel, message: str, runtime: Runtime) -> str:
     return ""
 
 
-def _notes(model: LoadedModel) -> tuple[str, ...]:
+def _notes(model: OnnxFile) -> tuple[str, ...]:
     noise = "The model has random nodes. Every run, the target's too, got the same fixed noise in their place."
     return (noise,) if model.has_noise else ()
 
 
-def _check_order(model: LoadedModel, target: LoadedModel) -> None:
+def _check_order(model: OnnxFile, target: OnnxFile) -> None:
     def is_low_precision(graph: Graph) -> bool:
         narrow = any(array.dtype == np.float16 and array.size > 1 for array in graph.constants.values())
         return narrow or any(ops.is_quantizing(node.op) for node in graph.nodes)
@@ -132,7 +132,7 @@ def _check_order(model: LoadedModel, target: LoadedModel) -> None:
         )
 
 
-def pair_names(kind: str, theirs: Sequence[str], ours: Sequence[str], target: LoadedModel) -> dict[str, str]:
+def pair_names(kind: str, theirs: Sequence[str], ours: Sequence[str], target: OnnxFile) -> dict[str, str]:
     """The model's name for each of the target's inputs or outputs: the same name, or else the same place."""
     pairs = {name: name for name in theirs if name in ours}
     left, spare = [name for name in theirs if name not in pairs], [name for name in ours if name not in pairs]
@@ -146,7 +146,7 @@ def pair_names(kind: str, theirs: Sequence[str], ours: Sequence[str], target: Lo
     )
 
 
-def _probe_taps(model: LoadedModel, interpreter: Interpreter, probe: Batch) -> dict[str, Any]:
+def _probe_taps(model: OnnxFile, interpreter: Interpreter, probe: Batch) -> dict[str, Any]:
     try:
         return Program(model.graph.nodes, {}, interpreter).run({**model.graph.constants, **probe.feed}, {})
     except CannotRun as error:

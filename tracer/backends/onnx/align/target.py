@@ -11,8 +11,8 @@ from emulators.affine import INT8, Affine
 from tracer.backends.onnx.align.cutouts import Cutout, decode, encode
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
+from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Node
-from tracer.backends.onnx.graph.loading import LoadedModel
 from tracer.backends.onnx.graph.ops import op_set
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime
@@ -52,7 +52,7 @@ class OnnxTarget(Target):
         inputs: Mapping[str, str],
         outputs: Mapping[str, str],
         runtime: Runtime,
-        source: LoadedModel | None = None,
+        source: OnnxFile | None = None,
     ) -> None:
         """`inputs` and `outputs` give the model's name for each of the target's."""
         self.lifted = runner.lifted
@@ -110,7 +110,7 @@ class OnnxTarget(Target):
         if self._source is None:
             return super().run_unoptimized(batch)
         if self._unoptimized is None:
-            self._unoptimized = self._runtime.load(self._source.original, optimize=False, folder=self._source.folder)
+            self._unoptimized = self._runtime.load(self._source.runnable, optimize=False, folder=self._source.folder)
         return self.run_like_it(self._unoptimized.run, batch)
 
     def run_like_it(self, run: Callable[[Arrays], Arrays], batch: Batch) -> Arrays:

@@ -16,10 +16,9 @@ from tracer.backends.onnx.align.target import OnnxTarget, cpu_saturates
 from tracer.backends.onnx.edit import kernels
 from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.edit.exporting import exceptions, family_of, nearest_recipe, settings_for
-from tracer.backends.onnx.edit.original import Original
 from tracer.backends.onnx.edit.running import Run, as_users_do, forced, latencies
 from tracer.backends.onnx.golden.model import OnnxModel
-from tracer.backends.onnx.graph.loading import OnnxSource, load_model
+from tracer.backends.onnx.graph.file import OnnxSource, open_onnx
 from tracer.backends.onnx.graph.noise import pin_noise
 from tracer.backends.onnx.quantize import read_recipe
 from tracer.backends.onnx.quantize.storing import save_lazy
@@ -66,7 +65,7 @@ class OnnxPlanBackend:
         """`source` is the case's target, and `base` the recipe that it was built from, if any."""
         assert isinstance(case.model, OnnxModel) and isinstance(case.setup.target, OnnxTarget)
         self._target, self._runtime, self._scratch, self._output = case.setup.target, runtime, scratch, output
-        self.original = Original(source)
+        self.original = open_onnx(source, "target")
         self._pairing = Pairing(case.model, self._target, case.setup.points, self.original.random_nodes)
         self.obstacle = self._pairing.obstacle
         self.weight_shapes = partial(constant_shapes, case.model)
@@ -87,9 +86,11 @@ class OnnxPlanBackend:
         path = self._scratch / folder / name
         shutil.rmtree(path.parent, ignore_errors=True)  # and not overwritten, since a session may have it mapped
         path.parent.mkdir(exist_ok=True)
-        model = self.original.open()
+        model = self.original.editable()
         is_changed = revision.points or revision.in_float
-        return path, save_lazy(edit(model, self._pairing, revision) if is_changed else model, path)
+        return path, save_lazy(
+            edit(model, self._pairing, revision) if is_changed else model, path, bool(self.original.weight_files)
+        )
 
     def _pinned(self, path: Path) -> Path:
         """The model itself, or a copy whose random nodes give the noise that golden had."""
@@ -109,7 +110,7 @@ class OnnxPlanBackend:
             return self._as_runner(forced(self._target.lifted.real)) if is_forced else self._target.run_untouched
         path, _ = self._write(layout.revise(fixes), "candidate")
         if is_forced:
-            return self._as_runner(forced(load_model(path, "edited model").graph))
+            return self._as_runner(forced(open_onnx(path, "edited model").graph))
         return self._as_runner(self._runtime.load(self._pinned(path)).run)
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
@@ -128,7 +129,7 @@ class OnnxPlanBackend:
         }
         is_forced = self.judged == "forced_rounding"
         return Delivery(
-            runner=self._as_runner(forced(load_model(path, "written model").graph)) if is_forced else after,
+            runner=self._as_runner(forced(open_onnx(path, "written model").graph)) if is_forced else after,
             publish=partial(self._publish, path, weights),
             as_users_run_it=after if is_forced else None,
             recipe=self._recipe(layout, fixes),

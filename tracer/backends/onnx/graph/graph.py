@@ -134,6 +134,39 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nested_nodes(body.node)
 
 
+def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for body in subgraphs(node.attribute):
+            yield from stored_tensors(body)
+
+
+def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+
+
+def name_nodes(graph: onnx.GraphProto) -> bool:
+    """Gives each node a name of its own, after its output if it has none. Tells whether any needed one."""
+    taken: set[str] = set()
+    renamed = False
+    for node in nested_nodes(graph.node):
+        name = claim(node.name or next(filter(None, node.output), node.op_type), taken)
+        renamed |= name != node.name and node.op_type != "Constant"
+        node.name = name
+    return renamed
+
+
+def claim(name: str, taken: set[str], separator: str = "#") -> str:
+    """The name, with a number if it is taken."""
+    unique, count = name, 1
+    while unique in taken:
+        count += 1
+        unique = f"{name}{separator}{count}"
+    taken.add(unique)
+    return unique
+
+
 def free_inputs(nodes: Iterable[Node], constants: Mapping[str, object]) -> list[str]:
     """The tensors that these nodes need from outside."""
     written: set[str] = set()

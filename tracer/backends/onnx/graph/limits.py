@@ -1,18 +1,24 @@
-"""The largest ONNX graphs that are taken. They are checked before anything is inlined or run."""
+"""The largest and oldest ONNX graphs that are taken. This is checked before anything is inlined or run."""
 
 from collections.abc import Iterable
 
 import onnx
 
-from tracer.backends.onnx.graph.graph import subgraphs
+from tracer.backends.onnx.graph.graph import opsets_of, subgraphs
 from tracer.core.errors import InputError
 
 MAX_NESTING = 16  # of subgraphs and local functions
 MAX_NODES = 200_000  # with functions inlined
 MAX_CONSTANT_VALUES = 2**31  # in a tensor that is built from constants alone
+_OLDEST_OPSET = 7
 
 
 def check_limits(model: onnx.ModelProto, subject: str) -> None:
+    if (opset := opsets_of(model).get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+        raise InputError(
+            f"{subject} has opset {opset}, and ONNX Runtime needs {_OLDEST_OPSET} or later. "
+            "Upgrade it with onnx.version_converter."
+        )
     functions = {(function.domain, function.name): function for function in model.functions}
     count = 0
 

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from tracer.backends.onnx.graph.graph import subgraphs
 
 _TABLE_SIZE = 65_537  # a prime, so that the rows of a larger tensor do not repeat
-_PINNED = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
+PINNED = frozenset({"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"})
 
 
 def pin_noise(model: onnx.ModelProto) -> bool:
@@ -18,13 +18,13 @@ def pin_noise(model: onnx.ModelProto) -> bool:
     A `seed` attribute would not do: the generator moves on with each run of a session.
     """
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-    graphs = [graph for graph in _graphs(model.graph) if any(node.op_type in _PINNED for node in graph.node)]
+    graphs = [graph for graph in _graphs(model.graph) if any(node.op_type in PINNED for node in graph.node)]
     # The model and its target may order their nodes differently, so the tables go by the order of the names.
-    names = sorted(node.name or node.output[0] for graph in graphs for node in graph.node if node.op_type in _PINNED)
+    names = sorted(node.name or node.output[0] for graph in graphs for node in graph.node if node.op_type in PINNED)
     for graph in graphs:
         nodes: list[onnx.NodeProto] = []
         for node in graph.node:
-            is_random = node.op_type in _PINNED
+            is_random = node.op_type in PINNED
             nodes += _look_up(node, names.index(node.name or node.output[0]), opset) if is_random else [node]
         graph.ClearField("node")
         graph.node.extend(nodes)

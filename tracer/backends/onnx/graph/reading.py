@@ -1,10 +1,11 @@
-"""Reads an ONNX file into a proto, with its large weights in it or beside it."""
+"""Reads an ONNX model into a light proto, in which placeholders stand for the large weights."""
 
 import math
 import mmap
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from tracer.core.errors import InputError
 from tracer.core.files import StrPath, require_file
 
 _LARGE = 2**16  # bytes
-_READERS = 4
 PLAIN_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 # Protobuf's wire types that have a fixed size, and the two that have none.
 _FIXED_SIZES, _VARINT, _SIZED = {1: 8, 5: 4}, 0, 2
 
 Span = tuple[int, int]
+Loader = Callable[[], np.ndarray]
 
 
 def read_proto(path: StrPath, what: str) -> onnx.ModelProto:
@@ -30,22 +31,50 @@ def read_proto(path: StrPath, what: str) -> onnx.ModelProto:
         return _whole(onnx.ModelProto.FromString(view))
 
 
-def read_apart(path: StrPath, what: str) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """The file's proto without its large weights, and those by name.
+def read_apart(file: Path, what: str) -> tuple[onnx.ModelProto, dict[str, Loader]]:
+    """The light proto, and a loader for each placeholder.
 
     Protobuf would copy each weight twice on its way to an array, and hold all of them twice meanwhile.
     """
-    proto, file, weights = onnx.ModelProto(), require_file(path, what), {}
-    with _opened(file, what) as content, ThreadPoolExecutor(_READERS) as readers:
+    proto, version = onnx.ModelProto(), _version(file)
+    loaders: dict[str, Loader] = {}
+    with _opened(file, what) as content:
         for graph in _large_fields(content, (0, len(content)), proto, onnx.ModelProto.GRAPH_FIELD_NUMBER):
             for span in _large_fields(content, graph, proto.graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER):
                 tensor = onnx.TensorProto()
                 data = list(_large_fields(content, span, tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER))
-                if data and _is_plain(tensor, data[-1]):
-                    weights[tensor.name] = readers.submit(_array, file, tensor, data[-1])
+                if data and _is_plain(tensor) and _size(tensor) == data[-1][1] - data[-1][0]:
+                    loaders[tensor.name] = partial(_array, file.absolute(), version, tensor, data[-1][0])
+                    proto.graph.initializer.append(_placeholder(tensor))
                 else:
                     proto.graph.initializer.add().MergeFromString(content[slice(*span)])
-        return _whole(proto), {name: reading.result() for name, reading in weights.items()}
+        return _whole(proto), loaders
+
+
+def split_apart(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Loader]]:
+    """The same for a model in memory, which is left as it is."""
+
+    def fields(message: Any, but: str) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name != but}
+
+    proto = onnx.ModelProto(**fields(model, "graph"), graph=onnx.GraphProto(**fields(model.graph, "initializer")))
+    loaders: dict[str, Loader] = {}
+    for tensor in model.graph.initializer:
+        if _is_plain(tensor) and _size(tensor) >= _LARGE:
+            loaders[tensor.name] = partial(onnx.numpy_helper.to_array, tensor)
+        proto.graph.initializer.append(_placeholder(tensor) if tensor.name in loaders else tensor)
+    return proto, loaders
+
+
+def _placeholder(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    """An external tensor that names no file."""
+    return onnx.TensorProto(
+        name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, data_location=onnx.TensorProto.EXTERNAL
+    )
+
+
+def is_placeholder(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL and not any(e.value for e in tensor.external_data)
 
 
 @contextmanager
@@ -67,16 +96,25 @@ def _whole(proto: onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
-def _is_plain(tensor: onnx.TensorProto, span: Span) -> bool:
-    if tensor.data_type not in PLAIN_TYPES or tensor.data_location or min(tensor.dims, default=0) < 0:
-        return False
-    return math.prod(tensor.dims) * tensor_dtype_to_np_dtype(tensor.data_type).itemsize == span[1] - span[0]
+def _is_plain(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type in PLAIN_TYPES and not tensor.data_location and min(tensor.dims, default=0) >= 0
 
 
-def _array(file: StrPath, tensor: onnx.TensorProto, span: Span) -> np.ndarray:
+def _size(tensor: onnx.TensorProto) -> int:
+    return math.prod(tensor.dims) * tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _version(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _array(file: Path, version: tuple[int, int], tensor: onnx.TensorProto, offset: int) -> np.ndarray:
     """A copy, since the user may write the file again while it is traced."""
+    if _version(file) != version:
+        raise InputError("was written again while it was in use. Run the command again.")
     dtype = tensor_dtype_to_np_dtype(tensor.data_type)
-    return np.fromfile(file, dtype, math.prod(tensor.dims), offset=span[0]).reshape(tensor.dims)
+    return np.fromfile(file, dtype, math.prod(tensor.dims), offset=offset).reshape(tensor.dims)
 
 
 def _large_fields(content: mmap.mmap, span: Span, message: Any, number: int) -> Iterator[Span]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from emulators.recipes import Recipe
+from tracer.backends.onnx.graph.file import OnnxSource
 from tracer.backends.onnx.graph.graph import nested_nodes
-from tracer.backends.onnx.graph.loading import OnnxSource
 from tracer.backends.onnx.graph.ops import is_quantizing
 from tracer.backends.onnx.quantize import preparing, protos, storing
 from tracer.backends.onnx.quantize.half import convert_to_half

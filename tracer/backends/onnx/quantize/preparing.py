@@ -12,8 +12,8 @@ import onnx.version_converter
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from onnx.shape_inference import InferenceError
 
-from tracer.backends.onnx.graph.graph import nested_nodes
-from tracer.backends.onnx.graph.loading import OnnxSource, name_nodes
+from tracer.backends.onnx.graph.file import OnnxSource
+from tracer.backends.onnx.graph.graph import name_nodes, nested_nodes
 from tracer.backends.onnx.graph.reading import read_proto
 from tracer.backends.onnx.quantize import protos, storing
 from tracer.core.errors import CannotRun

@@ -113,7 +113,7 @@ def save(model: ModelProto, path: Path, apart: bool = False) -> None:
     save_lazy(lazy, path, apart=True)
 
 
-def save_lazy(model: "ir.Model", path: Path, apart: bool = False) -> list[Path]:
+def save_lazy(model: "ir.Model", path: Path, apart: bool) -> list[Path]:
     """The same for a model of onnx-ir, one weight at a time. Returns the second file, if there is one."""
     import onnx_ir as ir
 

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from tracer.backends.onnx.graph.external import release_pages
 from tracer.backends.onnx.graph.graph import Node, nested_nodes
+from tracer.backends.onnx.graph.weight_reader import release_pages
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath, require_file, scratch_folder
 

@@ -20,8 +20,8 @@ from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import PRODUCTS, Program
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph import ops
+from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Graph, Node
-from tracer.backends.onnx.graph.loading import LoadedModel
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.torch.catalog import Entry
@@ -53,7 +53,7 @@ class _Batched:
         return self.store.read(rows)
 
 
-def fitted_to(data: Dataset, target: LoadedModel) -> Dataset:
+def fitted_to(data: Dataset, target: OnnxFile) -> Dataset:
     """An export without dynamic axes takes batches of one size."""
     sizes = [spec.shape[0] for spec in target.graph.inputs[:1] if spec.shape]
     if data.store.fixed_batch or not sizes or sizes[0] is None:
@@ -68,7 +68,7 @@ class _ExportTarget(OnnxTarget):
         return super().run_unit(step)
 
 
-def with_export(model: TorchModel, target: LoadedModel, probe: Batch, runtime: Runtime) -> tuple[Regrouped, Setup]:
+def with_export(model: TorchModel, target: OnnxFile, probe: Batch, runtime: Runtime) -> tuple[Regrouped, Setup]:
     whole = load_whole(target, runtime)
     taps: dict[str, Any] = dict(probe.feed)
     golden = model.golden(probe, lambda step: taps.update(step.outputs))

@@ -14,9 +14,8 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, rel_l2, run
 from tracer.backends.onnx.edit.editor import Pairing, edit
-from tracer.backends.onnx.edit.original import Original
 from tracer.backends.onnx.edit.running import forced
-from tracer.backends.onnx.graph.loading import load_model
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.inputs import Request, open_case
 from tracer.planning.arguments import REMEDIES
@@ -100,7 +99,9 @@ class Subject:
         self.remedies = propose(self.case, [fix.spot for fix in self.floats], REMEDIES, [self.batch.samples])
 
     def edited(self, fixes):
-        model = ir.serde.serialize_model(edit(Original(self.target).open(), self.pairing, self.layout.revise(fixes)))
+        model = ir.serde.serialize_model(
+            edit(open_onnx(self.target, "target").editable(), self.pairing, self.layout.revise(fixes))
+        )
         onnx.checker.check_model(model)
         for side in ("input", "output"):
             assert list(getattr(model.graph, side)) == list(getattr(self.target.graph, side))
@@ -148,7 +149,7 @@ def test_any_plan_computes_what_its_rounding_points_say(form, choices):
     fixes = with_fixes(frozenset(), picked)
     model = one.edited(fixes)
     if form.startswith("fp16"):
-        got = list(forced(load_model(model, "model").graph)(one.data).values())
+        got = list(forced(open_onnx(model, "model").graph)(one.data).values())
     else:
         # The optimizer has roundings of its own: it gives a MatMul on 16-bit inputs a kernel with 8-bit ones.
         got = list(OnnxRuntime().load(model, optimize=False).run(one.data).values())
@@ -241,6 +242,6 @@ def test_weights_listed_as_inputs_do_not_stay_behind():
     )
     target.ir_version = 3
     one = Subject(model, data, target)
-    edited = edit(Original(target).open(), one.pairing, one.layout.revise(one.floats))
+    edited = edit(open_onnx(target, "target").editable(), one.pairing, one.layout.revise(one.floats))
     assert [value.name for value in edited.graph.inputs] == ["x"]
     assert rel_l2(run(ir.serde.serialize_model(edited), data)[0], run(model, data)[0]) < 2e-6

@@ -15,7 +15,7 @@ from emulators.recipe_files import recipe_to_toml
 from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer import InputError
-from tracer.backends.onnx.graph.loading import load_model
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.quantize import Builder, build_target, is_buildable, read_recipe, storing
 from tracer.data import load_data
 
@@ -26,7 +26,7 @@ FAMILIES = (EXACT_INT8, "int8-dynamic:weights=uint8", "int8-weights", "int4-weig
 @pytest.fixture
 def build(tmp_path):
     def build(model, data, recipe):
-        dataset = load_data(data, load_model(model, "model").graph.inputs)
+        dataset = load_data(data, open_onnx(model, "model").inputs)
         path = build_target(model, read_recipe(recipe), dataset, tmp_path)
         onnx.checker.check_model(path)  # among other things, that the nodes are sorted
         return onnx.load(path)
@@ -291,7 +291,7 @@ def test_calibration_memory_does_not_grow_with_the_samples(tmp_path):
     peaks = []
     for count in (16, 16, 160):  # the first pays for imports
         np.save(tmp_path / "x.npy", np.random.default_rng(0).random((count, 2, 20_000), np.float32))
-        data = load_data(tmp_path / "x.npy", load_model(model, "model").graph.inputs)
+        data = load_data(tmp_path / "x.npy", open_onnx(model, "model").inputs)
         tracemalloc.start()
         Builder(model, data, 2).build(read_recipe("int8:calibration=percentile"), tmp_path / "m.onnx")
         peaks.append(tracemalloc.get_traced_memory()[1])
