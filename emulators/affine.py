@@ -6,7 +6,7 @@ import numpy as np
 
 from emulators.granularity import describe, extreme, spread
 from emulators.pieces import as_float32, in_pieces
-from emulators.rounder import Grid
+from emulators.rounder import Encoding, Grid
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,11 @@ class Affine:
 
     @property
     def label(self) -> str:
-        return f"{self.format.name} {describe(self.axis, self.block_size)}"
+        return f"{self.format.name} {describe(self.axis, self.block_size, 'with group size')}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format.bits, "static", True, self.block_size, np.size(self.scale))
 
     @property
     def significant_bits(self) -> int:
@@ -126,7 +130,11 @@ class DynamicAffine:
 
     @property
     def label(self) -> str:
-        return f"dynamic {self.format.name} {describe(self.axis, self.block_size)}"
+        return f"{self.format.name} {describe(self.axis, self.block_size, 'with group size')}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format.bits, "dynamic", True, self.block_size)
 
     @property
     def significant_bits(self) -> int:

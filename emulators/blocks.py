@@ -8,7 +8,7 @@ import numpy as np
 from emulators.floats import BF16, E2M1, E4M3, FloatRounder, round_to_whole
 from emulators.granularity import extreme, largest_finite, spread
 from emulators.pieces import as_float32
-from emulators.rounder import Grid
+from emulators.rounder import Encoding, Grid
 from emulators.scaled import ScaledFloat
 
 ScaleRule = Literal["floor", "ceil"]
@@ -37,6 +37,10 @@ class Microscaled:
     @property
     def label(self) -> str:
         return f"MX {self.element.format.name} per block of {self.block_size}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.element.format.bits, "block", block_size=self.block_size)
 
     @property
     def significant_bits(self) -> int:
@@ -72,6 +76,10 @@ class Nvfp4:
         return f"NVFP4 per block of {self.block_size}"
 
     @property
+    def encoding(self) -> Encoding:
+        return Encoding(E2M1.bits, "block", block_size=self.block_size)
+
+    @property
     def significant_bits(self) -> int:
         return E2M1.mantissa_bits + 1
 
@@ -105,6 +113,10 @@ class BlockFloat:
     @property
     def label(self) -> str:
         return f"bfloat{self.bits}_b packed on the {self.packing}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.bits, "block", block_size=self.block_size)
 
     @property
     def significant_bits(self) -> int:

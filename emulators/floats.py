@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from emulators.pieces import as_float32, in_pieces
-from emulators.rounder import Grid
+from emulators.rounder import Encoding, Grid
 
 Rounding = Literal["even", "away", "truncate"]  # to nearest with ties to even or away from zero; towards zero
 Overflow = Literal["inf", "nan", "saturate"]
@@ -41,6 +41,12 @@ class FloatFormat:
                 f"largest is {self.largest}, which {self.mantissa_bits} mantissa bits cannot hold; "
                 f"the nearest below is {self.largest // step * step}"
             )
+
+    @property
+    def bits(self) -> int:
+        """In memory, where tf32's 19 bits take 32."""
+        bits = 1 + (self.max_exponent - self.min_exponent + 1).bit_length() + self.mantissa_bits
+        return bits if bits <= 16 else 32
 
     @property
     def max_exponent(self) -> int:
@@ -101,6 +107,10 @@ class FloatRounder:
             "flushed to zero" if self.flush_to_zero else "",
         )
         return " ".join(filter(None, words))
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format.bits)
 
     @property
     def significant_bits(self) -> int:

@@ -5,12 +5,12 @@ import numpy as np
 WHOLE_AXIS = 2**31 - 1  # a block size that makes one block of each row, as per-token scales do
 
 
-def describe(axis: int | None, block_size: int) -> str:
+def describe(axis: int | None, block_size: int, block_words: str = "per block of") -> str:
     if axis is None:
         return "per tensor"
     if block_size == WHOLE_AXIS:
         return "per row"
-    return f"per block of {block_size}" if block_size else "per channel"
+    return f"{block_words} {block_size}" if block_size else "per channel"
 
 
 def spread(parameter: np.ndarray, shape: tuple[int, ...], axis: int | None, block_size: int) -> np.ndarray:

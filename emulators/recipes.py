@@ -8,7 +8,7 @@ from emulators.arithmetic import EXACT, Arithmetic, Fidelity
 from emulators.blocks import BlockFloat, Microscaled, Nvfp4
 from emulators.floats import BF16, E2M1, E3M2, E4M3, E5M2, FP16, TF32, FloatFormat, FloatRounder
 from emulators.matching import name_matches, op_family
-from emulators.rounder import Role, Rounder
+from emulators.rounder import Role, Rounder, label_for
 from emulators.scaled import DynamicScaledFloat
 from emulators.two_term import TwoTerm
 
@@ -92,7 +92,7 @@ class Recipe:
 
 
 def everywhere(rounder: Rounder) -> Recipe:
-    return Recipe(rounder.label, (Rule(dict.fromkeys(ROLES, rounder)),))
+    return Recipe(label_for(rounder, "input"), (Rule(dict.fromkeys(ROLES, rounder)),))
 
 
 def _named(name: str, description: str, *rules: Rule, notice: str = NOT_CHECKED) -> Recipe:

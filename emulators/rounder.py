@@ -19,6 +19,18 @@ class Grid:
     smallest_normal: float | None = None  # None where the steps are even and one scale sets them all
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """How a rounder holds its values."""
+
+    bits: int  # of one value in memory, without its share of the scales
+    # "static": the scales are fixed. "dynamic": they are fitted to each tensor. "block": the format has its own.
+    scaling: Literal["none", "static", "dynamic", "block"] = "none"
+    is_integer: bool = False
+    block_size: int = 0  # neighbours that share a scale; 0 per tensor or per channel
+    static_scales: int = 0
+
+
 class Rounder(Protocol):
     """Rounds float32 values to a format and back. Rounders are immutable and hashable."""
 
@@ -30,8 +42,17 @@ class Rounder(Protocol):
     def significant_bits(self) -> int:
         """How many bits the largest value keeps."""
 
+    @property
+    def encoding(self) -> Encoding: ...
+
     def round(self, x: np.ndarray) -> np.ndarray:
         """A new float32 array of the values that the format holds for `x`."""
 
     def grid(self, x: np.ndarray) -> Grid:
         """The range and the spacing that `x` meets."""
+
+
+def label_for(rounder: Rounder, role: str) -> str:
+    """A weight's scales are fitted once and stored, so only an activation is called dynamic."""
+    is_dynamic = rounder.encoding.scaling == "dynamic" and role not in ("weight", "bias")
+    return f"dynamic {rounder.label}" if is_dynamic else rounder.label

@@ -7,7 +7,7 @@ import numpy as np
 from emulators.floats import FloatRounder
 from emulators.granularity import describe, largest_finite, spread
 from emulators.pieces import as_float32
-from emulators.rounder import Grid
+from emulators.rounder import Encoding, Grid
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,10 @@ class ScaledFloat:
     @property
     def label(self) -> str:
         return f"{self.rounder.format.name} {describe(self.axis, self.block_size)}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.rounder.format.bits, "static", False, self.block_size, np.size(self.scale))
 
     @property
     def significant_bits(self) -> int:
@@ -67,7 +71,11 @@ class DynamicScaledFloat:
 
     @property
     def label(self) -> str:
-        return f"dynamic {self.rounder.label} {describe(self.axis, self.block_size)}"
+        return f"{self.rounder.label} {describe(self.axis, self.block_size)}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.rounder.format.bits, "dynamic", block_size=self.block_size)
 
     @property
     def significant_bits(self) -> int:

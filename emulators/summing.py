@@ -6,7 +6,7 @@ import numpy as np
 
 from emulators.arithmetic import Arithmetic, Linear, Reduction, product
 from emulators.floats import FloatFormat, FloatRounder
-from emulators.rounder import Grid, Rounder
+from emulators.rounder import Encoding, Grid, Rounder
 
 _FP32 = FloatRounder(FloatFormat("fp32", 23, -126, float(np.finfo(np.float32).max)))
 _MULTIPLIER_BITS = {"LoFi": 5, "HiFi2": 7, "HiFi3": 8, "HiFi4": 10, None: 24}
@@ -22,6 +22,10 @@ class Summing:
     @property
     def label(self) -> str:
         return f"{self.operands.label} operands" if self.operands else self.arithmetic.label
+
+    @property
+    def encoding(self) -> Encoding:
+        return self._register.encoding
 
     @property
     def significant_bits(self) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from emulators.floats import FloatRounder
 from emulators.pieces import in_pieces
-from emulators.rounder import Grid
+from emulators.rounder import Encoding, Grid
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class TwoTerm:
     @property
     def label(self) -> str:
         return f"two-term {self.high.label}"
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(2 * self.high.format.bits)
 
     @property
     def significant_bits(self) -> int:

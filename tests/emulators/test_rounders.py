@@ -8,6 +8,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from emulators.axes import for_activation, for_weight
 from emulators.notation import parse_rounder, spell_rounder
+from emulators.rounder import label_for
 from tests.support.emulator_checks import assert_same_bits, quick
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -63,3 +64,26 @@ def test_spelling_reads_back(text):
 def test_a_front_end_supplies_the_axes(text, axis):
     assert for_weight(parse_rounder(text), channel_axis=0, reduction_axis=1).axis == axis
     assert for_activation(parse_rounder(text), channel_axis=2).axis == (None if axis is None else 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "bits"),
+    [
+        ("fp16", 16),
+        ("tf32", 32),
+        ("bf16:terms=2", 32),
+        ("e4m3", 8),
+        ("e5m2", 8),
+        ("mxfp6", 6),
+        ("mxfp4", 4),
+        ("int4", 4),
+    ],
+)
+def test_a_value_takes_the_bits_that_the_format_is_named_for(text, bits):
+    assert parse_rounder(text).encoding.bits == bits
+
+
+def test_only_an_activation_is_called_dynamic():
+    rounder = parse_rounder("int4:block=32")
+    assert label_for(rounder, "weight") == "int4 with group size 32"
+    assert label_for(rounder, "input") == "dynamic int4 with group size 32"

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from tracer.analysis import thresholds
 from tracer.analysis.trials import TrialRunner, emulate_fully, golden_outputs
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
@@ -15,8 +17,6 @@ from tracer.core.protocols import Arrays, Step, Unit
 from tracer.metrics.comparing import Reference
 from tracer.metrics.outputs import GoldenOutputs, Scores
 from tracer.metrics.stats import Sums, joined, total
-
-_LARGEST_SHARE = 0.4  # of the units; a scope with more is opened
 
 Blocks = Mapping[str, Sequence[str]]  # unit names, in execution order
 
@@ -26,14 +26,14 @@ class BlockTally:
     emulated: Sums | None
     target: Sums | None
     target_vs_emulated: Sums | None
-    harm: Scores
+    scores: Scores
 
     def __add__(self, other: "BlockTally") -> "BlockTally":
         return BlockTally(
             joined(self.emulated, other.emulated),
             joined(self.target, other.target),
             joined(self.target_vs_emulated, other.target_vs_emulated),
-            self.harm + other.harm,
+            self.scores + other.scores,
         )
 
 
@@ -52,7 +52,7 @@ def choose_blocks(units: Sequence[Unit], patterns: Sequence[str], depth: int | N
     def is_block(scope: str) -> bool:
         if patterns:
             return any(_matches(scope, pattern) for pattern in patterns)
-        return 1 < len(members[scope]) <= _LARGEST_SHARE * len(units)
+        return 1 < len(members[scope]) <= thresholds.BLOCK_SHARE * len(units)
 
     for pattern in patterns:
         if not any(_matches(scope, pattern) for scope in members):
@@ -75,10 +75,10 @@ def exits(units: Sequence[Unit], members: Sequence[str]) -> dict[str, str]:
     return {name: unit for name, unit in taps if name in read_outside or name not in read_inside}
 
 
-def measure_blocks(lab: TrialRunner, blocks: Blocks, samples: Sequence[int]) -> dict[str, BlockTally]:
+def measure_blocks(runner: TrialRunner, blocks: Blocks, samples: Sequence[int]) -> dict[str, BlockTally]:
     tallies: dict[str, BlockTally] = {}
-    jobs = [(batch, {name: blocks[name] for name in hand}) for batch, hand in lab.deal(list(blocks), samples)]
-    for results in lab.workers.map("Blocks", _measure_batch, jobs):
+    jobs = [(batch, {name: blocks[name] for name in hand}) for batch, hand in runner.deal(list(blocks), samples)]
+    for results in runner.workers.map("Blocks", _measure_batch, jobs):
         tallies |= {name: joined(tallies.get(name), tally) for name, tally in results.items()}
     return {name: tallies[name] for name in blocks}
 
@@ -105,23 +105,29 @@ class _Recorder:
         return outputs
 
 
+class _BlockRuns(NamedTuple):
+    golden: _Recorder
+    emulated: _Recorder
+    target: _Recorder | None
+
+
 def _measure_batch(case: Case, job: tuple[tuple[int, ...], Blocks]) -> dict[str, BlockTally]:
+    """Blocks come in execution order, so each one's runs are sorted by their first unit, as `resume` asks."""
     samples, blocks = job
     batch, points, target, units = case.data.load(samples), case.setup.points, case.setup.target, case.model.units
     judge = GoldenOutputs(golden_outputs(case, batch), samples)
-    runs: dict[tuple[str, str], tuple[Sequence[str], _Recorder]] = {}
+    runs: dict[str, _BlockRuns] = {}
+    changes: list[tuple[_Recorder, Sequence[str]]] = []
     for name, members in blocks.items():
-        leaving = exits(units, members)
-        last = members[-1]
-        runs[name, "golden"] = [*leaving.values(), last], _Recorder(leaving, lambda step: step.outputs, last)
-        emulate = partial(emulate_fully, case.setup)
-        runs[name, "emulated"] = members, _Recorder(leaving, emulate, last if target else None)
-        if target:
-            runs[name, "target"] = members, _Recorder(leaving, target.run_unit)
-    positions = {unit.name: position for position, unit in enumerate(units)}
-    order = sorted(runs, key=lambda key: positions[runs[key][0][0]])
-    results = case.model.resume(batch, [dict.fromkeys(*runs[key]) for key in order])
-    harms = {key: judge.judge(result) for key, result in zip(order, results, strict=True)}
+        leaving, last = exits(units, members), members[-1]
+        runs[name] = _BlockRuns(
+            _Recorder(leaving, lambda step: step.outputs, last),
+            _Recorder(leaving, partial(emulate_fully, case.setup), last if target else None),
+            _Recorder(leaving, target.run_unit) if target else None,
+        )
+        changes += [(recorder, members) for recorder in runs[name] if recorder]
+    results = case.model.resume(batch, [dict.fromkeys(members, recorder) for recorder, members in changes])
+    scores = {recorder: judge.judge(result) for (recorder, _), result in zip(changes, results, strict=True)}
     axes = {name: unit.channel_axis for unit in units for name in unit.outputs}
 
     def compare(expected: _Recorder | None, got: _Recorder | None) -> Sums | None:
@@ -132,10 +138,8 @@ def _measure_batch(case: Case, job: tuple[tuple[int, ...], Blocks]) -> dict[str,
         return total(parts) if parts else None
 
     tallies = {}
-    for name, members in blocks.items():
-        golden = runs[name, "golden"][1]
-        emulated = runs[name, "emulated"][1] if all(member in points for member in members) else None
-        real = runs[name, "target"][1] if target else None
-        harm = harms[name, "target" if target else "emulated"]
-        tallies[name] = BlockTally(compare(golden, emulated), compare(golden, real), compare(emulated, real), harm)
+    for name, (golden, emulation, real) in runs.items():
+        emulated = emulation if all(member in points for member in blocks[name]) else None
+        sums = compare(golden, emulated), compare(golden, real), compare(emulated, real)
+        tallies[name] = BlockTally(*sums, scores[real or emulation])
     return tallies

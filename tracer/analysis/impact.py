@@ -1,50 +1,34 @@
 """Impact: the error at the outputs when one unit alone loses what it loses in the target.
 
-An exact scan costs half a pass for each unit. So the units are raced: all on a few samples, the leaders on more.
+An exact scan costs half a pass for each unit. So the units are screened: all on a few samples, the leaders on more.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from tracer.analysis import thresholds
 from tracer.analysis.measure import Tally
-from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, SampleOrder
+from tracer.analysis.sampling import SampleOrder
+from tracer.analysis.screening import screen
+from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.protocols import Point
 from tracer.metrics.outputs import Scores
 from tracer.metrics.stats import ratio_of_norms
 
-MOST_RACERS = 300
-_FIRST_GROUPS, _LOUD_GROUPS = 96, 32
-
-
-class _Round(NamedTuple):
-    samples: int  # that a unit has been run on after it
-    places: int | None = None
-    floor: float = 0.0  # a unit under this share of the leader's impact has no chance left
-
-
-# Few samples tell little: a mask does no harm in a sentence without padding. So the field narrows slowly at first.
-_ROUNDS = (
-    _Round(1),
-    _Round(2, 32, 0.001),
-    _Round(CLOSE_LOOK_SAMPLES, 20, 0.01),
-    _Round(12, 14, 0.05),
-    _Round(32, 2, 0.5),
-)
-
 
 @dataclass(frozen=True)
 class Impact:
-    harm: Scores
+    scores: Scores
     samples: int
     history: Mapping[int, float]  # its size after each round, by the samples so far
-    discount: float = 1.0  # what is likely to remain of its size on all samples, since the race starts on bad ones
+    discount: float = 1.0  # what is likely to remain of its size on all samples, since the first are bad ones
+    on_picked: bool = False  # it saw no random samples, so its discount cannot be estimated
 
     @property
     def size(self) -> float:
-        return self.harm.size
+        return self.scores.size
 
 
 def whole_perturbation(name: str, points: Sequence[Point] | None, tally: Tally) -> Perturbation | None:
@@ -52,26 +36,30 @@ def whole_perturbation(name: str, points: Sequence[Point] | None, tally: Tally) 
     owned = tuple(position for position, point in enumerate(points or ()) if point.owned)
     if tally.emulated is None or not tally.emulated.size:
         owned = ()
-    departure = bool(tally.kernel_mismatches) or (points is None and tally.target is not None and tally.target.size > 0)
-    return Perturbation(name, owned, departure) if owned or departure else None
+    mismatch = bool(tally.kernel_mismatches) or (points is None and tally.target is not None and tally.target.size > 0)
+    return Perturbation(name, owned, mismatch) if owned or mismatch else None
 
 
-def sift(lab: TrialRunner, losses: Mapping[str, Perturbation], samples: Sequence[int]) -> dict[str, tuple[int, Scores]]:
-    """The units that need no race, each with the size and the harm of the quiet group that it was tested in.
+def sift(
+    runner: TrialRunner, perturbations: Mapping[str, Perturbation], samples: Sequence[int]
+) -> dict[str, tuple[int, Scores]]:
+    """The units that need no screening, each with the size and the scores of the quiet group that it was tested in.
 
     Running each of very many units to the outputs would take time in the square of their number.
     """
-    if len(losses) <= MOST_RACERS:
+    if len(perturbations) <= thresholds.MOST_SCREENED:
         return {}
     quiet: dict[str, tuple[int, Scores]] = {}
-    groups = _divided(tuple(losses), _FIRST_GROUPS)
-    while sum(map(len, groups)) > MOST_RACERS // 2:
-        harms = lab.run(
-            f"Impact of {len(groups)} groups", {group: tuple(losses[n] for n in group) for group in groups}, samples
+    groups = _divided(tuple(perturbations), thresholds.FIRST_GROUPS)
+    while sum(map(len, groups)) > thresholds.MOST_SCREENED // 2:
+        scored = runner.run(
+            f"Impact of {len(groups)} groups",
+            {group: tuple(perturbations[n] for n in group) for group in groups},
+            samples,
         )
-        loudest = sorted(groups, key=lambda group: -harms[group].size)
-        quiet |= {name: (len(group), harms[group]) for group in loudest[_LOUD_GROUPS:] for name in group}
-        groups = [part for group in loudest[:_LOUD_GROUPS] for part in _divided(group, 3)]
+        worst = sorted(groups, key=lambda group: -scored[group].size)
+        quiet |= {name: (len(group), scored[group]) for group in worst[thresholds.KEPT_GROUPS :] for name in group}
+        groups = [part for group in worst[: thresholds.KEPT_GROUPS] for part in _divided(group, 3)]
     return quiet
 
 
@@ -80,62 +68,45 @@ def _divided(names: tuple[str, ...], parts: int) -> list[tuple[str, ...]]:
     return [names[start : start + size] for start in range(0, len(names), size)]
 
 
-def race(lab: TrialRunner, losses: Mapping[str, Perturbation], order: SampleOrder, exact: bool) -> dict[str, Impact]:
-    impacts: dict[str, Impact] = {}
-    on_picked: dict[str, Impact] = {}
-    racing, done, count = list(losses), 0, len(order.samples)
-    for this in [_Round(count)] if exact else _ROUNDS:
-        samples = len(order.first(this.samples))
-        if samples == done:
-            continue
-        if impacts:
-            racing = _contenders({name: impacts[name] for name in racing}, this)
-        stage = f"Impact of {len(racing)} units on {samples} samples"
-        harms = lab.run(stage, {name: (losses[name],) for name in racing}, order.samples[done:samples])
-        for name, harm in harms.items():
-            earlier = impacts.get(name, Impact(Scores(), 0, {}))
-            so_far = earlier.harm + harm
-            impact = Impact(so_far, samples, {**earlier.history, samples: so_far.size})
-            if done < len(order.first(CLOSE_LOOK_SAMPLES)):
-                impacts[name] = on_picked[name] = impact
-            else:
-                impacts[name] = replace(impact, discount=_discount(on_picked[name], impact, count))
-        done = samples
-    return _with_early_discounts(impacts, on_picked)
+def measure_impacts(
+    runner: TrialRunner, perturbations: Mapping[str, Perturbation], order: SampleOrder, exact: bool
+) -> dict[str, Impact]:
+    count, picked = len(order.samples), len(order.first(thresholds.CLOSE_LOOK_SAMPLES))
+    schedule = [Round(count)] if exact else thresholds.TRACE_ROUNDS
+    rounds = [this._replace(samples=len(order.first(this.samples))) for this in schedule]
+    impacts = {}
+    for name, history in screen(runner, "units", perturbations, order.samples, rounds, lambda one: one.size).items():
+        sizes, samples = {done: scores.size for done, scores in history.items()}, max(history)
+        impact = Impact(history[samples], samples, sizes, on_picked=exact or samples <= picked)
+        if not impact.on_picked:
+            impact = replace(impact, discount=_discount(history[picked], picked, impact, count))
+        impacts[name] = impact
+    return _with_early_discounts(impacts)
 
 
-def _discount(picked: Impact, whole: Impact, count: int) -> float:
+def _discount(picked: Scores, picked_samples: int, whole: Impact, count: int) -> float:
     """The picked samples stand for themselves, and the random ones after them for all the rest."""
-    name = max(whole.harm.outputs, key=lambda name: whole.harm.outputs[name].sums.size, default=None)
-    if name is None or name not in picked.harm.outputs:
+    name = max(whole.scores.outputs, key=lambda name: whole.scores.outputs[name].sums.size, default=None)
+    if name is None or name not in picked.outputs:
         return 1.0
-    first, both = picked.harm.outputs[name].sums, whole.harm.outputs[name].sums
+    first, both = picked.outputs[name].sums, whole.scores.outputs[name].sums
     if not 0 < both.size < math.inf or both.flips is not None:
         return 1.0
-    weight = (count - picked.samples) / (whole.samples - picked.samples)
+    weight = (count - picked_samples) / (whole.samples - picked_samples)
     error, power = first.error + weight * (both.error - first.error), first.power + weight * (both.power - first.power)
     return min(ratio_of_norms(max(error, 0), power) / both.size, 1.0)
 
 
-def _with_early_discounts(impacts: Mapping[str, Impact], on_picked: Mapping[str, Impact]) -> dict[str, Impact]:
+def _with_early_discounts(impacts: Mapping[str, Impact]) -> dict[str, Impact]:
     """A unit that saw only picked samples is taken to matter no more than any that beat it."""
-    further = (impact for name, impact in impacts.items() if impact is not on_picked[name])
+    further = (impact for impact in impacts.values() if not impact.on_picked)
     ceiling = min((impact.size * impact.discount for impact in further), default=math.inf)
     return {
         name: replace(impact, discount=ceiling / impact.size)
-        if impact is on_picked[name] and ceiling < impact.size < math.inf
+        if impact.on_picked and ceiling < impact.size < math.inf
         else impact
         for name, impact in impacts.items()
     }
-
-
-def _contenders(impacts: Mapping[str, Impact], this: _Round) -> list[str]:
-    # More samples cannot mend a NaN, so such a unit needs no place in the next round.
-    finite = sorted((name for name in impacts if math.isfinite(impacts[name].size)), key=lambda n: -impacts[n].size)
-    close = [name for name in finite if impacts[name].size >= this.floor * impacts[finite[0]].size]
-    # Changed shapes have a race of their own, or they would leave no place for the units that follow them.
-    resizing = sorted((name for name in impacts if impacts[name].harm.resized), key=lambda n: -impacts[n].harm.resized)
-    return close[: this.places] + resizing[: this.places]
 
 
 def ranking(
@@ -145,7 +116,7 @@ def ranking(
     quiet: Mapping[str, tuple[int, Scores]],
 ) -> list[str]:
     """Broken outputs first, where the fault arises before where it is passed on. Then by how far a unit got in the
-    race, since it beat those that dropped out on the same samples, and by impact. Ties keep their order.
+    screening, since it beat those that dropped out on the same samples, and by impact. Ties keep their order.
     """
 
     def standing(name: str) -> tuple[float, ...]:
@@ -155,8 +126,8 @@ def ranking(
         if impact is None or not impact.size:
             return 2, name not in tallies
         if math.isinf(impact.size):
-            if impact.harm.resized:
-                return 0, 2, -impact.samples, -impact.harm.resized
+            if impact.scores.resized:
+                return 0, 2, -impact.samples, -impact.scores.resized
             return 0, bool(name in tallies and tallies[name].inherited_overflows)
         return 1, -impact.samples, -impact.size
 

@@ -1,4 +1,4 @@
-"""One pass over the data: every unit teacher-forced and free-running, and the target untouched."""
+"""One pass over the data: every unit teacher-forced and free-running, and the target end to end."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from reports.records.trace import PointReport
-from tracer.analysis.kernel_mismatch import departs, output_step
+from tracer.analysis import thresholds
+from tracer.analysis.kernel_mismatch import is_mismatch, output_step
 from tracer.analysis.ranges import Spread, describe_point
 from tracer.analysis.shape_probe import ShapeProbe, unusable_data
 from tracer.analysis.trials import emulate_fully
@@ -56,15 +57,15 @@ class Tally:
 class Measurement:
     units: dict[str, Tally] = field(default_factory=dict)
     traced: Scores | None = None  # the target, or the emulation, free-running unit by unit
-    untouched: Scores | None = None
-    tracing_shift: Sums | None = None  # traced against untouched
+    end_to_end: Scores | None = None
+    tracing_shift: Sums | None = None  # traced against end to end
 
     def __add__(self, other: "Measurement") -> "Measurement":
         units = {name: joined(self.units.get(name), other.units.get(name)) for name in self.units | other.units}
         return Measurement(
             units,
             joined(self.traced, other.traced),
-            joined(self.untouched, other.untouched),
+            joined(self.end_to_end, other.end_to_end),
             joined(self.tracing_shift, other.tracing_shift),
         )
 
@@ -166,7 +167,7 @@ class Meter:
         tally.target = _compare(golden, result)
         step_size = output_step(self._points[step.unit.name], emulated)
         tally.steps_off = difference.max_abs / step_size if step_size else 0.0
-        if not departs(difference, tally.target, tally.emulated, step_size, step.unit.spare_roundings):
+        if not is_mismatch(difference, tally.target, tally.emulated, step_size, step.unit.spare_roundings):
             return
         tally.kernel_mismatches = 1
         assert self._target is not None
@@ -176,8 +177,10 @@ class Meter:
             return
         # The graph is to blame if it is far from the emulation, whatever the kernel adds to that.
         graph_error = _compare(references, written)
-        explains = graph_error.is_broken or graph_error.error > 0.1 * difference.error
-        tally.graph_mismatches = explains and departs(graph_error, _compare(golden, written), tally.emulated, step_size)
+        explains = graph_error.is_broken or graph_error.error > thresholds.GRAPH_SHARE * difference.error
+        tally.graph_mismatches = explains and is_mismatch(
+            graph_error, _compare(golden, written), tally.emulated, step_size
+        )
 
     def _references(self, step: Step, taps: Arrays) -> dict[str, Reference]:
         samples = self._batch.samples
@@ -195,7 +198,7 @@ class Meter:
     def finish(self, golden: Arrays) -> Measurement:
         measurement = Measurement(self._units)
         judge = GoldenOutputs(golden, self._batch.samples)
-        traced = untouched = None
+        traced = end_to_end = None
         try:
             traced = self._free.outputs()
             measurement.traced = judge.judge(traced)
@@ -203,12 +206,12 @@ class Meter:
             measurement.traced = Scores(failure=str(error))
         if self._target is not None and self._target.runs_whole:
             try:
-                untouched = self._target.run_untouched(self._batch)
-                measurement.untouched = judge.judge(untouched)
+                end_to_end = self._target.run_untouched(self._batch)
+                measurement.end_to_end = judge.judge(end_to_end)
             except CannotRun as error:
-                measurement.untouched = Scores(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")
-        if traced is not None and untouched is not None:
-            measurement.tracing_shift = compare_taps(untouched, traced)
+                measurement.end_to_end = Scores(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")
+        if traced is not None and end_to_end is not None:
+            measurement.tracing_shift = compare_taps(end_to_end, traced)
         return measurement
 
 

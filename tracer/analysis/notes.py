@@ -1,28 +1,28 @@
 """What a reader must know to trust a trace."""
 
 from reports.records.trace import runtime_hides_fault
-from tracer.analysis.evidence import UNEXPLAINED
+from tracer.analysis import thresholds
 from tracer.analysis.measure import Measurement
 from tracer.analysis.risks import some_of
 
 
 def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
     notes = []
-    traced, untouched, shift = measurement.traced, measurement.untouched, measurement.tracing_shift
-    if untouched is not None and untouched.failure:
-        notes.append(f"The untouched target fails {untouched.failure}.")
+    traced, end_to_end, shift = measurement.traced, measurement.end_to_end, measurement.tracing_shift
+    if end_to_end is not None and end_to_end.failure:
+        notes.append(f"Run end to end, the target fails {end_to_end.failure}.")
     if traced is not None and traced.failure:
         notes.append(f"The run unit by unit did not reach the outputs: {traced.failure}.")
-    if traced is not None and untouched is not None and shift is not None and tracing_changed_result(measurement):
-        if runtime_hides_fault(untouched.size, traced.size, tolerance):
+    if traced is not None and end_to_end is not None and shift is not None and tracing_changed_result(measurement):
+        if runtime_hides_fault(end_to_end.size, traced.size, tolerance):
             notes.append(
                 "This runtime hides the fault by computing in more bits than the graph asks for. The units were "
-                "measured with every rounding forced, as on a device that keeps to the format."
+                "measured strictly in the format, as on a device that keeps to it."
             )
-        elif untouched.size > max(tolerance, UNEXPLAINED * traced.size):
+        elif end_to_end.size > max(tolerance, thresholds.UNEXPLAINED * traced.size):
             notes.append(
-                f"The units do not explain the loss: run one by one they are off by {_size(traced.size)}, and the "
-                f"untouched target by {_size(untouched.size)}. Look at what the runtime fuses across units, and at "
+                f"The units do not explain the loss: run one by one they are off by {_size(traced.size)}, and "
+                f"end to end by {_size(end_to_end.size)}. Look at what the runtime fuses across units, and at "
                 "any nodes that are not aligned."
             )
         elif shift.is_broken:
@@ -32,8 +32,8 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
         else:
             notes.append(
                 f"Tracing changed the target's result by {_size(shift.size)}: run unit by unit it is off by "
-                f"{_size(traced.size)}, untouched by {_size(untouched.size)}. Fusions across units round in other "
-                "places, and one tie changes all that follows. The outputs shown are the untouched target's."
+                f"{_size(traced.size)}, end to end by {_size(end_to_end.size)}. Fusions across units round in other "
+                "places, and one tie changes all that follows. The outputs shown are from end to end."
             )
     drifts = ((name, tally.cumulative) for name, tally in measurement.units.items() if tally.cumulative)
     for name, drift in [(name, drift) for name, drift in drifts if drift.shapes][:1]:
@@ -52,7 +52,7 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
 
 
 def tracing_changed_result(measurement: Measurement) -> bool:
-    return measurement.tracing_shift is not None and measurement.tracing_shift.size > 1e-5
+    return measurement.tracing_shift is not None and measurement.tracing_shift.size > thresholds.TRACING_SHIFT
 
 
 def _size(size: float) -> str:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emulators.affine import DynamicAffine
-from emulators.scaled import DynamicScaledFloat
 from reports.records.measures import Bin, Distribution
 from reports.records.trace import PointReport
 from tracer.core.protocols import Point
@@ -78,13 +76,13 @@ def describe_point(point: Point, values: np.ndarray) -> PointReport:
     return PointReport(
         tensor=point.tensor,
         role=point.role,
-        format=point.rounder.label,
+        format=point.label,
         owned=point.owned,
+        dynamic=point.rounder.encoding.scaling in ("dynamic", "block") and not point.is_constant,
         low=low,
         high=high,
         grid_low=grid_low,
         grid_high=grid_high,
         step_low=step_low,
         step_high=step_high,
-        dynamic=isinstance(point.rounder, DynamicAffine | DynamicScaledFloat),
     )

@@ -6,13 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.analysis import thresholds
 from tracer.analysis.measure import Measurement
 from tracer.metrics.stats import WORST_KEPT
-
-CLOSE_LOOK_SAMPLES = 4
-_MOST_ODD_SAMPLES = 4
-_ODD = 4  # how many times the error of the other bad samples
-_ROUND_WORK = 100_000_000  # about a tenth of a second
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,7 @@ class SampleOrder:
 
 
 def sample_order(measurement: Measurement, count: int, work_per_sample: int) -> SampleOrder:
-    """A fault may strike in one sample only, so any that stand out go first. Then the frailest, then random ones.
+    """A fault may strike in one sample only, so any that stand out go first. Then the worst, then random ones.
 
     `work_per_sample` is the values in all taps, times the units that lose bits.
     """
@@ -36,16 +32,16 @@ def sample_order(measurement: Measurement, count: int, work_per_sample: int) -> 
         for sums in (tally.emulated, tally.target)
         if sums is not None and sums.first_broken is not None and not tally.inherited_overflows
     ]
-    runs = filter(None, (measurement.traced, measurement.untouched))
-    outputs = [output for harm in runs for output in harm.outputs.values()]
+    runs = filter(None, (measurement.traced, measurement.end_to_end))
+    outputs = [output for scores in runs for output in scores.outputs.values()]
     for output in outputs:
         worst = output.sums.worst_samples
         usual = worst[-1][0] if worst and len(worst) >= min(count, WORST_KEPT) else 0.0
-        odd += [sample for size, sample in worst if size > _ODD * usual or math.isinf(size)][:2]
+        odd += [sample for size, sample in worst if size > thresholds.ODD_SAMPLE * usual or math.isinf(size)][:2]
     ranks = ([sample for _, sample in output.worst_margins] for output in sorted(outputs, key=lambda o: -o.sums.size))
     worst_margins = next(filter(None, ranks), [0])
     worst_of_all = max((entry for output in outputs for entry in output.sums.worst_samples[:1]), default=(0.0, 0))
-    leading = list(dict.fromkeys(odd))[:_MOST_ODD_SAMPLES] or worst_margins[:1]
+    leading = list(dict.fromkeys(odd))[: thresholds.MOST_ODD_SAMPLES] or worst_margins[:1]
     shuffled = np.random.default_rng(0).permutation(count).tolist()
     samples = list(dict.fromkeys([*leading, *worst_margins, worst_of_all[1], *shuffled]))
-    return SampleOrder(samples, len(leading), max(1, _ROUND_WORK // max(work_per_sample, 1)))
+    return SampleOrder(samples, len(leading), max(1, thresholds.ROUND_WORK // max(work_per_sample, 1)))

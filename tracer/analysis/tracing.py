@@ -1,4 +1,4 @@
-"""A whole trace: measure, race, diagnose, and gather the record."""
+"""A whole trace: measure, screen, diagnose, and gather the record."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,15 +9,16 @@ from typing import Any
 from reports.records.measures import Comparison
 from reports.records.provenance import Provenance
 from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitReport
+from tracer.analysis import thresholds
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.findings import find, unmeasured_findings
-from tracer.analysis.impact import MOST_RACERS, Impact, race, ranking, sift, whole_perturbation
+from tracer.analysis.impact import Impact, measure_impacts, ranking, sift, whole_perturbation
 from tracer.analysis.measure import Measurement, Tally, measure_jobs, measure_setups
 from tracer.analysis.notes import tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
 from tracer.analysis.risks import risks
-from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES, sample_order
+from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
 from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
@@ -27,9 +28,6 @@ from tracer.execution.workers import Workers
 from tracer.metrics.outputs import Scores
 from tracer.metrics.stats import Sums, finite_or_none
 
-# Values in all taps, times samples, times units that lose bits. Up to here an exact scan takes about a second.
-_CHEAP_SCAN = 1_000_000_000
-_BLOCK_SAMPLES = 2
 _NEVER_RAN = "its branch was never taken on this data"
 
 
@@ -45,7 +43,9 @@ class Options:
 def usual_tolerance(setup: Setup) -> float:
     """The output rel-L2 that ordinary noise stays under, by the coarsest format in use."""
     bits = min((point.rounder.significant_bits for points in setup.points.values() for point in points), default=None)
-    return 0.001 if bits is None and setup.points else 0.01 if bits is not None and bits > 8 else 0.05
+    if bits is None:
+        return thresholds.EXACT_TOLERANCE if setup.points else thresholds.COARSE_TOLERANCE
+    return thresholds.FINE_TOLERANCE if bits > 8 else thresholds.COARSE_TOLERANCE
 
 
 def run_traces(
@@ -81,8 +81,8 @@ def _trace_family(
     shared: dict[int, SharedScores] = defaultdict(dict)
     for (case, provenance), measurement in zip(cases, totals, strict=True):
         if case.model.can_rerun:
-            lab = TrialRunner(case, workers_for(case), batch_size, shared[id(case.setup.points)] if others else None)
-            yield name_arithmetic(_explain(lab, shape_probe, measurement, blocks, options, provenance), lab)
+            runner = TrialRunner(case, workers_for(case), batch_size, shared[id(case.setup.points)] if others else None)
+            yield name_arithmetic(_explain(runner, shape_probe, measurement, blocks, options, provenance), runner)
         else:
             yield _without_trials(case, measurement, options, provenance)
 
@@ -91,21 +91,23 @@ def _without_trials(case: Case, measurement: Measurement, options: Options, prov
     """Kernel mismatches rank first, and then units by their own error, or else their cumulative one."""
     tallies = {unit.name: measurement.units.get(unit.name, Tally()) for unit in case.model.units}
 
-    def standing(name: str) -> tuple[bool, float]:
-        sums = tallies[name].target or tallies[name].cumulative
-        return tallies[name].kernel_mismatches > 0, -1.0 if sums is None else sums.size
+    def standing(unit: Unit) -> tuple[bool, float]:
+        tally = tallies[unit.name]
+        sums = tally.target or tally.cumulative
+        return tally.kernel_mismatches > 0, -1.0 if sums is None else sums.size
 
-    ranks = {name: rank for rank, name in enumerate(sorted(tallies, key=standing, reverse=True), 1)}
+    ranked = sorted(case.model.units, key=standing, reverse=True)
+    ranks = {unit.name: rank for rank, unit in enumerate(ranked, 1)}
     units = (
         _unit_report(unit, measurement.units.get(unit.name), None, ranks[unit.name], None) for unit in case.model.units
     )
     return TraceReport(
         samples=len(case.data),
         batch_size=1,
-        tolerance=options.tolerance or 0.05,  # the formats are not known
+        tolerance=options.tolerance or thresholds.COARSE_TOLERANCE,
         outputs_from="traced",
         outputs=measurement.traced.figures() if measurement.traced else (),
-        findings=unmeasured_findings({name: tallies[name] for name in ranks}),
+        findings=tuple(unmeasured_findings(ranked, tallies, case.setup.target)),
         units=tuple(replace(unit, impact=None, impact_missing="not_measured") for unit in units),
         notes=_setup_notes(case.setup),
         provenance=provenance,
@@ -117,36 +119,36 @@ def _setup_notes(setup: Setup) -> tuple[str, ...]:
 
 
 def _explain(
-    lab: TrialRunner,
+    runner: TrialRunner,
     shape_probe: ShapeProbe,
     measurement: Measurement,
     blocks: Blocks,
     options: Options,
     provenance: Provenance,
 ) -> TraceReport:
-    setup, units, count = lab.case.setup, lab.case.model.units, len(lab.case.data)
+    setup, units, count = runner.case.setup, runner.case.model.units, len(runner.case.data)
     tallies = measurement.units
-    losses = {
-        name: loss
+    perturbations = {
+        name: perturbation
         for name, tally in tallies.items()
-        if (loss := whole_perturbation(name, setup.points.get(name), tally))
+        if (perturbation := whole_perturbation(name, setup.points.get(name), tally))
     }
-    work_per_sample = shape_probe.values_per_sample * len(losses)
+    work_per_sample = shape_probe.values_per_sample * len(perturbations)
     order = sample_order(measurement, count, work_per_sample)
-    is_cheap = work_per_sample * count <= _CHEAP_SCAN and len(losses) <= MOST_RACERS
-    quiet = {} if options.exact else sift(lab, losses, order.first(1))
-    losses = {name: loss for name, loss in losses.items() if name not in quiet}
-    impacts = race(lab, losses, order, options.exact or is_cheap)
+    is_cheap = work_per_sample * count <= thresholds.CHEAP_SCAN and len(perturbations) <= thresholds.MOST_SCREENED
+    quiet = {} if options.exact else sift(runner, perturbations, order.first(1))
+    perturbations = {name: perturbation for name, perturbation in perturbations.items() if name not in quiet}
+    impacts = measure_impacts(runner, perturbations, order, options.exact or is_cheap)
     ranked = ranking([unit.name for unit in units], impacts, tallies, quiet)
 
-    few = order.samples if is_cheap else order.first(CLOSE_LOOK_SAMPLES)
+    few = order.samples if is_cheap else order.first(thresholds.CLOSE_LOOK_SAMPLES)
     tolerance = options.tolerance or usual_tolerance(setup)
-    runs = [harm for harm in (measurement.untouched, measurement.traced) if harm is not None]
-    errors = [harm.size for harm in runs]
-    evidence = Evidence(tallies, losses, impacts, ranked, max(errors), errors[-1], tolerance, is_cheap)
-    findings = with_optimizer_faults(lab, measurement, find(lab, evidence, few), tolerance, few)
-    block_samples = order.first(count if is_cheap or options.exact or options.blocks else _BLOCK_SAMPLES)
-    block_tallies = measure_blocks(lab, blocks, block_samples)
+    runs = [scores for scores in (measurement.end_to_end, measurement.traced) if scores is not None]
+    errors = [scores.size for scores in runs]
+    evidence = Evidence(tallies, perturbations, impacts, ranked, max(errors), errors[-1], tolerance, is_cheap)
+    findings = with_optimizer_faults(runner, measurement, find(runner, evidence, few), tolerance, few)
+    block_samples = order.first(count if is_cheap or options.exact or options.blocks else thresholds.BLOCK_SAMPLES)
+    block_tallies = measure_blocks(runner, blocks, block_samples)
 
     ranks = {name: rank for rank, name in enumerate(ranked, 1)}
     block_of = {name: block for block, members in blocks.items() for name in members}
@@ -154,9 +156,9 @@ def _explain(
     is_emulated = setup.target is None or setup.target.is_free_run_estimated
     return TraceReport(
         samples=count,
-        batch_size=len(lab.batches(range(count))[0]),
+        batch_size=len(runner.batches(range(count))[0]),
         tolerance=tolerance,
-        outputs_from="emulated" if is_emulated else "traced" if measurement.untouched is None else "target",
+        outputs_from="emulated" if is_emulated else "traced" if measurement.end_to_end is None else "target",
         outputs=runs[0].figures(),
         traced_outputs=runs[-1].figures() if tracing_changed_result(measurement) else (),
         findings=tuple(findings),
@@ -172,22 +174,22 @@ def _explain(
             for unit in units
         ),
         blocks=_block_reports(units, blocks, block_tallies, tallies, len(block_samples)),
-        unaligned=setup.unaligned + (Unaligned("model", never_ran, _NEVER_RAN),) * bool(never_ran),
+        unaligned=(*setup.unaligned, Unaligned("model", never_ran, _NEVER_RAN)) if never_ran else setup.unaligned,
         notes=(*_setup_notes(setup), *trust_notes(measurement, tolerance)),
-        warnings=tuple(risks(lab, measurement)),
+        warnings=tuple(risks(runner, measurement)),
         provenance=provenance,
     )
 
 
-def _figures(sums: Sums | None) -> Comparison | None:
+def _comparison(sums: Sums | None) -> Comparison | None:
     return None if sums is None else sums.figures()
 
 
-def _impact_fields(harm: Scores, samples: int) -> dict[str, Any]:
-    size, where = harm.worst
+def _impact_fields(scores: Scores, samples: int) -> dict[str, Any]:
+    size, where = scores.worst
     return {
         "impact": finite_or_none(size),
-        "impact_missing": harm.missing,
+        "impact_missing": scores.missing,
         "impact_samples": samples,
         "impact_at": where,
     }
@@ -211,20 +213,20 @@ def _unit_report(
     if tally is None:
         return UnitReport(**identity, rank=rank, impact_missing="not_measured", notes=(f"Not run: {_NEVER_RAN}.",))
     notes = (*tally.facts.notes, *filter(None, [tally.facts.other_kernels]), *tally.reasons)
-    if impact is not None and impact.harm.failure:
-        notes += (f"With only this unit's loss, {impact.harm.failure}.",)
-    unraced: dict[str, Any] = {"impact": 0.0}
+    if impact is not None and impact.scores.failure:
+        notes += (f"With only this unit's error, {impact.scores.failure}.",)
+    unmeasured: dict[str, Any] = {"impact": 0.0}
     if group is not None:
-        unraced = {"impact_missing": "not_measured"}
+        unmeasured = {"impact_missing": "not_measured"}
         notes += (f"Its impact was measured only in a group of {group[0]}, which together has {group[1].size:.2g}.",)
     return UnitReport(
         **identity,
-        **(_impact_fields(impact.harm, impact.samples) if impact else unraced),
+        **(_impact_fields(impact.scores, impact.samples) if impact else unmeasured),
         rank=rank,
-        emulated=_figures(tally.emulated),
-        target=_figures(tally.target),
-        target_vs_emulated=_figures(tally.target_vs_emulated),
-        cumulative=_figures(tally.cumulative),
+        emulated=_comparison(tally.emulated),
+        target=_comparison(tally.target),
+        target_vs_emulated=_comparison(tally.target_vs_emulated),
+        cumulative=_comparison(tally.cumulative),
         notes=notes,
         kernels=tally.facts.kernels,
         points=tally.points,
@@ -239,7 +241,7 @@ def _block_reports(
     tallies: Mapping[str, Tally],
     samples: int,
 ) -> tuple[BlockReport, ...]:
-    ranked = sorted(measured, key=lambda name: -measured[name].harm.size)
+    ranked = sorted(measured, key=lambda name: -measured[name].scores.size)
     reports = []
     for name, tally in measured.items():
         drifts = (tallies[unit].cumulative for unit in exits(units, blocks[name]).values() if unit in tallies)
@@ -249,12 +251,12 @@ def _block_reports(
                 name=name,
                 units=tuple(blocks[name]),
                 samples=samples,
-                emulated=_figures(tally.emulated),
-                target=_figures(tally.target),
-                target_vs_emulated=_figures(tally.target_vs_emulated),
+                emulated=_comparison(tally.emulated),
+                target=_comparison(tally.target),
+                target_vs_emulated=_comparison(tally.target_vs_emulated),
                 cumulative=floats[-1].figures() if floats else None,
                 rank=ranked.index(name) + 1,
-                **_impact_fields(tally.harm, samples),
+                **_impact_fields(tally.scores, samples),
             )
         )
     return tuple(reports)

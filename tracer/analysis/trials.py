@@ -1,4 +1,4 @@
-"""Experiments: switch some of the loss on, leave the rest in FP32, and see what reaches the outputs."""
+"""Experiments: switch some of the roundings on, leave the rest in FP32, and see what reaches the outputs."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from emulators.rounder import Grid, Rounder
+from emulators.rounder import Encoding, Grid, Rounder
 from tracer.analysis.shape_probe import unusable_data
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
@@ -30,7 +30,7 @@ class Perturbation:
 
     unit: str
     points: tuple[int, ...] = ()  # positions among the unit's points
-    departure: bool = False  # what the target adds to the emulation
+    mismatch: bool = False  # what the target adds to the emulation
     region: Region | None = None  # round only the values that lie there
 
 
@@ -56,6 +56,10 @@ class _Within:
         return self.rounder.label
 
     @property
+    def encoding(self) -> Encoding:
+        return self.rounder.encoding
+
+    @property
     def significant_bits(self) -> int:
         return self.rounder.significant_bits
 
@@ -71,7 +75,7 @@ class _Within:
 
 def _restricted(step: Step, point: Point, region: Region) -> Point:
     within = _Within(point.rounder, region)
-    if point.role in ("weight", "bias"):
+    if point.is_constant:
         return replace(point, stored=lambda: within.mix(step.exact(point), step.rounded(point)))
     return replace(point, rounder=within)
 
@@ -87,12 +91,12 @@ def golden_outputs(case: Case, batch: Batch) -> Arrays:
     return outputs
 
 
-def perturb(setup: Setup, loss: Perturbation, step: Step) -> Arrays:
-    points = setup.points.get(loss.unit)
-    chosen = [points[position] for position in loss.points] if points else []
-    if loss.region:
-        chosen = [_restricted(step, point, loss.region) for point in chosen]
-    if not loss.departure or setup.target is None:
+def perturb(setup: Setup, perturbation: Perturbation, step: Step) -> Arrays:
+    points = setup.points.get(perturbation.unit)
+    chosen = [points[position] for position in perturbation.points] if points else []
+    if perturbation.region:
+        chosen = [_restricted(step, point, perturbation.region) for point in chosen]
+    if not perturbation.mismatch or setup.target is None:
         return step.emulate(chosen)
     try:
         real = setup.target.run_unit(step)
@@ -113,7 +117,9 @@ def perturb(setup: Setup, loss: Perturbation, step: Step) -> Arrays:
 
 def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list[Scores]:
     samples, trials = job
-    changes = [{loss.unit: partial(perturb, case.setup, loss) for loss in trial} for trial in trials]
+    changes = [
+        {perturbation.unit: partial(perturb, case.setup, perturbation) for perturbation in trial} for trial in trials
+    ]
     batch = case.data.load(samples)
     # Golden comes last, where it is only the end of the shared prefix. Results that are too large to wait for it
     # get a golden run of their own.
@@ -157,19 +163,19 @@ class TrialRunner:
         shared, chosen = self._shared, tuple(samples)
         old = {key: shared[trial, chosen] for key, trial in trials.items() if (trial, chosen) in shared}
         new = self._run(stage, {key: trial for key, trial in trials.items() if key not in old}, samples)
-        for key, harm in new.items():
-            if not any(loss.departure for loss in trials[key]):
-                shared[trials[key], chosen] = harm
+        for key, scores in new.items():
+            if not any(perturbation.mismatch for perturbation in trials[key]):
+                shared[trials[key], chosen] = scores
         return old | new
 
     def _run(self, stage: str, trials: Mapping[Key, Trial], samples: Sequence[int]) -> dict[Key, Scores]:
         if not trials or not samples:
             return {}
-        keys = sorted(trials, key=lambda key: min(self.positions[loss.unit] for loss in trials[key]))
+        keys = sorted(trials, key=lambda key: min(self.positions[perturbation.unit] for perturbation in trials[key]))
         dealt = self.deal(keys, samples)
         jobs = [(batch, [trials[key] for key in hand]) for batch, hand in dealt]
-        harms = dict.fromkeys(keys, Scores())
+        scored = dict.fromkeys(keys, Scores())
         for results, (_, hand) in zip(self.workers.map(stage, _run_batch, jobs), dealt, strict=True):
-            for key, harm in zip(hand, results, strict=True):
-                harms[key] += harm
-        return harms
+            for key, scores in zip(hand, results, strict=True):
+                scored[key] += scores
+        return scored

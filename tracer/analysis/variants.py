@@ -14,19 +14,14 @@ from emulators.rounder import Rounder
 from emulators.summing import Summing
 from emulators.two_term import TwoTerm
 from reports.records.trace import Finding, TraceReport
-from tracer.analysis.remedies import kind_of_target, remedy
-from tracer.analysis.sampling import CLOSE_LOOK_SAMPLES
+from tracer.analysis import thresholds
+from tracer.analysis.causes.runtime import Runtime
 from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step, Unit
 from tracer.metrics.outputs import compare_taps
-from tracer.metrics.stats import finite_or_none
 
-_EXPLAINS = 0.35  # of the difference, at most so much may be left
-_SETTLES = 0.1  # with no more left, the rest need not be tried
-_DOUBTFUL = 0.2  # a difference, as a share of what the format costs
-_MOST_UNITS = 6  # of a finding
 _CHUNKS = (16, 32, 8, 64, 1)
 _WAYS: Mapping[Rounding, str] = {"truncate": "truncates", "away": "rounds ties away from zero in", "even": "rounds"}
 
@@ -48,17 +43,17 @@ class Verdict:
 
     @property
     def is_settled(self) -> bool:
-        return bool(self.words) and self.left <= _SETTLES * self.difference
+        return bool(self.words) and self.left <= thresholds.VARIANT_SETTLES * self.difference
 
 
-def name_arithmetic(report: TraceReport, lab: TrialRunner) -> TraceReport:
+def name_arithmetic(report: TraceReport, runner: TrialRunner) -> TraceReport:
     """The report, with each runtime finding saying which variant reproduces the target, if one does."""
-    case, workers = lab.case, lab.workers
+    case, workers = runner.case, runner.workers
     if case.setup.target is None:
         return report
     # Trying costs many runs of a unit, and a runtime's kernels of one kind share their fault.
-    most = _MOST_UNITS if case.setup.target.is_under_test else 1
-    named = [name for finding in report.findings if finding.cause == "runtime" for name in finding.units[:most]]
+    most = thresholds.MOST_VARIANT_UNITS if case.setup.target.is_under_test else 1
+    named = [name for finding in report.findings if finding.blame == "runtime" for name in finding.units[:most]]
     doubtful = _doubtful(report) if case.setup.target.is_under_test else []
     suspects: dict[int, dict[str, bool]] = {}
     for unit in (unit for unit in report.units if unit.name in named + doubtful):
@@ -67,48 +62,40 @@ def name_arithmetic(report: TraceReport, lab: TrialRunner) -> TraceReport:
     jobs = [(case.data.split([sample], 1)[0], names) for sample, names in suspects.items()]
     verdicts = {name: v for found in workers.map("Which arithmetic", _try_batch, jobs) for name, v in found.items()}
     proven = [name for name in doubtful if name in verdicts and verdicts[name].is_settled]
-    findings = (*report.findings, *_quiet_faults(report, lab, proven))
+    findings = (*report.findings, *_quiet_faults(report, runner, proven))
     return replace(report, findings=tuple(_with_verdicts(finding, verdicts) for finding in findings))
 
 
 def _doubtful(report: TraceReport) -> list[str]:
     """Units that are not the emulation and a little worse. Size alone does not tell those from a correct kernel."""
-    found = {name for finding in report.findings if finding.cause == "runtime" for name in finding.units}
+    found = {name for finding in report.findings if finding.blame == "runtime" for name in finding.units}
     excess = {
         unit.name: unit.rel_l2_target / unit.rel_l2_emu
         for unit in report.units
         if unit.name not in found and unit.rel_l2_emu and unit.rel_l2_target
-        if (unit.rel_l2_target_vs_emu or 0) > _DOUBTFUL * unit.rel_l2_emu and unit.rel_l2_target > unit.rel_l2_emu
+        if (unit.rel_l2_target_vs_emu or 0) > thresholds.DOUBTFUL * unit.rel_l2_emu
+        and unit.rel_l2_target > unit.rel_l2_emu
     }
-    return sorted(excess, key=excess.__getitem__, reverse=True)[:_MOST_UNITS]
+    return sorted(excess, key=excess.__getitem__, reverse=True)[: thresholds.MOST_VARIANT_UNITS]
 
 
-def _quiet_faults(report: TraceReport, lab: TrialRunner, names: Sequence[str]) -> list[Finding]:
+def _quiet_faults(report: TraceReport, runner: TrialRunner, names: Sequence[str]) -> list[Finding]:
     if not names:
         return []
-    samples = range(min(report.samples, CLOSE_LOOK_SAMPLES))
+    samples = range(min(report.samples, thresholds.CLOSE_LOOK_SAMPLES))
     trial = tuple(Perturbation(name, (), True) for name in names)
-    harm = lab.run("What the target adds", {trial: trial}, samples)[trial]
+    scores = runner.run("What the target adds", {trial: trial}, samples)[trial]
     unit = next(unit for unit in report.units if unit.name == names[0])
     figures = {"rel_l2_target_vs_emu": unit.rel_l2_target_vs_emu or 0.0, "rel_l2_emu": unit.rel_l2_emu or 0.0}
     evidence = (
         "On the same inputs, the target's result is off the emulation by rel-L2 {:.2g}, where the format costs {:.2g}."
     )
-    return [
-        Finding(
-            units=tuple(names),
-            cause="runtime",
-            evidence=evidence.format(*figures.values()),
-            remedy=remedy("runtime", kind_of_target(lab.case.setup.target)),
-            impact=finite_or_none(harm.size),
-            impact_missing=harm.missing,
-            figures=figures,
-        )
-    ]
+    cause, target = Runtime(), runner.case.setup.target
+    return [cause.finding(names, evidence.format(*figures.values()), cause.remedy("", target), scores, figures)]
 
 
 def _with_verdicts(finding: Finding, verdicts: Mapping[str, Verdict]) -> Finding:
-    tried = {name: verdicts[name] for name in finding.units if name in verdicts and finding.cause == "runtime"}
+    tried = {name: verdicts[name] for name in finding.units if name in verdicts and finding.blame == "runtime"}
     if not tried:
         return finding
     groups: dict[str, list[str]] = {}
@@ -160,7 +147,8 @@ def _try_unit(case: Case, step: Step, in_full: bool) -> Verdict | None:
             tried += 1
             left = compare_taps(step.emulate(variant.points), real).size
             # Beside a NaN or an infinity, only the same result counts. A later variant must do clearly better.
-            if left < min(_EXPLAINS * gap.size if math.isfinite(gap.size) else 1e-3, 0.7 * best.left):
+            most = thresholds.VARIANT_EXPLAINS * gap.size if math.isfinite(gap.size) else thresholds.VARIANT_SAME
+            if left < min(most, thresholds.VARIANT_BETTER * best.left):
                 best = Verdict(tried, gap.size, variant.words, variant.rule, left)
                 if best.is_settled:
                     break
@@ -172,7 +160,7 @@ def _try_unit(case: Case, step: Step, in_full: bool) -> Verdict | None:
 def variants(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
     """The cheap and the simple come first."""
     operands = [point.rounder for point in points if point.role in ("input", "weight")]
-    if any(not isinstance(rounder, FloatRounder | TwoTerm) and hasattr(rounder, "format") for rounder in operands):
+    if any(rounder.encoding.is_integer for rounder in operands):
         if any(point.role == "weight" and point.rounder.significant_bits == 8 for point in points):
             saturating = Summing(Arithmetic(saturate_pairs=True))
             yield Variant("adds pairs of products in a saturating int16", _summed(unit, points, saturating))
@@ -180,7 +168,7 @@ def variants(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
     yield from _casts(unit, points)
     has_weight = any(point.role == "weight" for point in points)
     if has_weight or not points or op_family(unit.op) in map(op_family, LINEAR_OPS):
-        yield from _products(unit, points)
+        yield from _multiplications(unit, points)
 
 
 def _recast(points: Sequence[Point], roles: Sequence[str], change: Callable[[FloatRounder], Rounder]) -> list[Point]:
@@ -196,8 +184,9 @@ def _recast(points: Sequence[Point], roles: Sequence[str], change: Callable[[Flo
 def _casts(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
     def tried(words: str, roles: Sequence[str], rule: str, **settings: object) -> Iterator[Variant]:
         changed = _recast(points, roles, lambda rounder: replace(rounder, **settings))  # type: ignore[arg-type]
-        if differing := [new for new, old in zip(changed, points, strict=True) if new is not old]:
-            format = getattr(differing[0].rounder, "format", BF16).name
+        if differing := [new.rounder for new, old in zip(changed, points, strict=True) if new is not old]:
+            assert isinstance(differing[0], FloatRounder)
+            format = differing[0].format.name
             yield Variant(words, changed, ", ".join(f'{role} = "{format}{rule}"' for role in roles[:2]))
 
     yield from tried("holds its weights as one term, not two", ("weight",), "")
@@ -210,7 +199,7 @@ def _casts(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
         "its inputs and weights": ("input", "weight"),
     }
     for rounding in ("truncate", "away"):
-        hint = " (truncation, not rounding to nearest)" * (rounding == "truncate")
+        hint = " (truncation, not rounding to nearest)" if rounding == "truncate" else ""
         for what, roles in groups.items():
             yield from tried(f"{_WAYS[rounding]} {what}{hint}", roles, f":rounding={rounding}", rounding=rounding)
         for variant in tried(f"{_WAYS[rounding]} every tensor{hint}", everything, "", rounding=rounding):
@@ -231,7 +220,7 @@ def _summed(unit: Unit, points: Sequence[Point], summing: Summing) -> list[Point
     return [*(point for point in points if point.role != "accumulator"), Point(unit.name, "accumulator", summing)]
 
 
-def _products(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
+def _multiplications(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
     start = next((point.rounder.arithmetic for point in points if isinstance(point.rounder, Summing)), EXACT)
     for fidelity in get_args(Fidelity):
         if fidelity != start.fidelity:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from emulators.rounder import label_for
+
 
 def recipes(
     recipe: Annotated[
@@ -32,7 +34,10 @@ def recipes(
     chosen = read_recipe(recipe)
     rows = []
     for rule in chosen.rules:
-        formats = [(str(role), "FP32" if rounder is None else rounder.label) for role, rounder in rule.rounders.items()]
+        formats = [
+            (str(role), "FP32" if rounder is None else label_for(rounder, role))
+            for role, rounder in rule.rounders.items()
+        ]
         formats += [("arithmetic", rule.arithmetic.label)] if rule.arithmetic else []
         rows += [[rule.label * (not at), role, label] for at, (role, label) in enumerate(formats)]
     remark = "The first rule that matches a unit and names a role wins."

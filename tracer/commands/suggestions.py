@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from reports.records.trace import RUN, Finding, TraceReport
+from tracer.analysis.causes import CAUSES
 from tracer.backends.device.dumps import is_dump
 from tracer.commands.spelling import command_line, unlike
 from tracer.inputs import Request, is_device, is_module
@@ -11,7 +12,6 @@ _SHARED_OPTIONS = (
     *("target", "recipe", "data", "calibration_data", "samples"),
     *("provider", "session_options", "custom_ops", "device"),
 )
-_WITH_CHEAPER_REMEDIES = ("weight_range", "clipping", "outliers", "runtime")
 _AGREEMENT = 0.97
 _MOST_PINS = 8
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
@@ -25,18 +25,18 @@ def with_commands(report: TraceReport, request: Request) -> TraceReport:
         return report
     given = {name: getattr(request, name) for name in _SHARED_OPTIONS}
     is_edited = report.provenance.target is not None and not is_module(request.model) and not is_device(request.target)
-    has_integers = is_edited and "int" in report.provenance.recipe
+    has_integers = is_edited and any(p.step_low is not None for unit in report.units for p in unit.points)
     output = unlike("fixed.onnx" if is_edited else "plan.toml", [request.model, *given.values()])
     # A plan is judged on ONNX Runtime, where another runtime's fault does not show.
     is_elsewhere = (request.runtime or "onnxruntime").strip().casefold() != "onnxruntime"
-    remedies = "all" if has_integers and any(f.cause in _WITH_CHEAPER_REMEDIES for f in report.findings) else None
+    remedies = "all" if has_integers and any(CAUSES[f.cause].has_cheaper_remedies for f in report.findings) else None
 
     def mended(finding: Finding) -> Finding:
         goal, keep = _goal(report, finding)
         fewest = _SAMPLES_FOR_AGREEMENT if goal.startswith("agreement") else _SAMPLES_FOR_AN_ERROR
         shared = given | {"samples": request.samples and max(request.samples, fewest)}
         command = command_line("plan", request.model, **shared, goal=goal, keep=keep, remedies=remedies, output=output)
-        if command is None or (is_elsewhere and finding.cause == "runtime"):
+        if command is None or (is_elsewhere and finding.blame == "runtime"):
             return finding
         return replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from emulators.rounder import Role, Rounder
+from emulators.rounder import Role, Rounder, label_for
 from reports.records.trace import Unaligned
 from tracer.core.errors import CannotRun
 
@@ -49,6 +49,14 @@ class Point:
     owned: bool = True  # False where another unit is the reason for it: it counts for error, not for impact
     channel_axis: int | None = None  # of a weight: the axis of its output channels
     stored: Callable[[], np.ndarray] | None = None  # the target's own rounded weight, where it has one
+
+    @property
+    def is_constant(self) -> bool:
+        return self.role in ("weight", "bias")
+
+    @property
+    def label(self) -> str:
+        return label_for(self.rounder, self.role)
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,7 @@ class Target(Protocol):
     runs_whole: bool = False  # whether `run_untouched` works
     is_under_test: bool = False  # its kernels are the question, so a mismatch counts however small its impact
     is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's
+    remedies: Mapping[tuple[str, str], str] = {}  # by cause and kind: advice that names this runtime's settings
 
     def run_unit(self, step: Step) -> Arrays:
         """One unit on the step's inputs, on the kernels that really run. Raises CannotRun."""

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from emulators.floats import BF16, FP16, TF32, FloatRounder
 from emulators.matching import op_family
-from emulators.rounder import Rounder
 from reports.records.plan import CostKind, Remedy
 from tracer.core.case import Case
 from tracer.core.protocols import Point, Step, Unit
@@ -21,7 +19,7 @@ _OTHER_COST = 0.2
 # So does each change, which makes the plan short, and puts a remedy before float where neither costs anything.
 _UNIT_COST = 0.001
 _FIX_COST: Mapping[Remedy, float] = {"range": 1e-4, "unsigned": 1e-4, "per_channel": 2e-4, "16bit": 3e-4, "float": 4e-4}
-_NO_PRODUCTS = ("gather", "add", "sub", "mul", "div", "where", "layernorm", "batchnorm", "concat", "prelu", "expand")
+_NO_MACS = ("gather", "add", "sub", "mul", "div", "where", "layernorm", "batchnorm", "concat", "prelu", "expand")
 _CONVOLUTIONS = ("conv", "convtranspose")
 
 
@@ -38,7 +36,7 @@ def measure_sizes(case: Case, samples: tuple[int, ...], weights_of: Callable[[St
 
     def visit(step: Step) -> None:
         shapes = weights_of(step)
-        constants = [point for point in case.setup.points.get(step.unit.name, ()) if point.role in ("weight", "bias")]
+        constants = [point for point in case.setup.points.get(step.unit.name, ()) if point.is_constant]
         counts = {point.tensor: step.exact(point).size for point in constants}
         sizes[step.unit.name] = Size(_count_macs(step, shapes), sum(map(math.prod, shapes)), counts)
 
@@ -52,7 +50,7 @@ def _count_macs(step: Step, weights: Shapes) -> int:
         for side in (step.inputs, step.outputs)
     )
     family, matrices = op_family(step.unit.op), [shape for shape in weights if len(shape) > 1]
-    if not inputs or not outputs or not all(map(math.prod, (inputs[0], outputs[0]))) or family in _NO_PRODUCTS:
+    if not inputs or not outputs or not all(map(math.prod, (inputs[0], outputs[0]))) or family in _NO_MACS:
         return 0
     if family in _CONVOLUTIONS and matrices:
         walked = inputs[0] if family == "convtranspose" else outputs[0]
@@ -68,15 +66,9 @@ def _count_macs(step: Step, weights: Shapes) -> int:
     return 0
 
 
-def stored_bits(rounder: Rounder) -> int:
-    if isinstance(rounder, FloatRounder):
-        return {TF32: 32, FP16: 16, BF16: 16}.get(rounder.format, 8)
-    return getattr(getattr(rounder, "format", None), "bits", 8)
-
-
 @dataclass(frozen=True)
 class Price:
-    in_float: frozenset[str]  # the units whose products it moves to float
+    in_float: frozenset[str]  # the units whose MatMuls and Convs it moves to float
     added_bytes: int
 
 
@@ -109,12 +101,12 @@ class Costs:
 
     def _added_bytes(self, fix: Fix) -> int:
         if fix.remedy != "float":
-            return sum(5 * getattr(point.rounder, "scale", np.ones(1)).size - 5 for point in fix.replacements.values())
-        size = self._sizes.get(fix.spot.unit, Size())
-        if fix.spot.unit not in self._layout.points:
+            return sum(5 * (point.rounder.encoding.static_scales - 1) for point in fix.replacements.values())
+        size = self._sizes.get(fix.group.unit, Size())
+        if fix.group.unit not in self._layout.points:
             return 3 * size.weights
-        points = (self._layout.points[fix.spot.unit][position] for position in fix.spot.positions)
-        return sum(size.rounded.get(point.tensor, 0) * (32 - stored_bits(point.rounder)) // 8 for point in points)
+        points = (self._layout.points[fix.group.unit][position] for position in fix.group.positions)
+        return sum(size.rounded.get(point.tensor, 0) * (32 - point.rounder.encoding.bits) // 8 for point in points)
 
     def in_float(self, fixes: Collection[Fix]) -> frozenset[str]:
         return frozenset().union(*(self.price(fix).in_float for fix in fixes))
@@ -134,17 +126,17 @@ class Costs:
         return self.price(fix).added_bytes * self._per_byte + _FIX_COST[fix.remedy]
 
     def extra(self, fix: Fix, in_float: Collection[str], kept: Collection[str]) -> float:
-        """What it adds to a plan that has these products in float and changes these units."""
+        """What it adds to a plan that has these units' MACs in float and changes these units."""
         macs = sum(self._macs(unit) for unit in self.price(fix).in_float if unit not in in_float)
-        return macs * self._per_mac + self.own(fix) + _UNIT_COST * (fix.spot.unit not in kept)
+        return macs * self._per_mac + self.own(fix) + _UNIT_COST * (fix.group.unit not in kept)
 
     def of(self, fixes: Collection[Fix]) -> float:
-        macs, units = sum(map(self._macs, self.in_float(fixes))), {fix.spot.unit for fix in fixes}
+        macs, units = sum(map(self._macs, self.in_float(fixes))), {fix.group.unit for fix in fixes}
         return macs * self._per_mac + math.fsum(map(self.own, fixes)) + _UNIT_COST * len(units)
 
 
 def loses_its_kernel(unit: Unit, points: Sequence[Point], revised: Sequence[Point | None]) -> bool:
-    """An integer product reads and writes 8 bits. A matrix product can write floats too."""
+    """An integer Conv reads and writes 8 bits. A MatMul can write floats too."""
     needed = ("input", "output") if op_family(unit.op) in _CONVOLUTIONS else ("input",)
     return any(
         was.role in needed if now is None else now.rounder.significant_bits > was.rounder.significant_bits

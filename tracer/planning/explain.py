@@ -29,7 +29,7 @@ def changes(
     reasons: Mapping[QuantizerGroup, tuple[Cause, str]],
 ) -> tuple[Change, ...]:
     def change(fix: Fix) -> Change:
-        spot, unit, impact = fix.spot, layout.units[fix.spot.unit], impacts.get(culprits[fix])
+        spot, unit, impact = fix.group, layout.units[fix.group.unit], impacts.get(culprits[fix])
         cause, evidence = reasons.get(culprits[fix], (None, None))
         plain = "its rounding adds to the error" if impact else "it does no harm alone, but does with the others"
         return Change(
@@ -81,7 +81,7 @@ def curve(
                 error=outcome.error,
                 figures={str(goal): standing(goal, outcome.scores).value for goal in goals},
                 samples=len(outcome.scores.samples),
-                kept=tuple(dict.fromkeys(fix.spot.unit for fix in in_order(plan))),
+                kept=tuple(dict.fromkeys(fix.group.unit for fix in in_order(plan))),
                 chosen=plan == chosen,
             )
         )
@@ -118,7 +118,7 @@ def obstacles(
             "The goal holds on the search's samples, but not on the held-out ones. Give more data, so that the search "
             "sees every kind of sample, or a goal with more room."
         ]
-    changed = {fix.spot for fix in plan}
+    changed = {fix.group for fix in plan}
     left = {spot: size for spot, size in ending.impacts.items() if size and spot not in changed}
     worst = sorted(left, key=lambda spot: -left[spot])
     pinned = [spot for spot in worst if spot.unit in ending.low or _feeds(spot, ending.low, layout)]

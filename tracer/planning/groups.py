@@ -16,8 +16,8 @@ Points = Mapping[str, Sequence[Point]]
 class QuantizerGroup:
     """Rounding points of one unit that stay or go together.
 
-    A 16-bit operator has one type for all that it reads and writes, so its spot is the whole unit. An integer one
-    has a spot for each activation, and one for the operation itself: its weights, its bias and its kernel.
+    A 16-bit operator has one type for all that it reads and writes, so its group is the whole unit. An integer one
+    has a group for each activation, and one for the operation itself: its weights, its bias and its kernel.
     """
 
     unit: str
@@ -28,17 +28,17 @@ class QuantizerGroup:
 
 @dataclass(frozen=True, eq=False)
 class Fix:
-    spot: QuantizerGroup
+    group: QuantizerGroup
     remedy: Remedy = "float"
     replacements: Mapping[int, Point] = field(default_factory=dict)  # by position; all others go for "float"
 
     @property
     def is_operation_in_float(self) -> bool:
         """Such an operation has no use for rounded inputs of its own, so they go too."""
-        return self.remedy == "float" and self.spot.part in ("unit", "operation")
+        return self.remedy == "float" and self.group.part in ("unit", "operation")
 
 
-Plan = frozenset[Fix]  # at most one for each spot
+Plan = frozenset[Fix]  # at most one for each group
 
 
 @dataclass(frozen=True)
@@ -54,32 +54,32 @@ class Layout:
         """Without `divisible`, only whole units can be kept."""
         self.units = {unit.name: unit for unit in units}
         self.points, self.divisible = points, divisible
-        self.spots = {unit.name: _spots(unit, points.get(unit.name), divisible) for unit in units}
+        self.groups = {unit.name: _groups(unit, points.get(unit.name), divisible) for unit in units}
         self._readers: dict[str, list[str]] = defaultdict(list)
         for name, own in points.items():
             for tensor in dict.fromkeys(point.tensor for point in own if point.role == "input" and not point.owned):
                 self._readers[tensor].append(name)
 
     def in_float(self, units: Iterable[str]) -> list[Fix]:
-        return [Fix(spot) for name in units for spot in self.spots[name]]
+        return [Fix(group) for name in units for group in self.groups[name]]
 
     def revise(self, fixes: Collection[Fix]) -> Revision:
         revised: dict[str, list[Point | None]] = {}
-        in_float = {fix.spot.unit for fix in fixes if fix.is_operation_in_float}
+        in_float = {fix.group.unit for fix in fixes if fix.is_operation_in_float}
         pending: list[tuple[str, int, Point | None]] = [
-            (fix.spot.unit, position, fix.replacements.get(position))
+            (fix.group.unit, position, fix.replacements.get(position))
             for fix in fixes
-            for position in fix.spot.positions
+            for position in fix.group.positions
             if fix.remedy == "float" or position in fix.replacements
         ]
-        inputs = (spot for unit in in_float for spot in self.spots[unit] if spot.part == "input")
-        pending += [(spot.unit, position, None) for spot in inputs for position in spot.positions]
+        inputs = (group for unit in in_float for group in self.groups[unit] if group.part == "input")
+        pending += [(group.unit, position, None) for group in inputs for position in group.positions]
         while pending:
             unit, position, point = pending.pop()
             points = revised.setdefault(unit, list(self.points[unit]))
             if points[position] is not None:
                 points[position] = point
-                if self.spots[unit][0].part != "unit":
+                if self.groups[unit][0].part != "unit":
                     pending += self._followers(
                         unit, self.points[unit][position], None if point is None else point.rounder
                     )
@@ -97,17 +97,17 @@ class Layout:
                     yield name, position, None if rounder is None else replace(point, rounder=rounder)
 
 
-def _spots(unit: Unit, points: Sequence[Point] | None, divisible: bool) -> list[QuantizerGroup]:
+def _groups(unit: Unit, points: Sequence[Point] | None, divisible: bool) -> list[QuantizerGroup]:
     points = points or ()
     if not divisible or any(isinstance(point.rounder, FloatRounder) for point in points):
         return [QuantizerGroup(unit.name, "unit", tuple(range(len(points))))]
-    groups: dict[tuple[Part, str | None], list[int]] = {("operation", None): []}
+    parts: dict[tuple[Part, str | None], list[int]] = {("operation", None): []}
     for position, point in enumerate(points):
         key: tuple[Part, str | None] = ("operation", None)
         if point.role == "output" and point.tensor in unit.outputs:
             key = ("output", point.tensor)
-        elif point.role == "input" and point.tensor in unit.inputs and not getattr(point.rounder, "block_size", 0):
+        elif point.role == "input" and point.tensor in unit.inputs and not point.rounder.encoding.block_size:
             key = ("input", point.tensor)
         if point.owned:
-            groups.setdefault(key, []).append(position)
-    return [QuantizerGroup(unit.name, part, tuple(positions), tensor) for (part, tensor), positions in groups.items()]
+            parts.setdefault(key, []).append(position)
+    return [QuantizerGroup(unit.name, part, tuple(positions), tensor) for (part, tensor), positions in parts.items()]

@@ -29,15 +29,15 @@ def matching_units(units: Sequence[Unit], patterns: Sequence[str], flag: str) ->
 
 
 def kept_by(recipe: Recipe, layout: Layout) -> list[Fix]:
-    """The spots that a recipe's own rules put in FP32."""
+    """The groups that a recipe's own rules put in FP32."""
     own = Recipe(recipe.name, recipe.own_rules)
     if missing := own.unmatched((node, unit.op) for unit in layout.units.values() for node in unit.nodes):
         raise InputError(f"In the recipe {recipe.name}, no unit matches: {'; '.join(missing)}. Is it this model's?")
     fixes = []
     for unit in layout.units.values():
-        for spot in layout.spots[unit.name]:
-            role: Role = "input" if spot.part == "input" else "output" if spot.part == "output" else "weight"
+        for group in layout.groups[unit.name]:
+            role: Role = "input" if group.part == "input" else "output" if group.part == "output" else "weight"
             rule = own.rule(unit.name, unit.op, role)
             if rule is not None and rule.rounders[role] is None:
-                fixes.append(Fix(spot))
+                fixes.append(Fix(group))
     return fixes

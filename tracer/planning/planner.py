@@ -75,7 +75,7 @@ class Planner:
         # The impacts get a case of their own, which holds no held-out sample at all.
         self._samples = [sample for batch in self.bench.search for sample in batch]
         assert isinstance(case.data, Dataset)
-        spots = [spot for unit in self._positions if not backend.obstacle(unit) for spot in self.layout.spots[unit]]
+        spots = [spot for unit in self._positions if not backend.obstacle(unit) for spot in self.layout.groups[unit]]
         self._evidence = Evidence(
             replace(case, data=case.data.subset(self._samples)),
             lambda part: TrialRunner(part, Threads(part, self._tick), self._batch_size),
@@ -100,12 +100,12 @@ class Planner:
         fixes = self.layout.in_float(kept) + (kept_by(self._wishes.start, self.layout) if self._wishes.start else [])
         # A unit that has no rounding is in float already.
         fixes = [
-            fix for fix in fixes if self.layout.points.get(fix.spot.unit, True) or fix.spot.unit in self._wishes.keep
+            fix for fix in fixes if self.layout.points.get(fix.group.unit, True) or fix.group.unit in self._wishes.keep
         ]
-        for unit in (fix.spot.unit for fix in fixes):
+        for unit in (fix.group.unit for fix in fixes):
             if (reason := self._backend.obstacle(unit)) and unit in self._wishes.keep:
                 raise InputError(f"{unit} cannot be kept in float, as {reason}. Name the units around it.")
-        return with_fixes(frozenset(), [fix for fix in fixes if not self._backend.obstacle(fix.spot.unit)])
+        return with_fixes(frozenset(), [fix for fix in fixes if not self._backend.obstacle(fix.group.unit)])
 
     def _tick(self, stage: str, done: int, total: int) -> None:
         self._progress(stage, done, total)
@@ -113,22 +113,22 @@ class Planner:
             raise _OutOfTime
 
     def in_order(self, plan: Plan) -> list[Fix]:
-        spots, covered = self.layout.spots, {fix.spot.unit for fix in plan if fix.is_operation_in_float}
-        fixes = (fix for fix in plan if fix.spot.part != "input" or fix.spot.unit not in covered)
-        return sorted(fixes, key=lambda fix: (self._positions[fix.spot.unit], spots[fix.spot.unit].index(fix.spot)))
+        spots, covered = self.layout.groups, {fix.group.unit for fix in plan if fix.is_operation_in_float}
+        fixes = (fix for fix in plan if fix.group.part != "input" or fix.group.unit not in covered)
+        return sorted(fixes, key=lambda fix: (self._positions[fix.group.unit], spots[fix.group.unit].index(fix.group)))
 
     def _culprit(self, fix: Fix) -> QuantizerGroup:
         """The worst of the spots that a fix mends."""
         inputs = [
-            spot for spot in self.layout.spots[fix.spot.unit] if spot.part == "input" and fix.is_operation_in_float
+            spot for spot in self.layout.groups[fix.group.unit] if spot.part == "input" and fix.is_operation_in_float
         ]
-        return max([fix.spot, *inputs], key=lambda spot: self._evidence.impacts.get(spot, 0.0))
+        return max([fix.group, *inputs], key=lambda spot: self._evidence.impacts.get(spot, 0.0))
 
     def _runner(self, plan: Plan) -> Runner:
         return self._backend.runner(self.layout, self.in_order(plan))
 
     def _try_out(self, plan: Plan) -> Outcome:
-        stage = f"Plan {len(self.search.tried)}: {len({fix.spot.unit for fix in plan})} units"
+        stage = f"Plan {len(self.search.tried)}: {len({fix.group.unit for fix in plan})} units"
         self._tick(stage, 0, 1)
         try:
             return self.bench.try_out(stage, self._runner(plan), self._is_expensive)
@@ -139,7 +139,7 @@ class Planner:
     def _find_refused(self, fixes: list[Fix], error: CannotRun) -> Iterator[Fix]:
         """By halves. One fix that cannot be made would spoil every longer plan."""
         if len(fixes) == 1:
-            self._refused[fixes[0].spot.unit] = f"the model with it changed fails: {error}"
+            self._refused[fixes[0].group.unit] = f"the model with it changed fails: {error}"
             yield fixes[0]
         for half in (fixes[: len(fixes) // 2], fixes[len(fixes) // 2 :]) if len(fixes) > 1 else ():
             self._tick("Finding what cannot be changed", 0, 1)
@@ -153,11 +153,11 @@ class Planner:
         found = self._evidence.measure([places[sample] for sample in outcome.worst_first])
         if found is None:
             return None
-        pinned, low = {fix.spot for fix in self._pinned}, set(self._low)
+        pinned, low = {fix.group for fix in self._pinned}, set(self._low)
         allowed = [
             fix
             for fix in found[0]
-            if fix.spot not in pinned and low.isdisjoint({fix.spot.unit, *self.costs.price(fix).in_float})
+            if fix.group not in pinned and low.isdisjoint({fix.group.unit, *self.costs.price(fix).in_float})
         ]
         return allowed, found[1]
 

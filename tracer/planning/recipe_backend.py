@@ -43,7 +43,7 @@ class RecipeBackend:
     def runner(self, layout: Layout, fixes: Sequence[Fix]) -> Runner:
         if self._make_real is not None:
             return self._make_real(as_recipe(self._recipe, layout, fixes))
-        return partial(self._follow, {fix.spot.unit for fix in fixes})
+        return partial(self._follow, {fix.group.unit for fix in fixes})
 
     def _follow(self, kept: set[str], batch: Batch) -> Arrays:
         setup = self._case.setup

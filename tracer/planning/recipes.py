@@ -15,19 +15,19 @@ def as_recipe(base: Recipe, layout: Layout, fixes: Sequence[Fix]) -> Recipe:
     wishes: dict[str, dict[Role, Rounder | None]] = defaultdict(dict)
     whole: list[str] = []
     for fix in fixes:
-        spot, unit = fix.spot, layout.units[fix.spot.unit]
+        group, unit = fix.group, layout.units[fix.group.unit]
         rounder = next((_unscaled(point.rounder) for point in fix.replacements.values()), None)
-        if spot.part == "unit":
+        if group.part == "unit":
             whole += {unit.name, *unit.nodes} if layout.divisible else [unit.name]
-        elif spot.part == "operation":
+        elif group.part == "operation":
             wishes[unit.name] |= {"weight": rounder} if rounder else dict.fromkeys(("input", "weight", "bias"))
         else:
-            for name in {unit.name, *(unit.nodes if spot.part == "output" else ())}:
-                wishes[name][spot.part] = None if fix.remedy == "range" else rounder
-    groups = defaultdict(list)
+            for name in {unit.name, *(unit.nodes if group.part == "output" else ())}:
+                wishes[name][group.part] = None if fix.remedy == "range" else rounder
+    alike = defaultdict(list)
     for name, rounders in wishes.items():
-        groups[tuple(sorted(rounders.items(), key=lambda entry: entry[0]))].append(name)
-    rules = tuple(Rule(dict(rounders), units=frozenset(names)) for rounders, names in groups.items())
+        alike[tuple(sorted(rounders.items(), key=lambda entry: entry[0]))].append(name)
+    rules = tuple(Rule(dict(rounders), units=frozenset(names)) for rounders, names in alike.items())
     return replace(base, name="plan", description="", rules=(*rules, *base.rules)).keeping(whole)
 
 

@@ -1,4 +1,4 @@
-"""Remedies that cost less than float, as other rounders for a spot's points."""
+"""Remedies that cost less than float, as other rounders for a group's points."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -48,7 +48,7 @@ class _Values:
         if gaps.size and gaps[-1] > len(sizes) // 2:
             rest = values[np.abs(values) <= sizes[gaps[-1]]]
             low, high = _with_headroom(rest.min(), rest.max())
-            yield low - _MASK_DEPTH * bool(values.min() < rest.min()), high
+            yield low - _MASK_DEPTH if values.min() < rest.min() else low, high
 
 
 def _with_headroom(low: float, high: float) -> tuple[float, float]:
@@ -57,47 +57,47 @@ def _with_headroom(low: float, high: float) -> tuple[float, float]:
 
 def propose(
     case: Case,
-    spots: Sequence[QuantizerGroup],
+    groups: Sequence[QuantizerGroup],
     wanted: Collection[Remedy],
     batches: Sequence[tuple[int, ...]],
     may_clip: bool = True,
 ) -> list[Fix]:
-    """Every remedy that applies to these spots. A spot may get several ranges.
+    """Every remedy that applies to these groups. A group may get several ranges.
 
     One that clips looks harmless on most samples and ruins a few, so it needs a trial on many.
     """
     points = case.setup.points
     fixes: list[Fix] = []
     activations = {
-        spot: _Values()
-        for spot in spots
-        if spot.tensor and len(spot.positions) == 1 and _is_plain_byte(points[spot.unit][spot.positions[0]])
+        group: _Values()
+        for group in groups
+        if group.tensor and len(group.positions) == 1 and _is_plain_byte(points[group.unit][group.positions[0]])
     }
-    operations = {spot.unit: spot for spot in spots if spot.part == "operation" and spot.positions}
+    operations = {group.unit: group for group in groups if group.part == "operation" and group.positions}
 
     def visit(step: Step) -> None:
-        if spot := operations.pop(step.unit.name, None):
-            fixes.extend(_for_weights(step, spot, points[spot.unit], wanted))
-        for spot, values in activations.items() if "range" in wanted else ():
-            if spot.unit == step.unit.name:
-                values.update(step.exact(points[spot.unit][spot.positions[0]]))
+        if group := operations.pop(step.unit.name, None):
+            fixes.extend(_for_weights(step, group, points[group.unit], wanted))
+        for group, values in activations.items() if "range" in wanted else ():
+            if group.unit == step.unit.name:
+                values.update(step.exact(points[group.unit][group.positions[0]]))
 
     for batch in batches if "range" in wanted else batches[:1]:
         try:
             case.model.golden(case.data.load(batch), visit)
         except CannotRun:
             continue
-    for spot, values in activations.items():
-        (position,) = spot.positions
-        point = points[spot.unit][position]
+    for group, values in activations.items():
+        (position,) = group.positions
+        point = points[group.unit][position]
         assert isinstance(point.rounder, Affine)
         format = point.rounder.format
         for ends in dict.fromkeys(values.ranges(may_clip)):
-            fixes.append(Fix(spot, "range", {position: replace(point, rounder=_fitted(format, *ends))}))
+            fixes.append(Fix(group, "range", {position: replace(point, rounder=_fitted(format, *ends))}))
         if "16bit" in wanted:
             grid = point.rounder.grid(np.zeros(1, np.float32))
             wide = _fitted(IntFormat(16, format.signed), grid.low.item(), grid.high.item())
-            fixes.append(Fix(spot, "16bit", {position: replace(point, rounder=wide)}))
+            fixes.append(Fix(group, "16bit", {position: replace(point, rounder=wide)}))
     return fixes
 
 
@@ -113,9 +113,9 @@ def _fitted(format: IntFormat, low: float, high: float) -> Affine:
 
 
 def _for_weights(
-    step: Step, spot: QuantizerGroup, points: Sequence[Point], wanted: Collection[Remedy]
+    step: Step, group: QuantizerGroup, points: Sequence[Point], wanted: Collection[Remedy]
 ) -> Iterator[Fix]:
-    weights = [at for at in spot.positions if points[at].role == "weight" and points[at].channel_axis is not None]
+    weights = [at for at in group.positions if points[at].role == "weight" and points[at].channel_axis is not None]
     # A subclass of Point lies in the target's own nodes, and has no FP32 weight to start again from.
     if len(weights) != 1 or op_family(step.unit.op) not in ("conv", "matmul") or type(points[weights[0]]) is not Point:
         return
@@ -125,14 +125,14 @@ def _for_weights(
         return
     if "unsigned" in wanted and old.format == INT8:
         shifted = replace(old, format=UINT8, zero_point=old.zero_point.astype(np.int32) + 128)
-        yield Fix(spot, "unsigned", {weights[0]: replace(point, rounder=shifted)})
+        yield Fix(group, "unsigned", {weights[0]: replace(point, rounder=shifted)})
     exact = step.exact(point)
     if "per_channel" in wanted and old.axis is None and exact.ndim > 1 and point.channel_axis is not None:
         # Unsigned, since weights that fill their range saturate the signed kernels of CPUs without VNNI.
         fitted = DynamicAffine(UINT8, symmetric=True, axis=point.channel_axis % exact.ndim).fit(exact)
         scale = np.maximum(fitted.scale.ravel(), _smallest_scales(step, points, old, fitted.scale.size))
         rounder = replace(fitted, scale=scale.astype(np.float32), zero_point=np.full(scale.size, 128, np.int32))
-        yield Fix(spot, "per_channel", {weights[0]: replace(point, rounder=rounder, stored=None)})
+        yield Fix(group, "per_channel", {weights[0]: replace(point, rounder=rounder, stored=None)})
 
 
 def _smallest_scales(step: Step, points: Sequence[Point], weight: Affine, channels: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Finds a cheap plan that meets the goals: grow until they hold, drop what is not needed, then trade.
 
-Impact is taken with all else in FP32, so units that help only together each show the whole harm, and come up side
+Impact is taken with all else in FP32, so units that help only together each show the whole error, and come up side
 by side. Every plan that is taken or refused was run.
 """
 
@@ -21,7 +21,7 @@ _MOST_REMEASUREMENTS = 2
 _CHEAP, _EXPENSIVE = 0.15, 0.3
 _PATIENCE = 32  # trades that fail in a row
 _MOST_PAIRED, _MOST_SWAPPED = 8, 64
-_NEAR = (0.2, 5)  # the strains that say something about plans around the aim
+_NEAR = (0.2, 5)  # the shares of the budget that say something about plans around the aim
 _CLOSE_ENOUGH = 0.1  # of the cost, between a plan that fails and one that holds
 # How far over its aim the estimates may put a plan that is still worth a run, with runs to spare and without.
 _WORTH_A_RUN, _WORTH_A_SCARCE_RUN = 3.0, 1.1
@@ -31,11 +31,11 @@ class Search:
     def __init__(self, pinned: Plan, costs: Costs, run: Callable[[Plan], Outcome], runs: int, thrifty: bool) -> None:
         """`runs` limits the polishing. Growing goes on until a plan holds, or none can.
 
-        With `thrifty`, a run is dear, and the estimates decide which plans get one.
+        With `thrifty`, a run is expensive, and the estimates decide which plans get one.
         """
         self._thrifty = thrifty
         self.tried: dict[Plan, Outcome] = {}
-        self.aim = 1.0  # the strain that counts as meeting the goals
+        self.aim = 1.0  # the share of the budget that counts as meeting the goals
         self._pinned, self._costs, self._run, self._runs = pinned, costs, run, runs
         self._options: list[Fix] = []
         self._estimates = Estimates({}, {})
@@ -105,7 +105,7 @@ class Search:
         return len(self.tried) < self._last_run
 
     def _grow(self, may_stop: bool, learns: bool = True) -> Outcome | None:
-        """Closes in on the shortest start of the route that holds. Stops at an error that the impacts do not
+        """Closes in on the shortest start of the greedy order that holds. Stops at an error that the impacts do not
         explain, which is mostly a fault in samples that they were not taken on.
         """
         steps = list(greedy_order(self._pinned, self._options, self._estimates, self._costs))
@@ -145,11 +145,11 @@ class Search:
         return None
 
     def _errors_along(self, steps: Sequence[Fix]) -> list[float]:
-        held = {fix.spot: fix for fix in self._pinned}
+        held = {fix.group: fix for fix in self._pinned}
         gains = []
         for fix in steps:
-            gains.append(self._estimates.left(fix.spot, held.get(fix.spot)) - self._estimates.left(fix.spot, fix))
-            held[fix.spot] = fix
+            gains.append(self._estimates.left(fix.group, held.get(fix.group)) - self._estimates.left(fix.group, fix))
+            held[fix.group] = fix
         # Summed from the small end, or the first gains would swallow the last.
         rest = self._estimates.squared_error(frozenset(held.values()))
         return list(accumulate(reversed(gains), initial=rest))[::-1]
@@ -178,22 +178,22 @@ class Search:
         for fix in least_useful:
             if self._expected_budget_used(plan - {*needless, fix}, plan) <= 1:
                 needless.append(fix)
-        groups = [needless]
-        while groups and self._has_runs:
-            group = groups.pop()
-            if len(group) > 1 and self.holds(plan - {*group}):
-                plan -= {*group}
-            elif len(group) > 2:
-                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        subsets = [needless]
+        while subsets and self._has_runs:
+            subset = subsets.pop()
+            if len(subset) > 1 and self.holds(plan - {*subset}):
+                plan -= {*subset}
+            elif len(subset) > 2:
+                subsets += [subset[len(subset) // 2 :], subset[: len(subset) // 2]]
         for fix in sorted(self._in_order(plan), key=lambda fix: self._costs.of(plan - {fix})):
-            # A large impact may be no harm in this company, so with runs to spare each fix must earn its place.
+            # A large impact may not matter in this company, so with runs to spare each fix must earn its place.
             is_asked = not self._thrifty and self._has_runs
             if (is_asked or self._is_worth_a_run(plan - {fix}, plan)) and self.holds(plan - {fix}):
                 plan -= {fix}
         return plan
 
     def _trade(self, plan: Plan) -> bool:
-        """Tries to do with cheaper fixes in place of a dear one. Tells whether that worked."""
+        """Tries to do with cheaper fixes in place of an expensive one. Tells whether that worked."""
         patience = len(self.tried) + _PATIENCE
         for other in self._trades(plan):
             if not self._has_runs or len(self.tried) >= patience:
@@ -207,9 +207,9 @@ class Search:
         ceiling = self._costs.of(plan) - 1e-9
         costliest = sorted(self._in_order(plan), key=lambda fix: self._costs.of(plan - {fix}))
         useful = [fix for fix in self._options if fix not in plan and self._estimates.gain(fix) > 0]
-        groups = [{fix} for fix in costliest] + [set(costliest[:count]) for count in range(2, len(costliest) + 1)]
-        for group in groups:
-            rest = other = plan - group
+        subsets = [{fix} for fix in costliest] + [set(costliest[:count]) for count in range(2, len(costliest) + 1)]
+        for subset in subsets:
+            rest = other = plan - subset
             for fix in greedy_order(rest, useful, self._estimates, self._costs):
                 if self._costs.of(longer := with_fixes(other, [fix])) < ceiling:
                     other = longer
@@ -217,8 +217,8 @@ class Search:
         if self._thrifty:
             return
         # Taking the best ratio first can leave a gap that only an exchange of one or two for one or two fills.
-        groups += map(set, combinations(costliest[:_MOST_PAIRED], 2))
+        subsets += map(set, combinations(costliest[:_MOST_PAIRED], 2))
         useful.sort(key=lambda fix: -self._estimates.gain(fix))
         extras = [*([fix] for fix in useful[:_MOST_SWAPPED]), *combinations(useful[:_MOST_PAIRED], 2)]
-        swaps = (with_fixes(plan - group, extra) for group in groups[:_MOST_SWAPPED] for extra in extras)
+        swaps = (with_fixes(plan - subset, extra) for subset in subsets[:_MOST_SWAPPED] for extra in extras)
         yield from sorted((swap for swap in swaps if self._costs.of(swap) < ceiling), key=self._estimates.squared_error)

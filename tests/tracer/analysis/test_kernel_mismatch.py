@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tracer.analysis.kernel_mismatch import departs
+from tracer.analysis.kernel_mismatch import is_mismatch
 from tracer.metrics.comparing import Reference
 
 
@@ -15,4 +15,4 @@ def test_ties_that_fall_the_other_way_are_no_fault_and_truncation_is(spacing, ke
     got = np.where(golden == emulated, golden, kernel(golden))
     sums = Reference(emulated).compare(got), Reference(golden).compare(got), Reference(golden).compare(emulated)
     assert np.mean(got != emulated) > 0.4
-    assert departs(*sums, step=1.0) == is_fault
+    assert is_mismatch(*sums, step=1.0) == is_fault

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import tracer
 from tests.support.onnx_models import Net, dynamic, half, mlp, rel_l2, run, static, with_weight
 from tests.support.planted_faults import FAULTS
-from tracer.analysis import sampling, tracing
+from tracer.analysis import thresholds
 from tracer.backends.onnx.align.target import OnnxTarget
 
 
@@ -70,10 +70,10 @@ def test_blocks_by_pattern():
 @pytest.mark.parametrize(
     "name", ["one_sample_overflows", "uneven_filters", "mask_of_float_minimum", "range_set_too_narrow"]
 )
-def test_the_race_finds_what_the_exact_scan_finds(name, monkeypatch):
+def test_screening_finds_what_the_exact_scan_finds(name, monkeypatch):
     model, target, data, _ = FAULTS[name][0](0)
-    monkeypatch.setattr(tracing, "_CHEAP_SCAN", 0)
-    monkeypatch.setattr(sampling, "_ROUND_WORK", 0)
+    monkeypatch.setattr(thresholds, "CHEAP_SCAN", 0)
+    monkeypatch.setattr(thresholds, "ROUND_WORK", 0)
     raced, exact = (tracer.trace(model, data, target=target, exact=exact) for exact in (False, True))
     assert (raced.findings[0].cause, raced.findings[0].units) == (exact.findings[0].cause, exact.findings[0].units)
     assert sum(unit.impact_samples == exact.samples for unit in raced.units) <= 3

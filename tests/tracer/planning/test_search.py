@@ -34,7 +34,7 @@ def compare(seed, layers, convert, cost, scratch):
         return Planner(opened.case, opened.backend, Wishes([parse_goal(f"rel_l2<={limit}")], Scorer(), cost=cost))
 
     every = planner(1)  # with a limit of 1, a strain is the error itself, with its margin
-    fixes = [fix for fix in every.layout.in_float(every.layout.units) if fix.spot.positions]
+    fixes = [fix for fix in every.layout.in_float(every.layout.units) if fix.group.positions]
     plans = [frozenset(some) for size in range(len(fixes) + 1) for some in itertools.combinations(fixes, size)]
     for plan in plans:
         every.search.holds(plan)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracer.analysis.kernel_mismatch import departs, output_step
+from tracer.analysis.kernel_mismatch import is_mismatch, output_step
 from tracer.backends.device.dumps import ABSENT, Dump
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Step, Target
@@ -76,7 +76,7 @@ class DumpTarget(Target):
         if missing := [tap for tap in step.unit.inputs if tap in self._taps and not self._dump.has(tap)]:
             return f"the dump is free-running and lacks its input {missing[0]!r}"
         added, expected = compare_taps(emulated, got), compare_taps(step.outputs, emulated)
-        is_fault = departs(
+        is_fault = is_mismatch(
             added, compare_taps(step.outputs, got), expected, output_step(points, emulated), step.unit.spare_roundings
         )
         if not is_fault and (added.is_broken or added.error > 0.1 * expected.error):

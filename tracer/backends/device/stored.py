@@ -90,6 +90,8 @@ class _Stored:
 class _Dumped(Target):
     """It is its own free run, of one sample at a time."""
 
+    is_under_test = True
+
     def __init__(self, dump: Dump, is_free: bool, stored: _Stored) -> None:
         self._dump, self._is_free, self._stored = dump, is_free, stored
         self._outputs: dict[str, np.ndarray] = {}

@@ -184,7 +184,7 @@ def summarize_formats(counterparts: Mapping[str, Counterpart]) -> str:
     """The formats that the target uses, most used first."""
     counts: dict[str, Counter[str]] = {"weights": Counter(), "biases": Counter(), "activations": Counter()}
     for point in (point for piece in counterparts.values() for point in piece.points or () if point.owned):
-        counts[{"weight": "weights", "bias": "biases"}.get(point.role, "activations")][point.rounder.label] += 1
+        counts[{"weight": "weights", "bias": "biases"}.get(point.role, "activations")][point.label] += 1
     kinds = [
         f"{kind} {' and '.join(label for label, _ in labels.most_common())}"
         for kind, labels in counts.items()

@@ -14,6 +14,7 @@ from tracer.backends.onnx.align.placement import Counterpart
 from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Node
 from tracer.backends.onnx.graph.ops import op_set
+from tracer.backends.onnx.remedies import REMEDIES
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime
 from tracer.backends.onnx.runtimes.sessions import CPU
@@ -43,6 +44,7 @@ _FUSED_BLOCKS_HINT = (
 
 class OnnxTarget(Target):
     runs_whole = True
+    remedies = REMEDIES
 
     def __init__(
         self,

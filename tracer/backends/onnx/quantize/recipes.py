@@ -80,7 +80,7 @@ def obstacle(recipe: Recipe) -> str | None:
             return "ONNX Runtime has no setting for a fidelity or an accumulator"
         for role, rounder in rule.rounders.items():
             if rounder is not None and not _can_hold(family, role, rounder):
-                return f"the {family} builder cannot make a {role} {rounder.label.removeprefix('dynamic ')}"
+                return f"the {family} builder cannot make a {role} {rounder.label}"
     return None
 
 

@@ -96,7 +96,7 @@ class Subject:
         self.pairing = Pairing(self.case.model, self.case.setup.target, self.case.setup.points)
         self.floats = self.layout.in_float(unit for unit in self.layout.units if not self.pairing.obstacle(unit))
         self.batch = self.case.data.load(tuple(range(len(self.case.data))))
-        self.remedies = propose(self.case, [fix.spot for fix in self.floats], REMEDIES, [self.batch.samples])
+        self.remedies = propose(self.case, [fix.group for fix in self.floats], REMEDIES, [self.batch.samples])
 
     def edited(self, fixes):
         model = ir.serde.serialize_model(
@@ -114,7 +114,7 @@ class Subject:
 
     def fix(self, unit, part, remedy="float"):
         options = self.floats + self.remedies
-        return next(fix for fix in options if (fix.spot.unit, fix.spot.part, fix.remedy) == (unit, part, remedy))
+        return next(fix for fix in options if (fix.group.unit, fix.group.part, fix.remedy) == (unit, part, remedy))
 
 
 @functools.cache

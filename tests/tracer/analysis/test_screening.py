@@ -1,17 +1,17 @@
-"""Which samples the race takes, and what it makes of figures from few."""
+"""Which samples the screening takes, and what it makes of impacts from few."""
 
 import numpy as np
 import pytest
 
 import tracer
 from tests.support.onnx_models import Net
-from tracer.analysis import sampling, tracing
+from tracer.analysis import thresholds
 
 
 @pytest.fixture
-def raced(monkeypatch):
-    monkeypatch.setattr(tracing, "_CHEAP_SCAN", 0)
-    monkeypatch.setattr(sampling, "_ROUND_WORK", 0)
+def screened(monkeypatch):
+    monkeypatch.setattr(thresholds, "CHEAP_SCAN", 0)
+    monkeypatch.setattr(thresholds, "ROUND_WORK", 0)
 
 
 def offset_taken_off(net, x, offset, name):
@@ -19,7 +19,7 @@ def offset_taken_off(net, x, offset, name):
     return net.op("Add", net.op("Add", x, offset, name=name), -offset)
 
 
-def test_the_race_starts_on_the_sample_with_the_weakest_output(raced):
+def test_screening_starts_on_the_sample_with_the_weakest_output(screened):
     net = Net()
     values = net.normal(64, 256)
     values[41] /= 2
@@ -37,12 +37,12 @@ def test_the_race_starts_on_the_sample_with_the_weakest_output(raced):
     assert all(ours == pytest.approx(its) for ours, its in pairs)
 
 
-def test_findings_discount_a_figure_from_picked_samples(raced):
+def test_findings_discount_an_impact_from_picked_samples(screened):
     net = Net()
     values = net.normal(256, 256) * 0.64
     values[:4] /= 8
     x = net.input("x", values)
-    # The second output is past the tolerance only on the weak samples. The first, of another cause, ends its race.
+    # The second output is past the tolerance only on the weak samples. The first, of another cause, ends its screening.
     spiked = net.op("Mul", x, 2e-40, name="always")
     model = net.model(spiked, offset_taken_off(net, x, 16.0, "on weak samples"))
     exact, quick = (tracer.trace(model, net.data, recipe="bf16", exact=exact) for exact in (True, False))
@@ -53,8 +53,8 @@ def test_findings_discount_a_figure_from_picked_samples(raced):
     )
 
 
-def test_small_samples_are_raced_by_the_hundred(monkeypatch):
-    monkeypatch.setattr(tracing, "_CHEAP_SCAN", 0)
+def test_small_samples_are_screened_by_the_hundred(monkeypatch):
+    monkeypatch.setattr(thresholds, "CHEAP_SCAN", 0)
     net = Net()
     x = net.input("x", net.normal(12_000, 64).astype(np.float32))
     for _ in range(17):

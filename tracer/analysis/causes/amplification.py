@@ -1,0 +1,39 @@
+"""A unit's own error is no more than usual, and what follows magnifies it."""
+
+import math
+
+from tracer.analysis import thresholds
+from tracer.analysis.causes.cause import Cause, Effect, Symptom
+from tracer.analysis.causes.values import subject
+
+
+class Amplification(Cause):
+    name = "amplification"
+    title = "A small error is magnified later"
+    remedies = {
+        "": "Keep it in FP32, up to and including the node that magnifies the error. Or take the large common part "
+        "(an offset, whole turns of a phase) out before rounding.",
+        "shape": "Keep the nodes that the shape is predicted from in float. If a slightly different length or count "
+        "does no harm, judge the model by a metric of your own instead of value by value.",
+    }
+    is_everywhere = True
+    scattered_kinds = ("shape",)
+
+    def in_effect(self, effect: Effect) -> Symptom | None:
+        local, impact = effect.local, effect.impact
+        rounding = f"rounding {subject(effect.point)} to {effect.point.label}"
+        if math.isinf(local):
+            evidence = f"{rounding} breaks the unit's result, as a value that becomes 0 does under a Log or a Div"
+            return Symptom(evidence, is_fallback=True)
+        if not local < thresholds.USUAL_ERROR:  # the format is to blame after all
+            return None
+        start, figures = f"{rounding} changes the unit's result by only rel-L2 {local:.2g}", {"local_rel_l2": local}
+        if effect.scores.resized:
+            decided = "a length or a count is decided from it further on, where any error can tip the decision"
+            return Symptom(f"{start}, but {decided}", "shape", figures)
+        if not impact >= thresholds.AMPLIFIED * local > 0:
+            return None
+        if math.isinf(impact):
+            return Symptom(f"{start}, and that breaks what follows", figures=figures, is_fallback=True)
+        evidence = f"{start}, and what follows magnifies that {impact / local:,.0f} times"
+        return Symptom(evidence, figures=figures | {"magnification": impact / local}, is_fallback=True)

@@ -1,0 +1,44 @@
+"""Values leave a calibrated range, or an infinite mask is cut to a value that no longer masks."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.analysis import thresholds
+from tracer.analysis.causes.cause import Cause, Symptom
+from tracer.analysis.causes.values import PointValues, percent
+
+
+class Clipping(Cause):
+    name = "clipping"
+    title = "The data leaves the calibrated range"
+    remedies = {
+        "": "Calibrate again on data like this, or with a method that cuts less (min-max). "
+        "Dynamic quantization needs no calibration.",
+        "mask": "Leave the mask, and the sum that it is added to, in float. "
+        "Or export with a finite mask value, such as -30, and calibrate again.",
+        "weight": "Quantize this weight with a range that holds all of it (min-max).",
+    }
+    scattered_kinds = ("activation", "mask", "weight")
+    carries_on = math.inf
+    has_cheaper_remedies = True
+
+    def in_values(self, values: PointValues) -> Iterator[Symptom]:
+        point, (low, high) = values.point, values.range
+        if (excess := values.excess) and values.is_calibrated:
+            evidence = (
+                f"{values.subject} reaches {excess.furthest:.3g}, but was calibrated for {low:.3g} to {high:.3g} "
+                f"({point.label}), so {percent(excess.share)} of the values are clipped"
+            )
+            yield Symptom(
+                evidence, "weight" if point.role == "weight" else "activation", excess.figures, "out_of_range"
+            )
+        lost = np.isinf(values.exact) & (np.abs(values.rounded) < thresholds.STILL_MASKS)
+        if lost.any() and not values.has_broken_scale:
+            share, infinity, becomes = float(lost.mean()), float(values.exact[lost][0]), float(values.rounded[lost][0])
+            evidence = (
+                f"{percent(share)} of {values.subject} is {infinity}, like a mask, which {point.label} "
+                f"turns into {becomes:.3g}"
+            )
+            yield Symptom(evidence, "mask", {"share_out_of_range": share, "clipped_to": becomes})

@@ -1,0 +1,40 @@
+"""Values pass the largest that a float format, or an int32 bias, can hold."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.analysis import thresholds
+from tracer.analysis.causes.cause import Cause, Symptom
+from tracer.analysis.causes.values import PointValues, percent
+
+
+class Overflow(Cause):
+    name = "overflow"
+    title = "Values overflow the format"
+    remedies = {
+        "": "Keep it in FP32, with the nodes that read it until the values are small again and no Cast to 16 bits "
+        "between them. Or use bf16, which has FP32's range.",
+        "bias": "A bias's scale is the input's times the weight's. Give the nearly dead weight channels a larger "
+        "scale, or keep this node in float.",
+    }
+    carries_on = thresholds.NEIGHBOUR_HOPS
+    breaks_values = True
+
+    def in_values(self, values: PointValues) -> Iterator[Symptom]:
+        if not (excess := values.excess) or values.is_calibrated:
+            return
+        if values.has_even_steps:
+            limit = float(np.broadcast_to(values.grid.high, values.exact.shape)[excess.where].max())
+            evidence = (
+                f"{values.subject} reaches {excess.furthest:.3g}, but int32 at its scale holds only {limit:.3g}, "
+                "so it saturates"
+            )
+            yield Symptom(evidence, "bias", excess.figures, "out_of_range")
+        else:
+            fate = "saturate" if np.isfinite(values.rounded[excess.where]).all() else "become infinite"
+            evidence = (
+                f"{values.subject} reaches {excess.furthest:,.6g}, past the {values.range[1]:,.6g} that "
+                f"{values.point.label} holds, so {percent(excess.share)} of the values {fate}"
+            )
+            yield Symptom(evidence, "float", excess.figures, "out_of_range")

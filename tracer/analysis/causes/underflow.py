@@ -1,0 +1,52 @@
+"""Values are too small for a float's exponent, or probabilities for the step of their range."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracer.analysis import thresholds
+from tracer.analysis.causes.cause import Cause, Symptom
+from tracer.analysis.causes.values import PointValues, percent
+from tracer.analysis.trials import in_region
+
+
+class Underflow(Cause):
+    name = "underflow"
+    title = "Small values are flushed away"
+    remedies = {
+        "": "Keep it and the nodes that read it in FP32, or use bf16, which has FP32's range. "
+        "Scaling the values up before, and down after, also works.",
+        "probabilities": "Leave this tensor in float, or give it 16 bits.",
+    }
+
+    def in_values(self, values: PointValues) -> Iterator[Symptom]:
+        (low, high), small, smallest_normal = values.range, values.small, values.grid.smallest_normal
+        if smallest_normal is not None and (tiny := in_region("subnormal", values.exact, values.grid)).any():
+            yield _subnormal(values, tiny, smallest_normal)
+        is_unit_range = low == 0 and abs(high - 1) < thresholds.UNIT_RANGE
+        if is_unit_range and small and small.are_crushed and small.flushed >= thresholds.FLUSHED_PROBABILITIES:
+            evidence = (
+                f"{values.subject} is held from 0 to 1 in steps of {values.grid.step.max():.2g} "
+                f"({values.point.label}), and {percent(small.flushed)} of its values become 0"
+            )
+            yield Symptom(evidence, "probabilities", small.figures)
+
+
+def _subnormal(values: PointValues, tiny: np.ndarray, smallest: float) -> Symptom:
+    exact, rounded, label = values.exact, values.rounded, values.point.label
+    share, flushed = float(tiny.mean()), float(np.mean(tiny & (rounded == 0)))
+    typical = float(np.median(np.abs(exact[tiny])))
+    if exact.size == 1:
+        evidence = f"{values.subject} is {exact.item():.3g}, too small for {label}, and becomes {rounded.item():.3g}"
+    else:
+        evidence = (
+            f"{percent(share)} of the values of {values.subject} (typically {typical:.2g}) lie under {smallest:.2g}, "
+            f"where {label} runs out of exponent; {percent(flushed)} become zero"
+        )
+    figures = {
+        "share_subnormal": share,
+        "share_flushed": flushed,
+        "typical_value": typical,
+        "smallest_normal": smallest,
+    }
+    return Symptom(evidence, "float", figures, "subnormal")

@@ -1,0 +1,52 @@
+"""Screening: every candidate runs on a few samples, and only the leaders on more."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from tracer.analysis.thresholds import Round
+from tracer.analysis.trials import Key, Perturbation, TrialRunner
+from tracer.metrics.outputs import Scores
+
+History = dict[int, Scores]  # after each round that a candidate was in, by the samples so far
+
+
+def latest(history: History) -> Scores:
+    return history[max(history)] if history else Scores()
+
+
+def screen(
+    runner: TrialRunner,
+    noun: str,
+    candidates: Mapping[Key, Perturbation],
+    samples: Sequence[int],
+    rounds: Sequence[Round],
+    size: Callable[[Scores], float],
+    at_once: int | None = None,
+) -> dict[Key, History]:
+    """`at_once` limits the candidates in one job, for a caller that must look at the clock between jobs."""
+    histories: dict[Key, History] = {key: {} for key in candidates}
+    left, done = list(candidates), 0
+    for this in rounds:
+        count = min(this.samples, len(samples))
+        if count == done:
+            continue
+        if done:
+            left = _leaders({key: histories[key][done] for key in left}, this, size)
+        stage, stride = f"Impact of {len(left)} {noun} on {count} samples", at_once or len(left) or 1
+        for start in range(0, len(left), stride):
+            trials = {key: (candidates[key],) for key in left[start : start + stride]}
+            for key, scores in runner.run(stage, trials, samples[done:count]).items():
+                histories[key][count] = latest(histories[key]) + scores
+        done = count
+    return histories
+
+
+def _leaders(scores: Mapping[Key, Scores], this: Round, size: Callable[[Scores], float]) -> list[Key]:
+    sizes = {key: size(one) for key, one in scores.items()}
+    # More samples cannot undo a NaN, so it needs no place in the next round.
+    finite = sorted((key for key in sizes if math.isfinite(sizes[key])), key=lambda key: -sizes[key])
+    close = [key for key in finite if sizes[key] >= this.floor * sizes[finite[0]]]
+    # Changed shapes have places of their own, or they would leave none for the candidates that follow them.
+    resizing = [key for key in sizes if scores[key].resized and math.isinf(sizes[key])]
+    resizing.sort(key=lambda key: -scores[key].resized)
+    return close[: this.places] + resizing[: this.places]
