@@ -1,13 +1,13 @@
-"""A copy of a model with each node's figures attached, where Netron shows them."""
+"""A copy of a model with each node's metrics attached, where Netron shows them."""
 
 import os
-from collections.abc import Iterator
 
 import onnx
 
 from reports.records.trace import FLAT_FIELDS, TraceReport, UnitReport
 from reports.text import MISSING_WORDS, number, printable
 from reports.wording.trace import finding_numbers
+from tracer.backends.onnx.graph.graph import nested_nodes, stored_tensors
 from tracer.backends.onnx.graph.reading import read_proto
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, atomic_output, check_output, require_file
@@ -17,18 +17,20 @@ _LEAD = "precision-tracer: "
 
 
 def write_annotated(model: StrPath, report: TraceReport, output: StrPath) -> None:
-    """Weights in external files are not copied: the copy refers to them as the model does."""
+    """Weights in external files are not copied: the copy refers to them as the model does.
+
+    It is the proto that is changed, since onnx-ir would sort the entries, and Netron shows only the first ones.
+    """
     source = require_file(model, "model")
     proto = read_proto(source, "model")
-    graphs = list(_graphs(proto.graph))
-    entries = (entry for graph in graphs for tensor in graph.initializer for entry in tensor.external_data)
+    entries = (entry for tensor in stored_tensors(proto.graph) for entry in tensor.external_data)
     check_output(output, {source, *(source.parent / entry.value for entry in entries if entry.key == "location")})
 
     by_tensor = {tensor: unit for unit in report.units for tensor in unit.tensors}
     by_both = {(node, tensor): unit for unit in report.units for node in unit.nodes for tensor in unit.tensors}
     found = finding_numbers(report)
     reached = set()
-    for node in (node for graph in graphs for node in graph.node):
+    for node in nested_nodes(proto.graph.node):
         # Old models have no node names, and two branches of an If may use one tensor name.
         owners = [by_both.get((node.name, name)) for name in node.output] + [
             by_tensor.get(name) for name in node.output
@@ -45,31 +47,23 @@ def write_annotated(model: StrPath, report: TraceReport, output: StrPath) -> Non
         temporary.write_bytes(proto.SerializeToString())
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _graphs(inner)
-
-
 def _attach(node: onnx.NodeProto, unit: UnitReport, report: TraceReport, place: int | None) -> None:
-    figures = {"unit": printable(unit.name), "rank": str(unit.rank), "impact_samples": str(unit.impact_samples)}
+    metrics = {"unit": printable(unit.name), "rank": str(unit.rank), "impact_samples": str(unit.impact_samples)}
     missing = unit.missing
     for name in ("impact", *FLAT_FIELDS):
-        figures[name] = MISSING_WORDS[missing[name]] if name in missing else number(getattr(unit, name), 6)
-    summary = f"{_LEAD}rank {unit.rank} of {len(report.units)}, impact {figures['impact']}."
+        metrics[name] = MISSING_WORDS[missing[name]] if name in missing else number(getattr(unit, name), 6)
+    summary = f"{_LEAD}rank {unit.rank} of {len(report.units)}, impact {metrics['impact']}."
     if place is not None:
         # Netron shows one short line of the description, and a dozen entries, before it scrolls.
         finding = report.findings[place - 1]
         told = {"cause": finding.cause, "evidence": printable(finding.evidence), "remedy": printable(finding.advice)}
-        figures = told | figures
+        metrics = told | metrics
         summary = f"{_LEAD}finding {place}, {finding.cause}; {summary.removeprefix(_LEAD)}"
 
-    # A copy that is annotated again keeps the newer figures only.
+    # A copy that is annotated again keeps the newer metrics only.
     kept = [(entry.key, entry.value) for entry in node.metadata_props if not entry.key.startswith(_PREFIX)]
     del node.metadata_props[:]
-    for key, value in [*((_PREFIX + name, text) for name, text in figures.items()), *kept]:
+    for key, value in [*((_PREFIX + name, text) for name, text in metrics.items()), *kept]:
         node.metadata_props.add(key=key, value=value)
     node.doc_string = "\n".join(
         [summary, *(line for line in node.doc_string.splitlines() if not line.startswith(_LEAD))]

@@ -1,7 +1,5 @@
 """An ONNX model as a file that runs in a session of the user's kind."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +10,9 @@ import onnx
 import onnxruntime as ort
 
 from tracer.backends.onnx.graph.file import OnnxSource, open_onnx
-from tracer.backends.onnx.graph.graph import nested_nodes
 from tracer.backends.onnx.graph.noise import pin_noise
-from tracer.backends.onnx.graph.ops import RANDOM
 from tracer.backends.onnx.graph.reading import read_proto
 from tracer.backends.onnx.quantize import storing
-from tracer.backends.onnx.quantize.preparing import open_model
 from tracer.backends.onnx.runtimes.crashes import refuse_fp16_crash
 from tracer.backends.onnx.runtimes.default_sessions import default_session
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, reason_of
@@ -54,28 +49,18 @@ class ModelFile:
 
 def open_file(source: OnnxSource, what: str, scratch: Path) -> ModelFile:
     """`scratch` is an empty folder for this model alone."""
-    if isinstance(source, onnx.ModelProto):
-        path = scratch / "model.onnx"
-        storing.save(open_model(source), path)
-    else:
-        path = Path(os.path.expanduser(source))
-    model = read_proto(path, what)
-    nodes = list(nested_nodes(model.graph.node))
+    file = open_onnx(source, what)
+    path = file.path or scratch / "model.onnx"
+    if file.path is None:
+        storing.save_lazy(file.editable(), path, bool(file.weight_files))
+        file = open_onnx(path, what)
     runnable = path
-    if any(node.op_type in RANDOM for node in (*nodes, *(n for f in model.functions for n in f.node))):
-        pinned = open_model(path)
-        if pin_noise(pinned):
-            storing.save(pinned, runnable := scratch / "pinned.onnx")
-    return ModelFile(
-        path,
-        runnable,
-        tuple(storing.external_files(model, path.parent)),
-        open_onnx(path, what).inputs,
-        tuple(value.name for value in model.graph.output),
-        {name: node.name or name for node in nodes for name in node.output},
-        any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in storing.tensors(model)),
-        Counter(node.op_type for node in nodes),
-    )
+    if file.has_noise:
+        storing.save_lazy(file.editable(), runnable := scratch / "pinned.onnx", bool(file.weight_files))
+        pin_noise(pinned := read_proto(runnable, what))
+        onnx.save(pinned, runnable)
+    outputs = tuple(spec.name for spec in file.outputs)
+    return ModelFile(path, runnable, file.weight_files, file.inputs, outputs, file.writers, file.has_half, file.ops)
 
 
 class Running:

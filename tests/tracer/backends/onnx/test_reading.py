@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 import tracer
-from tests.support.onnx_models import Net, dynamic, half, mlp, scrambled, static
+from tests.support.onnx_models import Net, dynamic, half, mlp, run, scrambled, static
 from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.graph.reading import read_apart
 
@@ -65,18 +66,68 @@ def test_external_weights_of_any_type(tmp_path, dtype):
     np.testing.assert_array_equal(read, values, strict=True)
 
 
-def test_the_links_of_a_download_cache_are_followed_and_others_are_not(tmp_path):
-    model, data = mlp()
-    expected = tracer.trace(model, data, recipe="bf16").outputs
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+def download_cache(model, folder):
+    """A folder of links to the model and its weights, which lie in another folder under other names."""
+    blobs, snapshot = folder / "blobs", folder / "snapshot"
     blobs.mkdir(), snapshot.mkdir()
     saved_apart(model, blobs / "a")
     (snapshot / "weights").symlink_to((blobs / "weights").rename(blobs / "b"))
     (snapshot / "linked.onnx").symlink_to(blobs / "a")
-    (snapshot / "copied.onnx").write_bytes((blobs / "a").read_bytes())
-    assert tracer.trace(snapshot / "linked.onnx", data, recipe="bf16").outputs == expected
+    return snapshot / "linked.onnx"
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "int8:weights=uint8", "int4-weights"])
+def test_the_links_of_a_download_cache_are_followed_and_others_are_not(tmp_path, recipe):
+    model, data = mlp(width=64)
+    expected = tracer.trace(model, data, recipe=recipe).outputs[0].rel_l2
+    linked = download_cache(model, tmp_path)
+    assert tracer.trace(linked, data, recipe=recipe).outputs[0].rel_l2 == pytest.approx(expected, rel=0.01)
+    linked.with_name("copied.onnx").write_bytes(linked.read_bytes())
     with pytest.raises(tracer.InputError, match="leads outside"):
-        tracer.trace(snapshot / "copied.onnx", data, recipe="bf16")
+        tracer.trace(linked.with_name("copied.onnx"), data, recipe=recipe)
+
+
+@pytest.mark.parametrize("disguise", [lambda target: target, scrambled])
+def test_a_target_in_a_download_cache_is_traced_and_edited(tmp_path, disguise):
+    model, data = mlp(width=64)
+    target = disguise(dynamic(model))
+    expected = tracer.trace(model, data, target=target).outputs
+    linked = download_cache(target, tmp_path)
+    assert tracer.trace(model, data, target=linked).outputs == expected
+    goal = f"rel_l2<={expected[0].rel_l2 / 2:.6f}"
+    assert tracer.plan(model, data, target=linked, goal=goal, output=tmp_path / "fixed.onnx").met
+
+
+def test_opening_reads_no_large_weight_and_the_views_share_them(tmp_path):
+    onnx.save(mlp(width=WIDE)[0], tmp_path / "model.onnx")
+    tracemalloc.start()
+    file = open_onnx(tmp_path / "model.onnx", "model")
+    assert (file.runnable, file.ops["MatMul"], file.has_half) == (tmp_path / "model.onnx", 4, False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    name, largest = max(file.graph.constants.items(), key=lambda item: item[1].size)
+    assert peak < largest.nbytes
+    assert np.shares_memory(file.editable().graph.initializers[name].const_value.numpy(), largest)
+
+
+def test_a_file_that_is_written_again_before_its_weights_are_read(tmp_path):
+    onnx.save(mlp(width=WIDE)[0], tmp_path / "model.onnx")
+    file = open_onnx(tmp_path / "model.onnx", "model")
+    onnx.save(mlp(width=WIDE + 1)[0], tmp_path / "model.onnx")
+    with pytest.raises(tracer.InputError, match="written again"):
+        _ = file.graph
+
+
+@pytest.mark.parametrize("indices", [[1, 14], [[0, 1], [3, 2]]])
+def test_a_sparse_weight_is_made_dense(indices):
+    net = Net()
+    model = net.model(net.op("MatMul", net.input("x", np.eye(4)), np.zeros((4, 4))))
+    values = numpy_helper.from_array(np.float32([2, 3]), model.graph.initializer.pop().name)
+    model.graph.sparse_initializer.add(values=values, indices=numpy_helper.from_array(np.int64(indices)), dims=[4, 4])
+    np.testing.assert_array_equal(open_onnx(model, "model").graph.constants[values.name], run(model, net.data)[0])
+    model.graph.sparse_initializer[0].dims[:] = [2, 2]
+    with pytest.raises(tracer.InputError, match="sparse weight"):
+        open_onnx(model, "model")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs resource limits")

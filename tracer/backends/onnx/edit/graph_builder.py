@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,21 +10,22 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from tracer.backends.onnx.graph.graph import Graph, Node, free_inputs
+from tracer.backends.onnx.graph.writing import GraphWriter, all_values, tidy
 from tracer.core.errors import CannotRun
 
 _FIRST_IR_WITHOUT_WEIGHT_INPUTS = 4
 
 
-class GraphBuilder:
+class GraphBuilder(GraphWriter):
     def __init__(self, model: ir.Model, flat: Graph) -> None:
         """`flat` is the loaded view of `model`. Its node names are the model's, but a tensor may have another."""
-        self.model, self._flat = model, flat
-        self._nodes = {node.name: node for node in ir.traversal.RecursiveGraphIterator(model.graph)}
-        values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
-        values = list(dict.fromkeys(values + [value for node in self._nodes.values() for value in node.outputs]))
+        super().__init__(model)
+        self._flat = flat
+        self._nodes = {node.name: node for node in model.graph.all_nodes()}
+        values = all_values(model)
         uses = Counter(value.name for value in values)
         self._named = {value.name: value for value in values if uses[value.name] == 1}
-        self._taken = set(uses)
+        self._taken = {name or "" for name in uses}  # a tensor may have a node's name
         self._wanted: dict[ir.Value, str] = {}
         self._ends = [(value.name, value.type, value.shape) for value in model.graph.outputs]
         self._replaced: dict[ir.Value, ir.Value] = {}
@@ -52,25 +52,6 @@ class GraphBuilder:
         new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._replaced[old] = new
-
-    def constant(self, name: str, array: np.ndarray) -> ir.Value:
-        value = self._value(name)
-        value.const_value = ir.tensor(np.asarray(array, order="C"), name=value.name)
-        self.model.graph.register_initializer(value)
-        return value
-
-    def add(self, scope: ir.Graph, op: str, inputs: Sequence[ir.Value], name: str, **attributes: Any) -> ir.Value:
-        return self.add_many(scope, op, inputs, [name], **attributes)[0]
-
-    def add_many(
-        self, scope: ir.Graph, op: str, inputs: Sequence[ir.Value], names: Sequence[str], **attributes: Any
-    ) -> list[ir.Value]:
-        domain = attributes.pop("domain", "")
-        if domain:
-            self.model.opset_imports.setdefault(domain, 1)
-        outputs = [self._value(name) for name in names]
-        scope.append(ir.node(op, inputs, attributes, domain=domain, outputs=outputs, name=outputs[0].name))
-        return outputs
 
     def splice(
         self, scope: ir.Graph, nodes: Sequence[Node], given: Mapping[str, ir.Value], source: Graph
@@ -128,16 +109,13 @@ class GraphBuilder:
 
     def finished(self) -> ir.Model:
         model, graph = self.model, self.model.graph
-        graph.sort()
-        passes.RemoveUnusedNodesPass()(model)
+        tidy(model)
         is_old = model.ir_version < _FIRST_IR_WITHOUT_WEIGHT_INPUTS
         model.ir_version = max(model.ir_version, _FIRST_IR_WITHOUT_WEIGHT_INPUTS)
         for value in [value for value in graph.inputs if value in self._weights and (is_old or not value.uses())]:
             graph.inputs.remove(value)
-        for inner in model.graphs():
-            for name, value in list(inner.initializers.items()):
-                if not value.uses() and not value.is_graph_output():
-                    del inner.initializers[name]
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[value.name or ""]
         self._restore_outputs()
         self._give_wanted_names()
         passes.NameFixPass()(model)

@@ -9,6 +9,7 @@ from emulators.floats import FloatRounder, rounder_for_dtype
 from emulators.rounder import Rounder
 from tracer.backends.onnx.edit.graph_builder import GraphBuilder
 from tracer.backends.onnx.golden.weights import Weight
+from tracer.backends.onnx.graph.writing import MICROSOFT
 from tracer.core.errors import CannotRun
 
 DYNAMIC_UINT8 = DynamicAffine(UINT8)
@@ -23,35 +24,35 @@ def code_type(format: IntFormat) -> np.dtype:
 
 class Roundings:
     def __init__(self, builder: GraphBuilder) -> None:
-        self._canvas = builder
+        self._builder = builder
         self._parameters: dict[Affine, list[ir.Value]] = {}
 
     def encode(self, scope: ir.Graph, value: ir.Value, rounder: Rounder) -> ir.Value:
         if isinstance(rounder, FloatRounder) and rounder in _NARROW_FLOATS:
             kind = ir.DataType.from_numpy(_NARROW_FLOATS[rounder])
-            return self._canvas.add(scope, "Cast", [value], f"{value.name}_{rounder.format.name}", to=kind)
+            return self._builder.add(scope, "Cast", [value], f"{value.name}_{rounder.format.name}", to=kind)
         return self._affine(scope, "QuantizeLinear", value, rounder, f"{value.name}_quantized")
 
     def decode(self, scope: ir.Graph, value: ir.Value, rounder: Rounder, rank: int = 0) -> ir.Value:
         if isinstance(rounder, FloatRounder):
-            return self._canvas.add(scope, "Cast", [value], f"{value.name}_fp32", to=ir.DataType.FLOAT)
+            return self._builder.add(scope, "Cast", [value], f"{value.name}_fp32", to=ir.DataType.FLOAT)
         name = f"{(value.name or '').removesuffix('_quantized')}_dequantized"
         return self._affine(scope, "DequantizeLinear", value, rounder, name, rank)
 
     def round(self, scope: ir.Graph, value: ir.Value, rounder: Rounder) -> ir.Value:
         if rounder == DYNAMIC_UINT8:
             parts = self._dynamic(scope, value)
-            return self._canvas.add(scope, "DequantizeLinear", parts, f"{value.name}_dequantized")
+            return self._builder.add(scope, "DequantizeLinear", parts, f"{value.name}_dequantized")
         return self.decode(scope, self.encode(scope, value, rounder), rounder)
 
     def weight(self, scope: ir.Graph, name: str, weight: Weight) -> ir.Value:
         if not isinstance(weight.rounder, Affine) or weight.rounder.block_size:
-            return self._canvas.constant(name, weight.decode())
+            return self._builder.constant(name, weight.decode())
         return self.decode(scope, self._codes(name, weight, weight.rounder), weight.rounder, len(weight.shape))
 
     def weight_decoded_at_load(self, scope: ir.Graph, name: str, weight: Weight) -> ir.Value:
         """For a float product. ONNX Runtime folds these nodes as it loads, but runs a DequantizeLinear every time."""
-        rounder, builder = weight.rounder, self._canvas
+        rounder, builder = weight.rounder, self._builder
         assert isinstance(rounder, Affine)
         layout = [-1 if axis == (rounder.axis or 0) % len(weight.shape) else 1 for axis in range(len(weight.shape))]
 
@@ -69,7 +70,7 @@ class Roundings:
         self, scope: ir.Graph, op: str, name: str, attributes: dict, value: ir.Value, weight: Weight
     ) -> ir.Value:
         """A MatMul or Conv in the form that ONNX Runtime's dynamic quantizer writes, and its optimizer fuses."""
-        rounder, builder = weight.rounder, self._canvas
+        rounder, builder = weight.rounder, self._builder
         assert isinstance(rounder, Affine)
         codes, scale, zero = self._dynamic(scope, value)
         layout = (-1,) + (1,) * (len(weight.shape) - 2) if op == "Conv" else (-1,)
@@ -83,11 +84,11 @@ class Roundings:
 
     def _dynamic(self, scope: ir.Graph, value: ir.Value) -> list[ir.Value]:
         names = [f"{value.name}_{part}" for part in ("quantized", "scale", "zero_point")]
-        return self._canvas.add_many(scope, "DynamicQuantizeLinear", [value], names)
+        return self._builder.add_many(scope, "DynamicQuantizeLinear", [value], names)
 
     def _codes(self, name: str, weight: Weight, rounder: Affine) -> ir.Value:
         codes = rounder.quantize(weight.decode()).astype(code_type(rounder.format))
-        return self._canvas.constant(f"{name}_quantized", codes)
+        return self._builder.constant(f"{name}_quantized", codes)
 
     def _affine(
         self, scope: ir.Graph, op: str, value: ir.Value, rounder: Rounder, name: str, rank: int = 0
@@ -98,13 +99,13 @@ class Roundings:
             shape = () if rounder.axis is None or rounder.scale.size == 1 else (rounder.scale.size,)
             offsets = np.broadcast_to(rounder.zero_point.ravel(), rounder.scale.size).astype(np.int64)
             self._parameters[rounder] = [
-                self._canvas.constant(f"{name}_scale", rounder.scale.astype(np.float32).reshape(shape)),
-                self._canvas.constant(f"{name}_zero_point", offsets.astype(code_type(rounder.format)).reshape(shape)),
+                self._builder.constant(f"{name}_scale", rounder.scale.astype(np.float32).reshape(shape)),
+                self._builder.constant(f"{name}_zero_point", offsets.astype(code_type(rounder.format)).reshape(shape)),
             ]
         attributes: dict = {}
         if rounder.axis is not None and rounder.scale.size > 1:
             attributes["axis"] = rounder.axis % rank if rank else rounder.axis
         needed = _WIDE_OPSET if rounder.format.bits in (4, 16) else _AXIS_OPSET if attributes else 0
-        if self._canvas.model.opset_imports.get("", 0) < needed:
-            attributes["domain"] = "com.microsoft"
-        return self._canvas.add(scope, op, [value, *self._parameters[rounder]], name, **attributes)
+        if self._builder.model.opset_imports.get("", 0) < needed:
+            attributes["domain"] = MICROSOFT
+        return self._builder.add(scope, op, [value, *self._parameters[rounder]], name, **attributes)

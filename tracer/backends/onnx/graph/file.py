@@ -20,7 +20,7 @@ from tracer.backends.onnx.graph.graph import Graph, name_nodes, nested_nodes, st
 from tracer.backends.onnx.graph.limits import check_limits
 from tracer.backends.onnx.graph.noise import PINNED, pin_noise
 from tracer.backends.onnx.graph.ops import RANDOM
-from tracer.backends.onnx.graph.reading import is_placeholder, read_apart, split_apart
+from tracer.backends.onnx.graph.reading import densify, is_placeholder, read_apart, split_apart
 from tracer.backends.onnx.graph.simplifying import simplified
 from tracer.backends.onnx.graph.weight_reader import WeightReader
 from tracer.core.errors import InputError
@@ -149,9 +149,11 @@ def open_onnx(source: OnnxSource, what: str) -> OnnxFile:
     else:
         path, label = require_file(source, what), os.fspath(source)
         proto, large = read_apart(path, what)
-    check_limits(proto, f"The {what} ({label})")
+    subject = f"The {what} ({label})"
+    check_limits(proto, subject)
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
+    densify(proto, subject)
     # The kernels that really run are looked up by node name.
     is_renamed = name_nodes(proto.graph)
     return OnnxFile(label, path, what, proto, WeightReader(proto, path, large), is_renamed)

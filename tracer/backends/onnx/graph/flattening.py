@@ -6,7 +6,17 @@ from collections import Counter, defaultdict
 import numpy as np
 import onnx
 
-from tracer.backends.onnx.graph.graph import Graph, Guard, Node, claim, opsets_of, stored_tensors, subgraphs
+from tracer.backends.onnx.graph.graph import (
+    Graph,
+    Guard,
+    Node,
+    captured_names,
+    claim,
+    defined_names,
+    opsets_of,
+    stored_tensors,
+    subgraphs,
+)
 from tracer.backends.onnx.graph.weight_reader import WeightReader
 from tracer.core.errors import InputError
 from tracer.core.protocols import InputSpec
@@ -31,7 +41,7 @@ class _Flattener:
 
     def add(self, graph: onnx.GraphProto, guard: Guard) -> None:
         # Sibling branches may use the same names.
-        names = {name: claim(name, self._tensor_names) for name in _defined_names(graph)}
+        names = {name: claim(name, self._tensor_names) for name in defined_names(graph)}
         _rename(graph, {old: new for old, new in names.items() if old != new})
         for tensor in graph.initializer:
             self.constants[tensor.name] = self._weights.array(tensor)
@@ -48,7 +58,7 @@ class _Flattener:
                 self._embed_weights(body)
             # Copies, since any part of the proto that is kept keeps all of its weights in memory.
             attributes = tuple(onnx.AttributeProto.FromString(a.SerializeToString()) for a in proto.attribute)
-            captures = tuple(dict.fromkeys(name for body in bodies for name in _captured_names(body)))
+            captures = tuple(dict.fromkeys(name for body in bodies for name in captured_names(body)))
             domain = "" if proto.domain == "ai.onnx" else proto.domain
             self.nodes.append(
                 Node(proto.name, proto.op_type, tuple(proto.input), outputs, attributes, domain, captures, guard)
@@ -67,19 +77,6 @@ class _Flattener:
         for tensor in stored_tensors(body):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 tensor.CopyFrom(self._weights.embedded(tensor))
-
-
-def _defined_names(graph: onnx.GraphProto) -> list[str]:
-    names = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
-    return list(dict.fromkeys(names + [name for node in graph.node for name in node.output if name]))
-
-
-def _captured_names(graph: onnx.GraphProto) -> list[str]:
-    defined = set(_defined_names(graph))
-    used = [output.name for output in graph.output]
-    for node in graph.node:
-        used += [*node.input, *(name for body in subgraphs(node.attribute) for name in _captured_names(body))]
-    return [name for name in used if name and name not in defined]
 
 
 def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:

@@ -134,12 +134,31 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nested_nodes(body.node)
 
 
+def nested_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph and all bodies in it, each before those that it holds."""
+    return [graph, *(body for node in nested_nodes(graph.node) for body in subgraphs(node.attribute))]
+
+
+def defined_names(graph: onnx.GraphProto) -> list[str]:
+    names = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    return list(dict.fromkeys(names + [name for node in graph.node for name in node.output if name]))
+
+
+def captured_names(graph: onnx.GraphProto) -> list[str]:
+    """The outer tensors that a body reads."""
+    defined = set(defined_names(graph))
+    used = [*(output.name for output in graph.output), *(name for node in graph.node for name in names_read(node))]
+    return [name for name in used if name and name not in defined]
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    return [*filter(None, node.input), *(name for body in subgraphs(node.attribute) for name in captured_names(body))]
+
+
 def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for body in subgraphs(node.attribute):
-            yield from stored_tensors(body)
+    for inner in nested_graphs(graph):
+        yield from inner.initializer
+        yield from (attribute.t for node in inner.node for attribute in node.attribute if attribute.HasField("t"))
 
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:

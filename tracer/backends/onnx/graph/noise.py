@@ -1,12 +1,10 @@
 """Gives random nodes the same noise in every run, so that a comparison shows rounding and not chance."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tracer.backends.onnx.graph.graph import subgraphs
+from tracer.backends.onnx.graph.graph import nested_graphs, opsets_of
 
 _TABLE_SIZE = 65_537  # a prime, so that the rows of a larger tensor do not repeat
 PINNED = frozenset({"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"})
@@ -17,8 +15,9 @@ def pin_noise(model: onnx.ModelProto) -> bool:
 
     A `seed` attribute would not do: the generator moves on with each run of a session.
     """
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-    graphs = [graph for graph in _graphs(model.graph) if any(node.op_type in PINNED for node in graph.node)]
+    opset = opsets_of(model).get("", 0)
+    # Inner graphs first, since rewriting a graph copies them.
+    graphs = [graph for graph in nested_graphs(model.graph)[::-1] if any(n.op_type in PINNED for n in graph.node)]
     # The model and its target may order their nodes differently, so the tables go by the order of the names.
     names = sorted(node.name or node.output[0] for graph in graphs for node in graph.node if node.op_type in PINNED)
     for graph in graphs:
@@ -29,14 +28,6 @@ def pin_noise(model: onnx.ModelProto) -> bool:
         graph.ClearField("node")
         graph.node.extend(nodes)
     return bool(graphs)
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Inner graphs first, since rewriting a graph copies them."""
-    for node in graph.node:
-        for body in subgraphs(node.attribute):
-            yield from _graphs(body)
-    yield graph
 
 
 def _look_up(node: onnx.NodeProto, seed: int, opset: int) -> list[onnx.NodeProto]:

@@ -12,6 +12,7 @@ def op_set(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+MATMULS_AND_CONVS = op_set("Conv ConvTranspose Gemm MatMul")
 # They only pick and move values, so a result lies on the grid of their input.
 MOVES = op_set(
     "Abs Concat DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity If MaxPool Neg "

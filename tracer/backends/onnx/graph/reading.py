@@ -13,6 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from tracer.backends.onnx.graph.graph import nested_graphs
+from tracer.backends.onnx.graph.limits import MAX_CONSTANT_VALUES
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, require_file
 
@@ -64,6 +66,27 @@ def split_apart(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Load
             loaders[tensor.name] = partial(onnx.numpy_helper.to_array, tensor)
         proto.graph.initializer.append(_placeholder(tensor) if tensor.name in loaders else tensor)
     return proto, loaders
+
+
+def densify(proto: onnx.ModelProto, subject: str) -> None:
+    """Makes sparse weights dense, as a runtime does when it loads them. onnx-ir would drop them."""
+    for graph in nested_graphs(proto.graph):
+        for sparse in graph.sparse_initializer:
+            name, shape = sparse.values.name, tuple(sparse.dims)
+            try:
+                if math.prod(shape) > MAX_CONSTANT_VALUES:
+                    raise ValueError(f"it has over {MAX_CONSTANT_VALUES:,} values, the limit")
+                if sparse.values.data_location or sparse.indices.data_location:
+                    raise ValueError("it lies in an external file")
+                values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+                dense = np.zeros(shape, values.dtype)
+                dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+            except (ValueError, TypeError, IndexError, KeyError) as error:
+                raise InputError(
+                    f"{subject} has a sparse weight, {name!r}, that cannot be read: {error}. Export it as a dense one."
+                ) from None
+            graph.initializer.append(onnx.numpy_helper.from_array(dense, name))
+        graph.ClearField("sparse_initializer")
 
 
 def _placeholder(tensor: onnx.TensorProto) -> onnx.TensorProto:

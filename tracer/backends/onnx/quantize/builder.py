@@ -2,26 +2,18 @@
 
 import gc
 import logging
-import math
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto
-
 from emulators.recipes import Recipe
-from tracer.backends.onnx.graph.file import OnnxSource
-from tracer.backends.onnx.graph.graph import nested_nodes
-from tracer.backends.onnx.graph.ops import is_quantizing
-from tracer.backends.onnx.quantize import preparing, protos, storing
-from tracer.backends.onnx.quantize.half import convert_to_half
-from tracer.backends.onnx.quantize.ranges import Range, Wanted, measure_ranges
-from tracer.backends.onnx.quantize.recipes import obstacle, settings_of
-from tracer.backends.onnx.quantize.selecting import Selection, check_rules
-from tracer.backends.onnx.quantize.weights import quantize_weights
-from tracer.core.errors import CannotRun, InputError
+from tracer.backends.onnx.graph.file import OnnxFile, OnnxSource, open_onnx
+from tracer.backends.onnx.quantize.ranges import Ranges
+from tracer.backends.onnx.quantize.recipes import obstacle
+from tracer.backends.onnx.quantize.storing import save_lazy
+from tracer.core.errors import InputError
 from tracer.core.files import reporting_full_disk
 from tracer.core.progress import Progress, silent
 from tracer.data import Dataset
@@ -30,7 +22,7 @@ _BATCH_SIZE = 8
 _MANY_VALUES = 2**22
 
 
-def build_target(model: OnnxSource, recipe: Recipe, calibration: Dataset, folder: Path) -> Path:
+def build_target(model: OnnxFile | OnnxSource, recipe: Recipe, calibration: Dataset, folder: Path) -> Path:
     """Writes the model that `recipe` describes into `folder`, and nowhere else. Raises InputError."""
     return Builder(model, calibration).build(recipe, folder / f"{file_stem(recipe.name)}.onnx")
 
@@ -44,85 +36,35 @@ class Builder:
 
     def __init__(
         self,
-        model: OnnxSource,
+        model: OnnxFile | OnnxSource,
         calibration: Dataset,
         batch_size: int | None = None,
         progress: Progress = silent,
     ) -> None:
-        self._model, self._calibration, self._batch_size = model, calibration, batch_size or _BATCH_SIZE
-        self._progress = progress
-        self._ranges: dict[Wanted, Range] = {}
+        self._file = model if isinstance(model, OnnxFile) else open_onnx(model, "model")
+        self._is_external = bool(self._file.weight_files)
+        self._ranges = Ranges(calibration, batch_size or _BATCH_SIZE, progress, feeds_weights=self._is_external)
 
     def build(self, recipe: Recipe, path: Path) -> Path:
         if reason := obstacle(recipe):
             raise InputError(f"The recipe {recipe.name} cannot be built: {reason}. `tracer trace` can emulate it.")
         if self._write(recipe, path) > _MANY_VALUES:
-            gc.collect()  # the quantizers hold the model in reference cycles
+            gc.collect()  # onnx-ir and the quantizers hold the model in reference cycles
         return path
 
     def _write(self, recipe: Recipe, path: Path) -> int:
         """Returns the number of values in the FP32 model's weights."""
-        model = preparing.open_model(self._model)
-        size = sum(math.prod(tensor.dims) for tensor in storing.tensors(model))
-        check_rules(model, recipe)
-        before, apart = _count_roundings(model), storing.has_external_weights(model)
-        try:
-            with quiet_quantizers():
-                model = self._convert(model, recipe)
-            protos.tidy(model)
-        except InputError:
-            raise
-        except Exception as error:  # the quantizers raise every kind, and bare assertions
-            reason = " ".join(str(error).split()).rstrip(".")
-            reason = (
-                reason
-                if isinstance(error, CannotRun)
-                else f"the quantizer failed with {type(error).__name__}: {reason}"
-            )
-            raise InputError(f"The recipe {recipe.name} cannot be built: {reason}.") from error
-        if _count_roundings(model) == before:
-            raise InputError(
-                f"The recipe {recipe.name} changes nothing in this model: it has no FP32 node that the recipe takes. "
-                "Check its ops, keep and min_weight_size, or choose another recipe."
-            )
+        # onnx-ir is slow to import.
+        from tracer.backends.onnx.graph.writing import weights_in
+        from tracer.backends.onnx.quantize.converting import converted
+
+        model = self._file.editable()
+        size = sum(tensor.size for tensor in weights_in(model))
+        with quiet_quantizers():
+            model = converted(model, recipe, self._ranges)
         with reporting_full_disk(f"the built model in {path.parent}"):
-            storing.save(model, path, apart)
+            save_lazy(model, path, apart=self._is_external)
         return size
-
-    def _convert(self, model: ModelProto, recipe: Recipe) -> ModelProto:
-        settings = settings_of(recipe)
-        selection = Selection(model, recipe, settings.min_weight_size)
-        if settings.family == "fp16":
-            return convert_to_half(model, selection)
-        if settings.family.endswith("-weights"):
-            return quantize_weights(model, selection)
-        # ONNX Runtime's quantizers take a while to import.
-        from tracer.backends.onnx.quantize.dynamic import quantize_dynamic
-        from tracer.backends.onnx.quantize.static import quantize_static
-
-        if settings.family == "int8-dynamic":
-            return quantize_dynamic(model, selection)
-        return quantize_static(model, selection, settings, self._ranges_of)
-
-    def _ranges_of(self, model: ModelProto, wanted: list[Wanted]) -> dict[Wanted, Range]:
-        if missing := [one for one in wanted if one not in self._ranges]:
-            try:
-                self._ranges |= measure_ranges(
-                    model,
-                    missing,
-                    self._calibration,
-                    self._batch_size,
-                    lambda done, total: self._progress("calibrating", done, total),
-                )
-            except CannotRun as error:
-                raise CannotRun(f"the model does not run on {self._calibration.label}: {error}") from None
-        return {one: self._ranges[one] for one in wanted}
-
-
-def _count_roundings(model: ModelProto) -> int:
-    nodes = nested_nodes(model.graph.node)
-    halves = sum(t.data_type == TensorProto.FLOAT16 for graph in protos.graphs(model.graph) for t in graph.initializer)
-    return halves + sum(is_quantizing(n.op_type) or protos.attribute(n, "to") == TensorProto.FLOAT16 for n in nodes)
 
 
 @contextmanager

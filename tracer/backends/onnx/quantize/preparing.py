@@ -1,148 +1,142 @@
 """Brings an FP32 model into the form that quantizers expect, keeping the names that a trace shows."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable
-from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnx.version_converter
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+import onnx_ir as ir
 from onnx.shape_inference import InferenceError
+from onnx_ir.passes import common as passes
 
-from tracer.backends.onnx.graph.file import OnnxSource
-from tracer.backends.onnx.graph.graph import name_nodes, nested_nodes
-from tracer.backends.onnx.graph.reading import read_proto
-from tracer.backends.onnx.quantize import protos, storing
+from tracer.backends.onnx.graph.editable import SMALL_TENSOR, from_proto, to_proto
+from tracer.backends.onnx.graph.graph import name_nodes
+from tracer.backends.onnx.graph.writing import GraphWriter, float_weight, input_at, shape_of, tidy
 from tracer.core.errors import CannotRun
 
 _IR_VERSION = 7  # weights need not be inputs, and opset 13 is allowed
 
 
-def open_model(source: OnnxSource) -> ModelProto:
-    """A copy of our own, with functions inlined, every node named, and no weight among the inputs."""
-    if isinstance(source, ModelProto):
-        model, folder = ModelProto(), Path()
-        model.CopyFrom(source)
-    else:
-        model, folder = read_proto(source, "model"), Path(source).expanduser().parent
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    storing.attach(model, folder)
-    name_nodes(model.graph)
-    model.ir_version = max(model.ir_version, _IR_VERSION)
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    model.graph.ClearField("input")
-    model.graph.input.extend(inputs)
-    protos.tidy(model)
-    return model
-
-
-def upgrade(model: ModelProto, opset: int = 0) -> None:
-    """Raises the opset if it is lower, lifts constants, and infers the type of each tensor."""
-    _lift_constants(model)
-    if 0 < protos.opset(model) < opset:
-        try:
-            newer = onnx.version_converter.convert_version(_skeleton(model), opset)
-        except (RuntimeError, ValueError, onnx.version_converter.ConvertError, InferenceError) as error:
-            raise CannotRun(
-                f"it needs opset {opset}, and the model's opset {protos.opset(model)} cannot be upgraded: {error}"
-            ) from None
-        known = {tensor.name for tensor in model.graph.initializer}
-        model.graph.initializer.extend(tensor for tensor in newer.graph.initializer if tensor.name not in known)
-        model.ClearField("opset_import")
-        model.opset_import.extend(newer.opset_import)
-        model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, True))
-        protos.set_nodes(model.graph, newer.graph.node)
-        name_nodes(model.graph)
-        _lift_constants(model)
-    inferred = onnx.shape_inference.infer_shapes(_skeleton(model)).graph
-    protos.set_nodes(model.graph, inferred.node)  # their bodies have types now
-    model.graph.ClearField("value_info")
-    model.graph.value_info.extend(inferred.value_info)
-
-
-def _skeleton(model: ModelProto) -> ModelProto:
-    """ONNX's tools serialize the model, which is slow and stops at 2 GB. So large weights become inputs."""
-    graph = model.graph
-    light = GraphProto(
-        name="light", node=graph.node, input=graph.input, output=graph.output, value_info=graph.value_info
-    )
-    for tensor in graph.initializer:
-        if math.prod(tensor.dims) > storing.SMALL_TENSOR:
-            light.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        else:
-            light.initializer.append(tensor)
-    return ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, graph=light)
-
-
-def _lift_constants(model: ModelProto) -> None:
+def prepare(model: ir.Model) -> None:
     """Quantizers know a weight only as an initializer: not in a Constant, nor behind an Identity or a Transpose."""
-    for graph in protos.graphs(model.graph):
-        weights = {tensor.name: tensor for tensor in graph.initializer}
-        outputs = {value.name for value in graph.output}
-        nodes = []
-        same: dict[str, str] = {}
-        for node in graph.node:
-            node.input[:] = [same.get(name, name) for name in node.input]
-            name, weight = node.output[0], weights.get(node.input[0]) if node.input else None
-            if name in outputs or node.domain not in ("", "ai.onnx"):
-                nodes.append(node)
-            elif node.op_type == "Constant" and node.attribute[0].name == "value":
-                weights[name] = graph.initializer.add()
-                weights[name].CopyFrom(node.attribute[0].t)
-                weights[name].name = name
-            elif node.op_type == "Transpose" and weight is not None:
-                protos.add_weight(graph, name, storing.values_of(weight).transpose(protos.attribute(node, "perm")))  # type: ignore[call-overload]
-                weights[name] = graph.initializer[-1]
-            elif node.op_type == "Identity" and weight is not None:
-                same[name] = weight.name
-                nodes.append(node)
-            else:
-                nodes.append(node)
-        protos.set_nodes(graph, nodes)
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+    model.graph.sort()
+    passes.RemoveInitializersFromInputsPass()(model)
+    passes.LiftConstantsToInitializersPass(size_limit=0)(model)
+    writer = GraphWriter(model)
+    for node in model.graph.all_nodes():
+        weight, result = input_at(node, 0), node.outputs[0]
+        if node.domain or weight is None or weight.const_value is None or result.is_graph_output():
+            continue
+        if node.op_type == "Identity":
+            result.replace_all_uses_with(weight)
+        elif node.op_type == "Transpose":
+            axes = node.attributes.get_ints("perm") or range(len(shape_of(weight)))[::-1]
+            name, result.name = result.name, writer.new_name("unused")
+            result.replace_all_uses_with(folded := writer.transposed(f"{name}_folded", weight, axes))
+            if result.graph is model.graph:  # sibling branches may share a name
+                folded.name = name
+    tidy(model)
 
 
-def unshare(model: ModelProto, treatment: Callable[[NodeProto, int], Hashable]) -> None:
+def upgrade(model: ir.Model, opset: int) -> None:
+    """Raises the opset if it is lower. The model then has a new graph."""
+    current = model.opset_imports.get("", 0)
+    if not 0 < current < opset:
+        return
+    try:
+        _apply(lambda proto: onnx.version_converter.convert_version(proto, opset), model)
+    except (RuntimeError, ValueError, onnx.version_converter.ConvertError, InferenceError) as error:
+        raise CannotRun(
+            f"it needs opset {opset}, and the model's opset {current} cannot be upgraded: {error}"
+        ) from None
+    opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
+    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(opsets, True))
+    prepare(model)
+
+
+def infer_types(model: ir.Model) -> None:
+    """As far as ONNX knows the operators. The model then has a new graph.
+
+    ShapeInferencePass would only log a failure, and the nodes without types would stay in FP32 unseen.
+    """
+    _apply(onnx.shape_inference.infer_shapes, model)
+
+
+def _apply(tool: Callable[[onnx.ModelProto], onnx.ModelProto], model: ir.Model) -> None:
+    """ONNX's tools serialize the model, which is slow and stops at 2 GB. So large weights are inputs meanwhile."""
+    graph = model.graph
+    large = {n: t for n, value in graph.initializers.items() if (t := value.const_value) and t.size > SMALL_TENSOR}
+    graph.inputs.extend([graph.initializers.pop(name) for name in large])
+    result = tool(to_proto(model))
+    name_nodes(result.graph)
+    model.graph = from_proto(result).graph
+    for value in model.graph.inputs:
+        if value.name in large:
+            value.const_value = large[value.name]
+            model.graph.register_initializer(value)
+    passes.RemoveInitializersFromInputsPass()(model)
+
+
+def unshare(model: ir.Model, treatment: Callable[[ir.Node, int], Hashable]) -> None:
     """Copies each weight whose readers treat it differently, so that none gets another's rounding."""
-    names = protos.Names(model.graph)
-    for graph in protos.graphs(model.graph):
-        weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
-        copies: dict[str, dict[Hashable, str]] = defaultdict(dict)
-        for node in nested_nodes(graph.node):
-            for slot, name in enumerate(node.input):
-                if name not in weights:
-                    continue
-                key, known = treatment(node, slot), copies[name]
-                if known and key not in known:
-                    known[key] = protos.add_weight(graph, names.new(name), storing.values_of(weights[name]))
-                node.input[slot] = known.setdefault(key, name)
+    writer = GraphWriter(model)
+    copies: dict[ir.Value, dict[Hashable, ir.Value]] = {}
+    for node in model.graph.all_nodes():
+        for slot, weight in enumerate(node.inputs):
+            if weight is not None and float_weight(weight):
+                key = treatment(node, slot)
+                known = copies.setdefault(weight, {key: weight})
+                if key not in known:
+                    known[key] = writer.derived(f"{weight.name}", weight, np.asarray)
+                node.replace_input_with(slot, known[key])
 
 
-def fold_batch_norms(graph: GraphProto, may_fold: Callable[[NodeProto], bool]) -> None:
+def fold_batch_norms(model: ir.Model, may_fold: Callable[[ir.Node], bool]) -> None:
     """Folds each BatchNormalization into the Conv before it, since the runtime has no integer kernel for one."""
-    weights, readers, names = protos.float_weights(graph), protos.readers(graph), protos.Names(graph)
-    outputs = {value.name for value in graph.output}
-    for conv in graph.node:
-        users = readers[conv.output[0]]
-        if conv.op_type != "Conv" or len(users) != 1 or conv.output[0] in outputs:
+    writer = GraphWriter(model)
+    for conv in model.graph:
+        result = conv.outputs[0]
+        if conv.op_type != "Conv" or len(result.uses()) != 1 or result.is_graph_output():
             continue
-        norm = users[0]
-        if norm.op_type != "BatchNormalization" or len(norm.output) > 1 or not (may_fold(conv) and may_fold(norm)):
+        (norm,) = result.consumers()
+        if norm.op_type != "BatchNormalization" or len(norm.outputs) > 1 or norm.graph is not model.graph:
             continue
-        operands = [*norm.input[1:], *filter(None, conv.input[1:])]
-        if not all(name in weights for name in operands):
+        operands = [float_weight(value) for value in (*norm.inputs[1:], *filter(None, conv.inputs[1:]))]
+        tensors = list(filter(None, operands))
+        if len(tensors) < len(operands) or not (may_fold(conv) and may_fold(norm)):
             continue
-        scale, shift, mean, variance, weight, *bias = (
-            storing.values_of(weights[n]).astype(np.float64) for n in operands
-        )
-        gain = scale / np.sqrt(variance + protos.attribute(norm, "epsilon", 1e-5))  # type: ignore[operator]
-        folded = weight * gain.reshape(-1, *[1] * (weight.ndim - 1)), (sum(bias) - mean) * gain + shift
-        conv.input[1:] = [
-            protos.add_weight(graph, names.new(f"{name}_folded"), values.astype(np.float32))
-            for name, values in zip((conv.input[1], norm.input[2]), folded, strict=True)
-        ]
-        conv.output[0], norm.output[0] = norm.output[0], names.new("unused")
+        scale, shift, mean, variance, weight, *bias = (tensor.numpy().astype(np.float64) for tensor in tensors)
+        gain = scale / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
+        weight, shift = weight * gain.reshape(-1, *[1] * (weight.ndim - 1)), (sum(bias) - mean) * gain + shift
+        conv.resize_inputs(3)
+        conv.replace_input_with(1, writer.constant(f"{tensors[4].name}_folded", weight.astype(np.float32)))
+        conv.replace_input_with(2, writer.constant(f"{tensors[1].name}_folded", shift.astype(np.float32)))
+        take_over(norm.outputs[0], result)
+    tidy(model)
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """`new` gets the name, the type and the readers of `old`."""
+    new.name, new.type, new.shape = old.name, old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def is_plain_matmul(node: ir.Node) -> bool:
+    """A MatMul, or a Gemm that is one but for a bias and a transposed weight."""
+    usual = {"alpha": 1, "beta": 1, "transA": 0}
+    changed = (key for key, attribute in node.attributes.items() if attribute.value != usual.get(key, attribute.value))
+    return node.op_type in ("MatMul", "Gemm") and not any(changed)
+
+
+def replace_matmul(writer: GraphWriter, node: ir.Node, new: ir.Node) -> None:
+    """Puts `new` in the place of a plain MatMul or Gemm, with an Add for the bias."""
+    scope, result, bias = node.graph, new.outputs[0], input_at(node, 2)
+    assert scope is not None
+    scope.insert_before(node, new)
+    if bias is not None:
+        result.name = writer.new_name(f"{node.outputs[0].name}_MatMul")
+        scope.insert_before(node, add := ir.node("Add", [result, bias], name=writer.new_name(f"{node.name}_Add")))
+        result = add.outputs[0]
+    take_over(node.outputs[0], result)
+    scope.remove(node, safe=True)

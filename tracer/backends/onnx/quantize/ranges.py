@@ -8,18 +8,21 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto
-from onnx.external_data_helper import uses_external_data
 
 from emulators.calibration import Calibrator, Method
+from tracer.backends.onnx.graph.graph import names_read
 from tracer.backends.onnx.graph.noise import pin_noise
-from tracer.backends.onnx.quantize import protos, storing
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session, make_model
+from tracer.core.errors import CannotRun
+from tracer.core.progress import Progress
 from tracer.data import Dataset
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _NODES_AT_ONCE = 12
 _MOST_THREADS = 4
@@ -39,10 +42,28 @@ class Wanted:
 Range = tuple[float, float] | None  # None for a tensor that is not float32
 
 
-def measure_ranges(
-    model: ModelProto, wanted: list[Wanted], data: Dataset, batch_size: int, progress: Callable[[int, int], None]
+class Ranges:
+    """Those of one model on its calibration data. None is measured twice."""
+
+    def __init__(self, data: Dataset, batch_size: int, progress: Progress, feeds_weights: bool) -> None:
+        """With `feeds_weights`, no session holds a large weight: together they would hold the whole model."""
+        self._data, self._batch_size, self._progress, self._feeds_weights = data, batch_size, progress, feeds_weights
+        self._known: dict[Wanted, Range] = {}
+
+    def of(self, model: "ir.Model", wanted: list[Wanted]) -> Mapping[Wanted, Range]:
+        """`wanted` names each tensor once."""
+        if missing := [one for one in wanted if one not in self._known]:
+            stages = _Stages(model, {one.tensor for one in missing}, self._feeds_weights)
+            try:
+                self._known |= _measure(stages, missing, self._data, self._batch_size, self._progress)
+            except CannotRun as error:
+                raise CannotRun(f"the model does not run on {self._data.label}: {error}") from None
+        return self._known
+
+
+def _measure(
+    stages: "_Stages", wanted: list[Wanted], data: Dataset, batch_size: int, progress: Progress
 ) -> dict[Wanted, Range]:
-    """`wanted` names each tensor once."""
     calibrators = {
         w.tensor: Calibrator(w.method, percentile=w.percentile, bits=w.bits, symmetric=w.symmetric) for w in wanted
     }
@@ -56,12 +77,11 @@ def measure_ranges(
                     floats.add(name)
                     calibrators[name].update(value)
 
-    stages = _Stages(model, set(calibrators))
     groups = data.split(range(len(data)), batch_size)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
         for done, _ in enumerate(pool.map(lambda group: stages.run(data.load(group).feed, see), groups), 1):
-            progress(done, len(groups))
+            progress("calibrating", done, len(groups))
     finally:
         pool.shutdown(cancel_futures=True)
     return {w: calibrators[w.tensor].range() if w.tensor in floats else None for w in wanted}
@@ -70,17 +90,19 @@ def measure_ranges(
 class _Stages:
     """The model as a row of small sessions, each made when the types and ranks of its inputs are first seen."""
 
-    def __init__(self, model: ModelProto, watched: set[str]) -> None:
-        skeleton = ModelProto(opset_import=model.opset_import, graph=onnx.GraphProto(node=model.graph.node))
+    def __init__(self, model: "ir.Model", watched: set[str], feeds_weights: bool) -> None:
+        import onnx_ir as ir  # slow to import
+
+        self._opsets = dict(model.opset_imports)
+        skeleton = make_model([], {}, {}, [], self._opsets)
+        skeleton.graph.node.extend(ir.to_proto(node) for node in model.graph)
         pin_noise(skeleton)  # so that building twice gives the same model
         nodes = list(skeleton.graph.node)
         self._stages = [nodes[start : start + _NODES_AT_ONCE] for start in range(0, len(nodes), _NODES_AT_ONCE)]
-        self._reads = [dict.fromkeys(n for node in stage for n in protos.reads(node)) for stage in self._stages]
+        self._reads = [dict.fromkeys(n for node in stage for n in names_read(node)) for stage in self._stages]
         self._last_read = {name: index for index, names in enumerate(self._reads) for name in names}
-        self._weights = {t.name: t for t in model.graph.initializer if not uses_external_data(t)}
-        # These are fed, or the sessions together would hold a copy of the whole model.
-        self._external = {t.name: t for t in model.graph.initializer if uses_external_data(t)}
-        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
+        self._weights = {name: v.const_value for name, v in model.graph.initializers.items() if v.const_value}
+        self._fed = {name for name, t in self._weights.items() if feeds_weights and isinstance(t, ir.LazyTensor)}
         self._watched = watched
         self._sessions: dict[tuple[int, ...], Session] = {}
         self._lock = threading.Lock()
@@ -93,18 +115,22 @@ class _Stages:
             written = (name for node in stage for name in node.output if name)
             outputs = [name for name in written if name in self._watched or self._last_read.get(name, -1) > index]
             if outputs:
-                inputs |= {n: storing.values_of(self._external[n]) for n in self._reads[index] if n in self._external}
+                inputs |= {name: self._weights[name].numpy() for name in self._reads[index] if name in self._fed}
                 results = self._session(index, stage, inputs, outputs).run(inputs)
                 see(results)
                 live |= results
             live = {name: value for name, value in live.items() if self._last_read.get(name, -1) > index}
 
-    def _session(self, index: int, stage: list[NodeProto], inputs: Mapping[str, Any], outputs: list[str]) -> Session:
+    def _session(
+        self, index: int, stage: list[onnx.NodeProto], inputs: Mapping[str, Any], outputs: list[str]
+    ) -> Session:
         key = index, *(np.ndim(value) for value in inputs.values() if isinstance(value, np.ndarray))
         with self._lock:
             if key not in self._sessions:
                 part = make_model([], {}, inputs, outputs, self._opsets)
                 part.graph.node.extend(stage)
-                part.graph.initializer.extend(self._weights[n] for n in self._reads[index] if n in self._weights)
+                for name in self._reads[index]:
+                    if name in self._weights and name not in self._fed:
+                        part.graph.initializer.append(onnx.numpy_helper.from_array(self._weights[name].numpy(), name))
                 self._sessions[key] = OnnxRuntime().load(part, optimize=False)
             return self._sessions[key]

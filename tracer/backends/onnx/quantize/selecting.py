@@ -1,24 +1,22 @@
 """What a recipe asks of each node."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from onnx import ModelProto, NodeProto
+import onnx_ir as ir
 
 from emulators.affine import DynamicAffine
 from emulators.matching import op_family
 from emulators.recipes import ROLES, Recipe
-from emulators.rounder import Role
-from tracer.backends.onnx.graph.graph import nested_nodes
-from tracer.backends.onnx.quantize import protos
+from emulators.rounder import Role, Rounder
+from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS
+from tracer.backends.onnx.graph.writing import float_weight, shape_of
 from tracer.core.errors import InputError
 
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
-
-def check_rules(model: ModelProto, recipe: Recipe) -> None:
+def check_rules(model: ir.Model, recipe: Recipe) -> None:
     """A rule or a `keep` that matches nothing is most likely a typing mistake, and would go unseen."""
-    nodes = [(node.name, node.op_type) for node in nested_nodes(model.graph.node)]
+    nodes = [(node.name or "", node.op_type) for node in model.graph.all_nodes()]
     named = tuple(rule for rule in recipe.rules[len(recipe.own_rules) :] if rule.name != "*")
     if missing := Recipe("", recipe.own_rules + named).unmatched(nodes):
         example = next((name for name, op in nodes[len(nodes) // 2 :] if op != "Constant"), "node")
@@ -28,48 +26,48 @@ def check_rules(model: ModelProto, recipe: Recipe) -> None:
         )
 
 
+def weight_slot(node: ir.Node) -> int | None:
+    """Where a node has the weight that makes it large."""
+    slots = (0,) if node.op_type == "Gather" else (1, 0) if node.op_type in ("MatMul", "Gemm") else (1,)
+    if node.op_type not in MATMULS_AND_CONVS and op_family(node.op_type) not in ("gather", "lstm", "attention"):
+        return None
+    return next((slot for slot in slots if float_weight(node.inputs[slot])), None)
+
+
+@dataclass(frozen=True)
 class Selection:
-    def __init__(self, model: ModelProto, recipe: Recipe, min_weight_size: int) -> None:
-        self.model, self.recipe, self.min_weight_size = model, recipe, min_weight_size
-        self.refresh()
+    recipe: Recipe
+    min_weight_size: int
 
-    def refresh(self) -> None:
-        """Call it after weights were added."""
-        self.shapes = {name: tuple(tensor.dims) for name, tensor in protos.float_weights(self.model.graph).items()}
+    def rounder(self, node: ir.Node, role: Role) -> Rounder | None:
+        return self.recipe.rounder(node.name or "", node.op_type, role)
 
-    def format(self, node: NodeProto, role: Role) -> DynamicAffine | None:
-        rounder = self.recipe.rounder(node.name, node.op_type, role)
+    def format(self, node: ir.Node, role: Role) -> DynamicAffine | None:
+        rounder = self.rounder(node, role)
         return rounder if isinstance(rounder, DynamicAffine) else None
 
-    def is_exempt(self, node: NodeProto, *roles: Role) -> bool:
+    def is_exempt(self, node: ir.Node, *roles: Role) -> bool:
         """Whether a rule says FP32 for one of these roles, as against saying nothing."""
-        rules = ((role, self.recipe.rule(node.name, node.op_type, role)) for role in roles or ROLES)
+        rules = ((role, self.recipe.rule(node.name or "", node.op_type, role)) for role in roles or ROLES)
         return any(rule is not None and rule.rounders[role] is None for role, rule in rules)
 
-    def weight_slot(self, node: NodeProto) -> int | None:
-        """Where a node has the weight that makes it large."""
-        slots = (0,) if node.op_type == "Gather" else (1, 0) if node.op_type in ("MatMul", "Gemm") else (1,)
-        if node.op_type not in PRODUCTS and op_family(node.op_type) not in ("gather", "lstm", "attention"):
-            return None
-        return next((slot for slot in slots if node.input[slot] in self.shapes), None)
-
-    def weight_format(self, node: NodeProto) -> DynamicAffine | None:
-        """The format of that weight, or None if it stays in FP32."""
-        slot = self.weight_slot(node)
-        if slot is None or math.prod(self.shapes[node.input[slot]]) < max(1, self.min_weight_size):
+    def weight_format(self, node: ir.Node) -> DynamicAffine | None:
+        """The format of the weight in that slot, or None if it stays in FP32."""
+        slot = weight_slot(node)
+        if slot is None or math.prod(shape_of(node.inputs[slot])) < max(1, self.min_weight_size):
             return None
         return self.format(node, "weight")
 
-    def placed_weight_format(self, node: NodeProto) -> DynamicAffine | None:
+    def placed_weight_format(self, node: ir.Node) -> DynamicAffine | None:
         """The same with the real axis: of the output channels, or for blocks the one that is summed over."""
-        format, slot = self.weight_format(node), self.weight_slot(node)
+        format, slot = self.weight_format(node), weight_slot(node)
         if format is None or slot is None or format.axis is None:
             return format
-        rank = len(self.shapes[node.input[slot]])
+        rank = len(shape_of(node.inputs[slot]))
         if rank < 2:
             return replace(format, axis=None, block_size=0)
         if node.op_type in ("MatMul", "Gemm"):
-            by_rows = (slot == 0) != bool(protos.attribute(node, "transB" if slot else "transA"))
+            by_rows = (slot == 0) != bool(node.attributes.get_int("transB" if slot else "transA"))
             channels, summed = (rank - 2, rank - 1) if by_rows else (rank - 1, rank - 2)
         else:
             channels, summed = {"ConvTranspose": (1, 0), "Gather": (0, rank - 1)}.get(node.op_type, (0, 1))

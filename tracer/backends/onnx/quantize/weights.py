@@ -2,84 +2,75 @@
 
 import ml_dtypes
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+import onnx_ir as ir
 
 from emulators.affine import DynamicAffine
-from tracer.backends.onnx.graph.graph import nested_nodes
-from tracer.backends.onnx.quantize import preparing, protos, storing
-from tracer.backends.onnx.quantize.selecting import Selection
+from tracer.backends.onnx.graph.writing import MICROSOFT, GraphWriter, shape_of
+from tracer.backends.onnx.quantize import preparing
+from tracer.backends.onnx.quantize.selecting import Selection, weight_slot
 
 _KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 _CHANNEL_OPSET, _BLOCK_OPSET = 13, 21
+_IR_VERSION_OF_4_BITS = 10
 _CODES = {"int4": ml_dtypes.int4, "uint4": ml_dtypes.uint4, "int8": np.int8, "uint8": np.uint8}
 
 
-def quantize_weights(model: ModelProto, selection: Selection) -> ModelProto:
-    """A matrix product becomes the runtime's MatMulNBits. Any other weight gets a DequantizeLinear."""
-    preparing.upgrade(model)
-    selection.refresh()
-    others = (node for node in nested_nodes(model.graph.node) if not _has_kernel(node, selection))
+def quantize_weights(model: ir.Model, selection: Selection) -> ir.Model:
+    """A MatMul or Gemm becomes the runtime's MatMulNBits. Any other weight gets a DequantizeLinear."""
+    others = (node for node in model.graph.all_nodes() if not _has_kernel(node, selection))
     formats = [format for node in others if (format := selection.placed_weight_format(node))]
     if formats:
         is_new = any(format.block_size or format.format.bits == 4 for format in formats)
         preparing.upgrade(model, _BLOCK_OPSET if is_new else _CHANNEL_OPSET)
-    weights, names = protos.float_weights(model.graph), protos.Names(model.graph)
-    for graph in protos.graphs(model.graph):
-        writer = _Writer(graph, names)
-        for node in graph.node:
-            format, slot = selection.placed_weight_format(node), selection.weight_slot(node)
-            if format is None or slot is None:
-                writer.nodes.append(node)
-            elif _has_kernel(node, selection):
-                writer.block_product(node, weights[node.input[slot]], format)
-                protos.import_microsoft(model)
-            else:
-                node.input[slot] = writer.dequantized(weights[node.input[slot]], format)
-                writer.nodes.append(node)
-        protos.set_nodes(graph, writer.nodes)
+    writer = _WeightWriter(model)
+    for node in list(model.graph.all_nodes()):
+        format, slot = selection.placed_weight_format(node), weight_slot(node)
+        if format is None or slot is None or (weight := node.inputs[slot]) is None or node.graph is None:
+            continue
+        if _has_kernel(node, selection):
+            preparing.replace_matmul(writer, node, writer.matmul_nbits(node, weight, format))
+        else:
+            node.replace_input_with(slot, writer.dequantized(node.graph, weight, format))
     return model
 
 
-def _has_kernel(node: NodeProto, selection: Selection) -> bool:
+def _has_kernel(node: ir.Node, selection: Selection) -> bool:
     format = selection.weight_format(node)
-    if format is None or node.op_type not in ("MatMul", "Gemm") or len(selection.shapes.get(node.input[1], ())) != 2:
+    if format is None or not preparing.is_plain_matmul(node) or len(shape_of(node.inputs[1])) != 2:
         return False
-    is_plain = all(
-        protos.attribute(node, key, usual) == usual for key, usual in (("alpha", 1), ("beta", 1), ("transA", 0))
-    )
-    return is_plain and format.block_size in (0, *_KERNEL_BLOCKS)
+    return format.block_size in (0, *_KERNEL_BLOCKS)
 
 
-class _Writer:
-    """Collects one graph's new nodes. A weight that several of them read is stored once."""
+class _WeightWriter(GraphWriter):
+    """A weight that several nodes read is stored once."""
 
-    def __init__(self, graph: GraphProto, names: protos.Names) -> None:
-        self.graph, self.names = graph, names
-        self.nodes: list[NodeProto] = []
-        self._stored: dict[tuple[str, DynamicAffine, bool], list[str]] = {}
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self._dequantized: dict[tuple[ir.Graph, ir.Value, DynamicAffine], ir.Value] = {}
+        self._packed: dict[tuple[ir.Value, DynamicAffine, bool], list[ir.Value]] = {}
 
-    def dequantized(self, weight: TensorProto, format: DynamicAffine) -> str:
-        key = weight.name, format, False
-        if key not in self._stored:
-            values, codes = storing.values_of(weight), _CODES[format.format.name]
+    def dequantized(self, scope: ir.Graph, weight: ir.Value, format: DynamicAffine) -> ir.Value:
+        key = scope, weight, format
+        if key not in self._dequantized:
+            values, codes = _values(weight), _CODES[format.format.name]
             grid = format.fit(values)
             inputs = self._store(weight, grid.quantize(values).astype(codes), grid.scale, grid.zero_point.astype(codes))
-            name = self.names.new(f"{weight.name}_DequantizeLinear")
             sizes = {"axis": format.axis, "block_size": format.block_size or None}
-            self.nodes.append(helper.make_node("DequantizeLinear", inputs, [name], name, **sizes))  # type: ignore[arg-type]
-            self._stored[key] = [name]
-        return self._stored[key][0]
+            self._dequantized[key] = self.add(
+                scope, "DequantizeLinear", inputs, f"{weight.name}_DequantizeLinear", **sizes
+            )
+        return self._dequantized[key]
 
-    def block_product(self, node: NodeProto, weight: TensorProto, format: DynamicAffine) -> None:
+    def matmul_nbits(self, node: ir.Node, weight: ir.Value, format: DynamicAffine) -> ir.Node:
         """Written out, since a default session would turn a DequantizeLinear before a MatMul into a MatMulNBits
         that also rounds its input to int8.
         """
-        is_transposed = bool(protos.attribute(node, "transB"))
-        columns, depth = weight.dims if is_transposed else weight.dims[::-1]
+        is_transposed = bool(node.attributes.get_int("transB"))
+        columns, depth = shape_of(weight) if is_transposed else shape_of(weight)[::-1]
         block = format.block_size or next((size for size in _KERNEL_BLOCKS[:3] if size >= depth), 128)
-        key = weight.name, format, True
-        if key not in self._stored:
-            values, bits = storing.values_of(weight), format.format.bits
+        key, bits = (weight, format, is_transposed), format.format.bits
+        if key not in self._packed:
+            values = _values(weight)
             grid, lift = format.fit(values), -format.format.low
 
             def by_column(array: np.ndarray) -> np.ndarray:
@@ -87,26 +78,23 @@ class _Writer:
                     return array if is_transposed else array.T
                 return np.broadcast_to(array.reshape(-1, 1), (columns, -(-depth // block)))
 
-            codes = _packed(by_column(grid.quantize(values)) + lift, bits, block).reshape(
-                columns, -1, block * bits // 8
-            )
+            codes = _packed(by_column(grid.quantize(values)) + lift, bits, block)
+            codes = codes.reshape(columns, -1, block * bits // 8)
             offsets = [] if format.symmetric else [_packed(by_column(grid.zero_point) + lift, bits, 8 // bits)]
-            self._stored[key] = self._store(weight, codes, by_column(grid.scale), *offsets)
-        bias = node.input[2] if len(node.input) > 2 else ""
-        product = self.names.new(f"{node.output[0]}_product") if bias else node.output[0]
-        sizes = {"K": depth, "N": columns, "bits": format.format.bits, "block_size": block}
-        inputs = [node.input[0], *self._stored[key]]
-        self.nodes.append(
-            helper.make_node("MatMulNBits", inputs, [product], node.name, None, protos.MICROSOFT, **sizes)
-        )
-        if bias:
-            self.nodes.append(helper.make_node("Add", [product, bias], node.output, self.names.new(f"{node.name}_Add")))
+            self._packed[key] = self._store(weight, codes, by_column(grid.scale), *offsets)
+        self.model.opset_imports.setdefault(MICROSOFT, 1)
+        self.model.ir_version = max(self.model.ir_version, _IR_VERSION_OF_4_BITS)
+        sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+        return ir.node("MatMulNBits", [node.inputs[0], *self._packed[key]], sizes, domain=MICROSOFT, name=node.name)
 
-    def _store(self, weight: TensorProto, *arrays: np.ndarray) -> list[str]:
-        return [
-            protos.add_weight(self.graph, self.names.new(f"{weight.name}_{suffix}"), np.asarray(array))
-            for suffix, array in zip(("quantized", "scale", "zero_point"), arrays, strict=False)
-        ]
+    def _store(self, weight: ir.Value, *arrays: np.ndarray) -> list[ir.Value]:
+        parts = zip(("quantized", "scale", "zero_point"), arrays, strict=False)
+        return [self.constant(f"{weight.name}_{suffix}", array) for suffix, array in parts]
+
+
+def _values(weight: ir.Value) -> np.ndarray:
+    assert weight.const_value is not None
+    return weight.const_value.numpy()
 
 
 def _packed(codes: np.ndarray, bits: int, multiple: int) -> np.ndarray:

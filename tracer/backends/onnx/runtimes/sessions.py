@@ -14,6 +14,7 @@ import onnxruntime as ort
 
 from tracer.backends.onnx.graph.graph import Node, nested_nodes
 from tracer.backends.onnx.graph.weight_reader import release_pages
+from tracer.backends.onnx.internals import drop_model_bytes
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath, require_file, scratch_folder
 
@@ -181,7 +182,7 @@ class OnnxRuntime:
             session = ort.InferenceSession(source, options, [self.provider], enable_fallback=False)
         except Exception as error:
             raise CannotRun(reason_of(error)) from None
-        session._model_bytes = None  # kept only to fall back to another provider, and as large as the weights
+        drop_model_bytes(session)
         kernels = {} if optimized is None else _kernels(optimized)
         return Session(session, tuple(output.name for output in session.get_outputs()), kernels)
 

@@ -329,3 +329,37 @@ def test_a_rule_can_widen_one_tensor(build, tmp_path):
     (tmp_path / "r.toml").write_text('base = "int8"\n[[rules]]\nname = "bias1"\noutput = "uint16"\n')
     target = build(*mlp(), tmp_path / "r.toml")
     assert [t.name for t in target.graph.initializer if t.data_type == TensorProto.UINT16] == ["bias1_out_zero_point"]
+
+
+@pytest.mark.parametrize("recipe", FAMILIES)
+def test_an_output_of_maps_keeps_its_type(build, recipe):
+    net = Net()
+    scores = net.dense(net.input("x", net.normal(8, 16)), 16, 3)
+    model = net.model(scores)
+    model.graph.node.append(helper.make_node("ZipMap", [scores], ["table"], "zip", None, "ai.onnx.ml"))
+    model.graph.node[-1].attribute.append(helper.make_attribute("classlabels_int64s", [0, 1, 2]))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    row = helper.make_map_type_proto(TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
+    model.graph.output[0].CopyFrom(helper.make_value_info("table", helper.make_sequence_type_proto(row)))
+    target = build(model, net.data, recipe)
+    assert target.graph.output == model.graph.output
+    got, expected = (np.array([list(row.values()) for row in run(one, net.data)]) for one in (target, model))
+    assert 0 < rel_l2(got, expected) < 0.2
+
+
+@pytest.mark.parametrize("recipe", ["int8-dynamic:weights=uint8", "int8-weights", "fp16"])
+def test_nodes_that_a_recipe_leaves_alone_are_written_as_they_were(build, recipe):
+    net = Net()
+    x = net.op("Gemm", net.input("x", net.normal(8, 16)), net.normal(16, 16), net.normal(16), name="kept/gemm")
+    x = net.op("BatchNormalization", x, *(1 + net.normal(16) ** 2 for _ in range(4)), name="kept/norm")
+    model = net.model(net.dense(net.op("Dropout", x, name="kept/drop"), 16, 16))
+    models.node_named(model, "kept/drop").output.append("unused_mask")
+    target = build(model, net.data, f"{recipe}{',' if ':' in recipe else ':'}keep=kept/*")
+    assert target.graph.node[:3] == model.graph.node[:3]
+
+
+def test_a_weight_that_is_read_with_and_without_transposing(build):
+    net = Net()
+    x, shared = net.input("x", net.normal(8, 32)), net.constant(net.normal(32, 32))
+    model = net.model(net.op("Gemm", net.op("MatMul", x, shared), shared, transB=1))
+    assert rel_l2(run(build(model, net.data, "int8-weights:per=tensor"), net.data), run(model, net.data)) < 0.03
