@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from reports.errors import ReportError
 from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
-from reports.records.measures import Missing
+from reports.records.measures import BROKEN, Missing, severity
 from reports.records.trace import Finding, OutputReport, TraceReport, UnitReport
-from reports.text import BROKEN, error_or_mark, printable
-from reports.wording.verdict import severity
+from reports.text import error_or_mark, printable
 
 DEFAULT_THRESHOLD = 0.1
 # Two FP32 runs can differ by this much, by the order of their sums alone.
@@ -18,8 +17,8 @@ _RESAMPLED_THRESHOLD = 1.0
 # A unit is listed only if its impact reaches this share of the tolerance in one of the reports.
 _NOTABLE = 0.1
 
-_Figure = tuple[float | None, Missing | None]
-_ABSENT: _Figure = (None, "not_measured")
+_Error = tuple[float | None, Missing | None]
+_ABSENT: _Error = (None, "not_measured")
 
 
 def compare(before: TraceReport, after: TraceReport, names: tuple[str, str], threshold: float) -> DiffReport:
@@ -43,11 +42,13 @@ def compare(before: TraceReport, after: TraceReport, names: tuple[str, str], thr
         findings=findings,
         units=tuple(sorted(changed, key=_movement, reverse=True)),
         notes=tuple(_differences(before, after)),
+        before_provenance=before.provenance,
+        after_provenance=after.provenance,
     )
 
 
-def _size(figure: _Figure) -> float | None:
-    return math.inf if figure[1] in BROKEN else figure[0]
+def _size(error: _Error) -> float | None:
+    return math.inf if error[1] in BROKEN else error[0]
 
 
 def _sizes(change: Change) -> tuple[float, float]:
@@ -59,7 +60,7 @@ def _movement(change: Change) -> float:
     return 0 if before == after else abs(after - before)
 
 
-def _direction(before: _Figure, after: _Figure, threshold: float) -> Direction:
+def _direction(before: _Error, after: _Error, threshold: float) -> Direction:
     old, new = _size(before), _size(after)
     if old is None or new is None:
         return "same" if old is new else "new" if old is None else "gone"
@@ -68,7 +69,7 @@ def _direction(before: _Figure, after: _Figure, threshold: float) -> Direction:
     return "better" if old > new * (1 + threshold) + NOISE else "same"
 
 
-def _change(name: str, before: _Figure, after: _Figure, direction: Direction) -> Change:
+def _change(name: str, before: _Error, after: _Error, direction: Direction) -> Change:
     return Change(
         name=name,
         direction=direction,
@@ -79,7 +80,7 @@ def _change(name: str, before: _Figure, after: _Figure, direction: Direction) ->
     )
 
 
-def _output_figure(output: OutputReport | None) -> _Figure:
+def _output_error(output: OutputReport | None) -> _Error:
     size = severity(output) if output else None
     if output is None or size is None:
         return _ABSENT
@@ -88,7 +89,7 @@ def _output_figure(output: OutputReport | None) -> _Figure:
     return size, None
 
 
-def _small_channel_figure(output: OutputReport) -> _Figure:
+def _small_channel_error(output: OutputReport) -> _Error:
     if output.small_channel is None:
         return _ABSENT
     return output.small_channel_rel_l2, "not_finite" if output.small_channel_rel_l2 is None else None
@@ -96,21 +97,21 @@ def _small_channel_figure(output: OutputReport) -> _Figure:
 
 def _output_changes(before: TraceReport, after: TraceReport, threshold: float) -> Iterator[Change]:
     old, new = ({output.name: output for output in report.outputs} for report in (before, after))
-    old_forced, new_forced = ({output.name: output for output in report.traced_outputs} for report in (before, after))
+    old_strict, new_strict = ({output.name: output for output in report.traced_outputs} for report in (before, after))
     for name in old | new:
-        rows = {name: (_output_figure(old.get(name)), _output_figure(new.get(name)))}
+        rows = {name: (_output_error(old.get(name)), _output_error(new.get(name)))}
         if name in old and name in new:
             # A pooled norm, or a runtime that skips roundings, can hide a change. These count past the tolerance.
-            hidden = {f"{name}, small channel": (_small_channel_figure(old[name]), _small_channel_figure(new[name]))}
-            if name in old_forced or name in new_forced:
+            hidden = {f"{name}, small channel": (_small_channel_error(old[name]), _small_channel_error(new[name]))}
+            if name in old_strict or name in new_strict:
                 hidden[f"{name}, unit by unit"] = (
-                    _output_figure(old_forced.get(name, old[name])),
-                    _output_figure(new_forced.get(name, new[name])),
+                    _output_error(old_strict.get(name, old[name])),
+                    _output_error(new_strict.get(name, new[name])),
                 )
             rows |= {
                 label: pair
                 for label, pair in hidden.items()
-                if _ABSENT not in pair and max(_size(figure) or 0 for figure in pair) > before.tolerance
+                if _ABSENT not in pair and max(_size(error) or 0 for error in pair) > before.tolerance
             }
         for label, (was, now) in rows.items():
             yield _change(label, was, now, _direction(was, now, threshold))
@@ -127,7 +128,7 @@ def _successors(before: TraceReport, after: TraceReport) -> dict[str, list[UnitR
     return successors
 
 
-def _impact(unit: UnitReport | None) -> _Figure:
+def _impact(unit: UnitReport | None) -> _Error:
     return (unit.impact, unit.missing.get("impact")) if unit else _ABSENT
 
 
@@ -189,7 +190,7 @@ def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...
             yield f"Output {printable(output.name)} went from rel-L2 {was} to {now}."
         elif output.direction == "gone":
             yield f"Output {printable(output.name)} is no longer measured."
-    # Mending a large fault uncovers smaller ones that were there all along.
+    # Fixing a large fault uncovers smaller ones that were there all along.
     if not any(output.direction == "better" for output in outputs):
         for finding in findings:
             if finding.fate == "new":
@@ -199,11 +200,11 @@ def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...
 def _differences(before: TraceReport, after: TraceReport) -> Iterator[str]:
     """What else changed, and may explain a change."""
     old, new = before.provenance, after.provenance
-    unlike = " The figures may differ for that reason alone."
+    unlike = " The metrics may differ for that reason alone."
     pairs = [
         ("data", old.data, new.data, unlike),
         ("number of samples", str(before.samples), str(after.samples), unlike),
-        ("source of the output figures", before.outputs_from, after.outputs_from, unlike),
+        ("source of the outputs", before.outputs_from, after.outputs_from, unlike),
         ("tolerance", str(before.tolerance), str(after.tolerance), " Findings depend on it."),
         ("model", old.model, new.model, ""),
         ("recipe", old.recipe, new.recipe, ""),

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from reports.document import plain
+from reports.layouts.check import commands, details
 from reports.records.check import CheckReport, CheckResult
 from reports.text import printable
-from reports.wording.check import details
+from reports.view import View
 
 
 def to_junit(report: CheckReport) -> str:
@@ -17,8 +19,8 @@ def to_junit(report: CheckReport) -> str:
     for result in report.results:
         names = {"classname": printable(result.model), "name": printable(result.name)}
         case = ElementTree.SubElement(suite, "testcase", {**names, "time": f"{result.seconds:.3f}"})
-        lines = [*details(result), *(("Note", note) for note in result.notes)]
-        text = "\n".join(printable(f"{label}: {line}") for label, line in lines)
+        lines = [*details(result, View()), *commands(result), *(("Note", note) for note in result.notes)]
+        text = "\n".join(printable(f"{plain(label)}: {plain(line)}") for label, line in lines)
         if outcome := _outcome(result, report.strict):
             is_known = result.status in ("XFAIL", "XPASS")
             message = f"{result.status}: {result.known_limit}" if is_known else "; ".join(result.reasons)

@@ -9,13 +9,11 @@ from reports.records.check import CheckReport
 from reports.records.closeness import FIGURES, Closeness
 from reports.records.diff import DiffReport
 from reports.records.plan import PlanReport
+from reports.records.record import Row
 from reports.records.side_by_side import SideBySideReport
 from reports.records.sweep import SweepReport
-from reports.records.trace import FLAT_FIELDS, TraceReport
+from reports.records.trace import FLAT_FIELDS, TraceReport, finding_numbers
 from reports.text import printable
-from reports.wording.trace import finding_numbers
-
-Row = dict[str, str | float | None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -71,7 +69,7 @@ def sweep_rows(report: SweepReport) -> list[Row]:
             flat[f"latency_q1_ms_{size}"], flat[f"latency_q3_ms_{size}"] = row.latency_quartiles_ms.get(
                 size, (None, None)
             )
-        flat |= {"relative_latency": row.relative_latency, **_figures(row), "unbeaten": row.unbeaten}
+        flat |= {"relative_latency": row.relative_latency, **_metrics(row), "unbeaten": row.unbeaten}
         rows.append(flat | {"meets_goal": row.meets_goal, "recommended": row.name == report.recommended})
     return rows
 
@@ -84,7 +82,7 @@ def check_rows(report: CheckReport) -> list[Row]:
             "status": result.status,
             "goals": " ".join(goal.goal for goal in result.goals),
             "samples": result.samples,
-            **_figures(result),
+            **_metrics(result),
             "reasons": "; ".join(result.reasons) or None,
             "known_limit": result.known_limit,
             "cause": result.finding.cause if result.finding else None,
@@ -94,7 +92,7 @@ def check_rows(report: CheckReport) -> list[Row]:
     ]
 
 
-def _figures(run: Closeness) -> Row:
+def _metrics(run: Closeness) -> Row:
     names = (*FIGURES, "nan_count", "inf_count", "reshaped", "emulated", "error", "error_node")
     return {name: getattr(run, name) for name in names}
 

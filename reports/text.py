@@ -1,9 +1,9 @@
-"""Figures and users' text as every renderer writes them."""
+"""Numbers and users' text as every renderer writes them."""
 
 import math
 import re
 
-from reports.records.measures import Comparison, Missing
+from reports.records.measures import Missing
 
 # Short enough for a cell of the terminal's table.
 MISSING_MARKS: dict[Missing, str] = {
@@ -18,7 +18,6 @@ MISSING_WORDS: dict[Missing, str] = {
     "shape_mismatch": "the shape changed",
     "undefined": "undefined, as for a constant tensor",
 }
-BROKEN: tuple[Missing, ...] = ("not_finite", "shape_mismatch")
 
 
 def printable(text: str) -> str:
@@ -72,22 +71,6 @@ def count(amount: int, noun: str) -> str:
 
 def error_or_mark(value: float | None, missing: Missing | None) -> str:
     return MISSING_MARKS[missing or "not_measured"] if value is None else error(value)
-
-
-def figure(comparison: Comparison | None, name: str) -> str:
-    """One figure of a comparison, or the mark that says why there is none."""
-    if comparison is None:
-        return MISSING_MARKS["not_measured"]
-    value = getattr(comparison, name)
-    if value is None and name == "sqnr_db" and comparison.rel_l2 == 0:
-        return "exact"
-    if value is None:
-        return MISSING_MARKS[comparison.why_missing(name)]
-    if name in ("pcc", "cosine"):
-        return correlation(value)
-    if name == "sqnr_db":
-        return f"{value:.1f}"
-    return number(value, 4) if name == "gain" else error(value)
 
 
 def _short_exponent(text: str) -> str:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.errors import ReportError
+from reports.names import GAP
 from reports.records.trace import BlockReport, Measured, TraceReport, UnitReport
 from reports.text import count, printable
-from reports.wording.names import GAP
 
 DEFAULT_TOP = 10
 _SUGGESTIONS = 8
@@ -23,6 +23,24 @@ class View:
     blocks: bool = False
     pattern: str | None = None
     unit: str | None = None  # one unit in full, in place of the report
+    form: Literal["terminal", "markdown", "page"] = "terminal"
+
+    @property
+    def is_page(self) -> bool:
+        return self.form == "page"
+
+    @property
+    def is_brief(self) -> bool:
+        """A terminal without --all."""
+        return self.form == "terminal" and self.top is not None
+
+    def most(self, terminal: int | None, markdown: int = DEFAULT_TOP, page: int | None = None) -> int | None:
+        """How many entries a list may have in this form, or None for all."""
+        return {"terminal": terminal if self.is_brief else None, "markdown": markdown, "page": page}[self.form]
+
+
+PAGE = View(top=None, form="page")
+MARKDOWN = View(form="markdown")  # cut short, since a comment on a pull request holds 65,536 characters
 
 
 def matching(report: TraceReport, view: View) -> list[Measured]:
@@ -31,7 +49,7 @@ def matching(report: TraceReport, view: View) -> list[Measured]:
     if view.pattern is None:
         return list(rows)
     found = _finder(view.pattern)
-    return [row for row in rows if found(row.name) or any(map(found, _other_names(row, with_op=True)))]
+    return [row for row in rows if found(row.name) or any(map(found, other_names(row, with_op=True)))]
 
 
 def leading(rows: Sequence[Measured], view: View) -> list[Measured]:
@@ -46,10 +64,10 @@ def find_unit(report: TraceReport, wanted: str) -> UnitReport | BlockReport:
     found, ends = _finder(wanted), _finder(wanted, at_end=True)
     tests: list[Callable[[Measured], bool]] = [
         lambda row: wanted in (row.name, printable(row.name)),
-        lambda row: wanted in _other_names(row),
+        lambda row: wanted in other_names(row),
         lambda row: ends(row.name),
         lambda row: found(row.name),
-        lambda row: any(map(found, _other_names(row))),
+        lambda row: any(map(found, other_names(row))),
     ]
     for index, test in enumerate(tests):
         hits = [row for row in rows if test(row)]
@@ -72,7 +90,7 @@ def _finder(pattern: str, at_end: bool = False) -> Callable[[str], bool]:
     return lambda name: expression.match(name) is not None
 
 
-def _other_names(row: Measured, with_op: bool = False) -> tuple[str, ...]:
+def other_names(row: Measured, with_op: bool = False) -> tuple[str, ...]:
     if not isinstance(row, UnitReport):
         return ()
     return (*row.nodes, *row.tensors, *([row.op] if with_op else []))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from reports.records.closeness import Closeness
 from reports.records.provenance import Provenance
-from reports.records.record import Report
+from reports.records.record import FORMS, Report
 from reports.records.trace import Finding
 
 # XFAIL: a known limit. XPASS: a known limit that now passes. ERROR: the check's own input is bad.
@@ -51,6 +51,4 @@ class CheckReport(Report):
         return {"passed": self.passed, "exit_status": self.exit_status}
 
     def to_junit(self) -> str:
-        from reports.junit import to_junit
-
-        return to_junit(self)
+        return FORMS["junit"](self)

@@ -39,16 +39,16 @@ class GoalResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Closeness(Figures):
-    """Each figure is that of the output where it is worst."""
+    """Each metric is that of the output where it is worst."""
 
     name: str
     metric: float | None = None  # the user's
     emulated: bool = False  # no runtime ran it
-    reshaped: int = 0  # samples with an output of another shape than in FP32, which the figures leave out
+    reshaped: int = 0  # samples with an output of another shape than in FP32, which the metrics leave out
     reshaped_example: str | None = None
     outputs: tuple[OutputFigures, ...] = ()
     goals: tuple[GoalResult, ...] = ()
-    error: str | None = None  # why there are no figures
+    error: str | None = None  # why there are no metrics
     error_stage: Stage | None = None
     error_node: str | None = None
     trace_command: str | None = None

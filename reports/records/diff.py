@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.records.measures import Missing
+from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import title_and_blame
 from reports.records.trace import Cause
 
-# "gone" and "new": only one of the reports has a figure.
+# "gone" and "new": only one of the reports has a value.
 Direction = Literal["better", "worse", "same", "mended", "gone", "new"]
 # "unreported": it is no longer a finding, but its units' impact was not seen to fall.
 Fate = Literal["new", "remains", "partly_mended", "mended", "unreported"]
@@ -49,3 +50,5 @@ class DiffReport(Report):
     findings: tuple[FindingChange, ...]
     units: tuple[Change, ...]  # those that changed, the largest change first
     notes: tuple[str, ...] = ()
+    before_provenance: Provenance | None = None
+    after_provenance: Provenance | None = None

@@ -1,10 +1,12 @@
-"""The figures that compare one tensor with its reference."""
+"""The metrics that compare one tensor with its reference."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-# Why a figure is None.
+# Why a metric is None.
 Missing = Literal["not_measured", "not_finite", "shape_mismatch", "undefined"]
+BROKEN: tuple[Missing, ...] = ("not_finite", "shape_mismatch")
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Worst:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """A tensor against its reference, over all samples. `missing` gives the reason for each figure that is None."""
+    """A tensor against its reference, over all samples. `missing` gives the reason for each metric that is None."""
 
     rel_l2: float | None = None
     pcc: float | None = None
@@ -34,8 +36,20 @@ class Comparison:
     missing: dict[str, Missing] = field(default_factory=dict)
 
     def why_missing(self, figure: str) -> Missing:
-        """The reason for a figure that is None."""
+        """The reason for a metric that is None."""
         return self.missing.get(figure, "not_measured")
+
+
+def severity(comparison: Comparison) -> float | None:
+    """The rel-L2, with a NaN, an infinity or a changed shape above any number. None where nothing is known."""
+    if comparison.nan_count or comparison.inf_count:
+        return math.inf
+    if comparison.rel_l2 is not None:
+        return math.inf if math.isnan(comparison.rel_l2) else comparison.rel_l2
+    # Against a reference of zeros rel-L2 is undefined, and any difference is unbounded.
+    if comparison.why_missing("rel_l2") in BROKEN or comparison.max_abs:
+        return math.inf
+    return comparison.max_abs
 
 
 @dataclass(frozen=True)

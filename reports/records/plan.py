@@ -1,4 +1,4 @@
-"""A plan: what was kept in float or mended in another way, and the proof that it works."""
+"""A plan: what was kept in float or fixed in another way, and the proof that it works."""
 
 from dataclasses import dataclass, field
 from typing import Literal

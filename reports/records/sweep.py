@@ -16,7 +16,7 @@ class SlowKernel:
     """One kind of kernel in a row that is slower than FP32, from the runtime's profile."""
 
     kernel: str
-    # "float": a product that runs in FP32. "conversion": between formats. "slow": a costly one that FP32 lacks.
+    # "float": a MatMul or Conv that runs in FP32. "conversion": between formats. "slow": a costly one that FP32 lacks.
     kind: Literal["float", "conversion", "slow"]
     share: float  # of the row's time
     nodes: tuple[str, ...]  # slowest first
@@ -24,7 +24,7 @@ class SlowKernel:
 
 @dataclass(frozen=True, kw_only=True)
 class Clip:
-    """One sample's audio. A figure is None where the audio has NaN, or needs equal lengths and lacks them."""
+    """One sample's audio. A value is None where the audio has NaN, or needs equal lengths and lacks them."""
 
     sample: int
     path: str
@@ -52,7 +52,7 @@ class SweepRow(Closeness):
     unbeaten: bool = False
     meets_goal: bool | None = None  # None without a goal
     path: str | None = None  # where the model is, if it was given or kept
-    plan_command: str | None = None  # that would mend it, if it misses a goal
+    plan_command: str | None = None  # that would fix it, if it misses a goal
     clips: tuple[Clip, ...] = ()
     notes: tuple[str, ...] = ()
 

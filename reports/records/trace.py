@@ -11,7 +11,7 @@ from reports.records.released import Blame, title_and_blame
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
 Cause = str
 
-# The flat fields of a unit or block, each a figure of one of its comparisons.
+# The flat fields of a unit or block, each a metric of one of its comparisons.
 FLAT_FIELDS = {
     "pcc_target": ("target", "pcc"),
     "pcc_emu": ("emulated", "pcc"),
@@ -74,7 +74,7 @@ class Measured:
     impact: float | None = None  # rel-L2 at the worst output when only this is rounded
     impact_missing: Missing | None = None
     impact_samples: int = 0  # 0 with an impact of 0: it changes nothing, so it was not run
-    impact_at: str | None = None  # the output, and its channel where that set the figure
+    impact_at: str | None = None  # the output, and its channel where that set the value
     rank: int  # 1 matters most
     notes: tuple[str, ...] = ()
 
@@ -110,10 +110,10 @@ class Measured:
     def missing(self) -> dict[str, Missing]:
         """Why each flat field, or the impact, is None."""
         reasons: dict[str, Missing] = {}
-        for flat, (measure, figure) in FLAT_FIELDS.items():
+        for flat, (measure, metric) in FLAT_FIELDS.items():
             if getattr(self, flat) is None:
                 comparison = getattr(self, measure)
-                reasons[flat] = comparison.why_missing(figure) if comparison else "not_measured"
+                reasons[flat] = comparison.why_missing(metric) if comparison else "not_measured"
         if self.impact is None:
             reasons["impact"] = self.impact_missing or "not_measured"
         return reasons
@@ -209,6 +209,12 @@ class TraceReport(Report):
     blocks: tuple[BlockReport, ...] = field(default=(), repr=False)
     steps: tuple[StepReport, ...] = ()
     unaligned: tuple[Unaligned, ...] = ()
-    notes: tuple[str, ...] = ()  # what a reader must know to trust the figures
+    notes: tuple[str, ...] = ()  # what a reader must know to trust the metrics
     warnings: tuple[str, ...] = ()  # risks that have not struck yet
     provenance: Provenance
+
+
+def finding_numbers(report: TraceReport) -> dict[str, int]:
+    """For each unit in a finding, the number of its first one."""
+    numbered = reversed(list(enumerate(report.findings, 1)))
+    return {unit: place for place, finding in numbered for unit in finding.units}

@@ -73,8 +73,8 @@ def test_a_fix_shows_as_mended_also_where_units_were_fused():
     result = diff(FAULTY, after)
     assert [(change.name, change.direction) for change in result.units] == [("a", "mended"), ("b", "mended")]
     assert [change.fate for change in result.findings] == ["mended"]
-    assert "mended" in str(result)
-    assert "| `a` | 0.600 | 0.0010 | mended |" in result.to_markdown()
+    assert "fixed" in str(result)
+    assert "| `a` | 0.600 | 0.0010 | fixed |" in result.to_markdown()
     assert stored.from_json(result.to_json()) == result
 
 

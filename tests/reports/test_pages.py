@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reports.compare import compare
-from reports.pages.charts import linear_axis, log_axis
-from reports.pages.unit import on_grid
+from reports.layouts.unit import on_grid
 from reports.records.measures import Bin, Comparison
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import RUN
+from reports.render.charts import linear_axis, log_axis
 from reports.text import printable
 from tests.support import records
 
@@ -134,12 +134,15 @@ page.querySelector(".more").click();
 seen.rising = names();
 filter("DISTILBERT layer.3/ lin2");
 seen.filtered = names();
+filter("layer.2/ffn/lin1/MatMul_output_0");
+seen.by_tensor = names();
 filter("onerror");
 page.querySelector(".long tbody td").click();
 const panel = page.querySelector("dialog");
+await new Promise((opened) => new MutationObserver(opened).observe(panel, { attributes: true }));
 seen.panel = [panel.open, panel.querySelector("h2").textContent];
 seen.bars = [...panel.querySelectorAll(".chart rect")].map((bar) => bar.getAttribute("class"));
-seen.worst = panel.querySelector(".worst").textContent;
+seen.worst = panel.textContent;
 panel.close();
 page.querySelector(".copy button").click();
 seen.selected = page.getSelection().toString();
@@ -157,11 +160,14 @@ def test_the_page_in_a_browser(tmp_path):
     report = replace(report, units=(*report.units, broken, records.unit("unmeasured", 32, None)))
     driver = tmp_path / "driver.html"
     frame = f'<iframe srcdoc="{html.escape(report.to_html())}"></iframe>'
-    driver.write_text(f'<meta charset="utf-8">{frame}<script>onload = () => {{{USE_THE_PAGE}}}</script>', "utf-8")
+    driver.write_text(f'<meta charset="utf-8">{frame}<script>onload = async () => {{{USE_THE_PAGE}}}</script>', "utf-8")
     offline = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
     run = subprocess.run(
-        [*browser, *offline, "--dump-dom", driver.as_uri()], capture_output=True, timeout=120, check=True
+        [*browser, *offline, "--virtual-time-budget=20000", "--dump-dom", driver.as_uri()],
+        capture_output=True,
+        timeout=120,
+        check=True,
     )
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", run.stdout.decode(), re.DOTALL)[1]))
 
@@ -170,6 +176,7 @@ def test_the_page_in_a_browser(tmp_path):
     assert seen["in_order"] == [unit.name for unit in report.units[:25]]
     assert seen["rising"] == [*reversed(by_rank[:-1]), "unmeasured"]
     assert seen["filtered"] == ["/m/distilbert/transformer/layer.3/ffn/lin2/MatMul"]
+    assert seen["by_tensor"] == ["/m/distilbert/transformer/layer.2/ffn/lin1/MatMul"]
     assert seen["panel"] == [True, printable(awkward)]
     assert seen["bars"] == ["held", "held", "held", "held", "outside"]
     assert "#308" in seen["worst"]

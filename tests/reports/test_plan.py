@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from reports.kinds import document_of
 from reports.records.plan import Change, CurvePoint, Figure, Footprint, GoalResult, PartResult, PlanReport, Settings
 from reports.records.provenance import Provenance
+from reports.render.console import plain_text
 from reports.stored import from_json
-from reports.terminal.console import plain_text
-from reports.terminal.plan import plan_screen
 from reports.view import View
 
 GOAL = "agreement>=0.97"
@@ -69,12 +69,12 @@ def test_every_form_gives_the_figures_and_the_doubts(render):
 
 def test_a_plan_fits_80_columns():
     long = record("/model/encoder/stages.0/layers.0/layer/layer.1/convolution/Conv")
-    assert max(map(len, plain_text(plan_screen(long, View()), 80).splitlines())) <= 80
+    assert max(map(len, plain_text(document_of(long, View()), 80).splitlines())) <= 80
 
 
 def test_a_name_stays_text():
     report = record("=<script>[red]\x1b[2J|```")
-    assert "\x1b" not in plain_text(plan_screen(report, View(top=None))) and "[red]" in str(report)
+    assert "\x1b" not in plain_text(document_of(report, View(top=None))) and "[red]" in str(report)
     assert "=<script>" not in report.to_html()
     assert all(
         "<script>" not in line.replace("\\<", "") for line in report.to_markdown().splitlines() if line[:4] != "    "

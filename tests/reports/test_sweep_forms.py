@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 
 from reports import stored
+from reports.kinds import document_of
+from reports.layouts.closeness import goal_line
+from reports.layouts.sweep import next_steps
 from reports.records.closeness import GoalResult
 from reports.records.provenance import Provenance
 from reports.records.sweep import Clip, SlowKernel, SweepReport, SweepRow
-from reports.terminal.console import plain_text
-from reports.terminal.sweep import sweep_screen
+from reports.render.console import plain_text
 from reports.view import View
-from reports.wording.closeness import goal_line
-from reports.wording.sweep import next_steps
 
 ODD = "=<script>|[red]\x1b"
 
@@ -74,7 +74,7 @@ def test_scattered_node_numbers_are_not_all_listed():
 
 def test_figures_stay_whole_on_a_narrow_terminal():
     long = replace(REPORT, rows=(REPORT.rows[0], row("int8:" + "x" * 90, 1_000_000, 0.5)))
-    lines = plain_text(sweep_screen(long, View()), 80).splitlines()
+    lines = plain_text(document_of(long, View()), 80).splitlines()
     assert max(map(len, lines)) <= 80 and any("0.0123" in line for line in lines)
 
 
@@ -93,7 +93,7 @@ def test_a_page_embeds_no_file_that_is_not_audio(tmp_path):
 
 def test_a_long_recipe_wraps_between_its_options():
     long = replace(REPORT, rows=(REPORT.rows[0], row("int8-dynamic:per=channel,reduce_range=true", 1_000_000, 0.5)))
-    lines = [line.strip() for line in plain_text(sweep_screen(long, View()), 80).splitlines()]
+    lines = [line.strip() for line in plain_text(document_of(long, View()), 80).splitlines()]
     assert lines.count("reduce_range=true") == 2
 
 
@@ -104,3 +104,15 @@ def test_a_plan_is_offered_for_the_closest_fast_row_unless_a_fast_one_meets_the_
     best = [row("best", 2, time_of_the_best, meets_goal=True)] if time_of_the_best else []
     report = replace(REPORT, rows=(REPORT.rows[0], *missed, *best), recommended="best" if best else None)
     assert [command for _, command in next_steps(report)] == mended
+
+
+@pytest.mark.parametrize(("width", "has_all"), [(60, False), (80, True)])
+def test_a_narrow_terminal_leaves_out_minor_metrics_but_no_name(width, has_all):
+    rows = tuple(
+        row(name, 1, 1.0, agreement=0.995, top5_agreement=1.0, pcc=0.9, cosine=0.9, mean_abs=0.01)
+        for name in ("fp32", "int8-dynamic:per=channel")
+    )
+    text = plain_text(document_of(replace(REPORT, rows=rows), View()), width).split("\n\n")[2]
+    assert max(map(len, text.splitlines())) <= width
+    assert "int8-" in text and "0.0123" in text
+    assert ("0.0100" in text) == has_all

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from reports.markdown.parts import code, prose, table
+from reports.document import Column, Document, Name, Table
+from reports.render.markdown import prose, to_markdown
 from reports.text import printable
 from tests.support import records
 
@@ -20,7 +21,7 @@ TRICKY = st.text("ab1 .)_*`|\\[]()<>&#;!-+=~$:/\n", min_size=1, max_size=12)
 
 @given(TRICKY)
 def test_a_name_in_a_table_stays_one_cell_of_text(name):
-    page = MARKDOWN.render(table(["a", "b"], [[code(name), "next"]]))
+    page = MARKDOWN.render(to_markdown(Document([Table([Column("a", [Name(name)]), Column("b", ["next"])])])))
     first, second = re.findall(r"<td[^>]*>(.*?)</td>", page)
     assert html.unescape(re.fullmatch("<code>([^<]*)</code>", first)[1]) == printable(name)
     assert second == "next"
@@ -34,7 +35,7 @@ def test_a_sentence_stays_text(text):
 
 def test_a_markdown_report_holds_only_its_own_elements():
     page = MARKDOWN.render(records.awkward().to_markdown())
-    own = {"h2", "h3", "p", "ul", "li", "strong", "code", "table", "thead", "tbody", "tr", "th", "td"}
+    own = {"h2", "h3", "h4", "p", "ul", "li", "strong", "code", "table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", page)) == own
     assert all(printable(name) in html.unescape(page) for name in records.AWKWARD_NAMES)
 

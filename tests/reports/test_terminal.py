@@ -7,10 +7,10 @@ import pytest
 from rich.cells import cell_len
 
 from reports.errors import ReportError
+from reports.kinds import document_of
 from reports.records.measures import Bin, Comparison, Distribution, Worst
 from reports.records.trace import RUN
-from reports.terminal.console import plain_text, write
-from reports.terminal.trace import trace_screen
+from reports.render.console import plain_text, write
 from reports.text import printable
 from reports.view import View, find_unit
 from tests.support import records
@@ -20,7 +20,7 @@ PREFIX = "/m/distilbert/transformer/"
 
 
 def screen(report=REPORT, width=80, **view):
-    return plain_text(trace_screen(report, View(**view)), width)
+    return plain_text(document_of(report, View(**view)), width)
 
 
 def rows(text):
@@ -31,7 +31,7 @@ def test_the_first_screen_has_the_verdict_the_finding_and_the_top_units():
     first = " ".join(" ".join(screen().splitlines()[:24]).split())
     for words in (
         "ACCURACY LOST",
-        "untouched target",
+        "target end to end",
         "the format is to blame",
         "layer.{0..5}/attention/Add",
         "Fix Keep",
@@ -155,14 +155,14 @@ class Terminal(io.StringIO):
 def test_colour_is_for_terminals_only(monkeypatch, stream, no_color, coloured):
     monkeypatch.setattr("os.environ", {"TERM": "xterm", "NO_COLOR": no_color})
     out = stream()
-    write(trace_screen(REPORT, View()), out)
+    write(document_of(REPORT, View()), out)
     assert ("\x1b[" in out.getvalue()) == coloured
 
 
 def test_a_stream_that_is_not_utf8():
     out = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
-    write(trace_screen(REPORT, View()), out)
-    write(trace_screen(records.awkward(), View()), out)
+    write(document_of(REPORT, View()), out)
+    write(document_of(records.awkward(), View()), out)
     assert b"-emulated-" in out.buffer.getvalue()
     assert b"\\u5c42" in out.buffer.getvalue()
 
@@ -204,13 +204,13 @@ def test_several_findings_leave_the_top_units_on_the_first_screen():
 
 
 def test_ranks_stand_in_for_names_that_have_no_room():
-    assert "format  0.410   #2, #3" in screen(with_findings(COMMAND, COMMAND), width=64)
+    assert "format 0.410 #2, #3" in " ".join(screen(with_findings(COMMAND, COMMAND), width=56).split())
 
 
 def test_a_shared_command_is_given_once_and_on_one_line():
     report = with_findings(COMMAND, "tracer plan other", COMMAND)
-    assert f"To mend findings 1, 3\n  {COMMAND}\nTo mend finding 2\n  tracer plan other\n" in screen(report)
-    assert f"To mend findings 1, 3:\n\n    {COMMAND}\n" in report.to_markdown()
+    assert f"To fix findings 1, 3\n  {COMMAND}\nTo fix finding 2\n  tracer plan other\n" in screen(report)
+    assert f"To fix findings 1, 3:\n\n    {COMMAND}\n" in report.to_markdown()
     assert [text.count("fixed.onnx") for text in (screen(report), report.to_markdown(), report.to_html())] == [1, 1, 1]
     assert json.loads(report.to_json())["findings"][0]["command"] == COMMAND
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from reports import text
-from reports.wording.names import join_numbered, shorten
+from reports.names import join_numbered, shorten
 
 
 @given(st.floats(min_value=1e-99, max_value=1e300))

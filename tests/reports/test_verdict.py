@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from reports.layouts.verdict import verdict_of
 from reports.records.trace import OutputReport
-from reports.wording.verdict import verdict_of
+from reports.records.verdict import outcome_of
 from tests.support.records import finding, output, report
 
 NAN = OutputReport(name="y", nan_count=3, missing={"rel_l2": "not_finite"})
@@ -27,7 +28,7 @@ DEAD_SCORES = output(0.001, small_channel="axis 1, index 4", small_channel_rel_l
         ({"outputs": ()}, "warn", "No verdict"),
         ({"outputs": (OutputReport(name="y"),)}, "warn", "No verdict"),
         ({"outputs": (output(0.01), OutputReport(name="y"))}, "warn", "1 output could not be compared"),
-        ({"outputs_from": "target"}, "good", "untouched target over 200 samples"),
+        ({"outputs_from": "target"}, "good", "target end to end over 200 samples"),
         ({"outputs_from": "emulated"}, "good", "Within tolerance in emulation"),
         ({"outputs_from": "emulated", "provenance": DUMP}, "good", "Estimated from the emulation and what the device"),
         ({"outputs": (), "findings": (finding("a"),)}, "warn", "No verdict on the outputs, with 1 finding"),
@@ -45,6 +46,10 @@ def test_a_fault_that_the_runtime_hides_is_no_pass():
     assert "y has 3 NaN values" in verdict.hidden
 
 
-@pytest.mark.parametrize(("untouched", "forced"), [(0.001, 0.02), (0.04, 0.06)])
-def test_a_little_more_error_unit_by_unit_is_no_hidden_fault(untouched, forced):
-    assert verdict_of(report(outputs=(output(untouched),), traced_outputs=(output(forced),))).hidden is None
+@pytest.mark.parametrize(("end_to_end", "strict"), [(0.001, 0.02), (0.04, 0.06)])
+def test_a_little_more_error_unit_by_unit_is_no_hidden_fault(end_to_end, strict):
+    assert verdict_of(report(outputs=(output(end_to_end),), traced_outputs=(output(strict),))).hidden is None
+
+
+def test_over_twice_the_error_unit_by_unit_is_a_hidden_fault():
+    assert outcome_of(report(outputs=(output(0.04),), traced_outputs=(output(0.1),))) == "hidden"

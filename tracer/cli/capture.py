@@ -28,7 +28,7 @@ def capture(
     Example:
       tracer capture model.py:build --data inputs.npz --samples 4 --output taps
     """
-    from reports.terminal.console import write_text
+    from reports.render.console import write_text
     from reports.text import count, printable
     from tracer.backends.device.manifest import read_manifest
 

@@ -34,7 +34,7 @@ def demo(
     Example:
       tracer demo --keep demo
     """
-    from reports.terminal.console import write_text
+    from reports.render.console import write_text
     from reports.view import View
 
     with progress_bar() as progress:

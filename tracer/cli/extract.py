@@ -27,7 +27,7 @@ def extract(
     Example:
       tracer extract float.onnx --target int8.onnx --data inputs.npz --unit conv1 --output bug
     """
-    from reports.terminal.console import write_text
+    from reports.render.console import write_text
     from reports.text import printable
 
     folder = tracer.extract(

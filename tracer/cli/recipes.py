@@ -21,15 +21,16 @@ def recipes(
       tracer recipes tt-bfloat8_b:fidelity=LoFi
     """
     from emulators.recipes import NAMED_RECIPES, NOT_CHECKED
-    from reports.terminal.console import write
-    from reports.terminal.parts import plain, sections, table
+    from reports.document import Document, Paragraph, Table
+    from reports.layouts.parts import columns
+    from reports.render.console import write
     from tracer.backends.onnx.quantize import BUILDERS, read_recipe
 
     if recipe is None:
         named = [read_recipe(name) for name in {**NAMED_RECIPES, **BUILDERS}]
-        rows = [[one.name + " *" * bool(one.notice), one.description] for one in named]
+        rows = [[f"{one.name} *" if one.notice else one.name, one.description] for one in named]
         remark = f"* Follows public descriptions, and was {NOT_CHECKED}. A name takes options: bf16:rounding=truncate."
-        write(sections(table(["recipe", "what it rounds"], rows, words=2), plain(remark, "dim")), sys.stdout)
+        write(Document([Table(columns(["recipe", "what it rounds"], rows, words=2), remark)]), sys.stdout)
         return
     chosen = read_recipe(recipe)
     rows = []
@@ -39,13 +40,9 @@ def recipes(
             for role, rounder in rule.rounders.items()
         ]
         formats += [("arithmetic", rule.arithmetic.label)] if rule.arithmetic else []
-        rows += [[rule.label * (not at), role, label] for at, (role, label) in enumerate(formats)]
+        rows += [["" if at else rule.label, role, label] for at, (role, label) in enumerate(formats)]
     remark = "The first rule that matches a unit and names a role wins."
-    write(
-        sections(
-            plain(f"{chosen.name}: {chosen.description}".removesuffix(": "), "bold"),
-            table(["units", "role", "format"], rows, words=3),
-            plain(remark + (f" This recipe was {chosen.notice}." if chosen.notice else ""), "dim"),
-        ),
-        sys.stdout,
-    )
+    if chosen.notice:
+        remark += f" This recipe was {chosen.notice}."
+    title = Paragraph(f"{chosen.name}: {chosen.description}".removesuffix(": "), "strong")
+    write(Document([title, Table(columns(["units", "role", "format"], rows, words=3), remark)]), sys.stdout)

@@ -16,10 +16,10 @@ _QUIET_SECONDS = 0.5
 
 
 def say_report(report: "Report", view: "View") -> None:
-    from reports.kinds import kind_of
-    from reports.terminal.console import write
+    from reports.kinds import document_of
+    from reports.render.console import write
 
-    write(kind_of(report).terminal(report, view), sys.stdout)
+    write(document_of(report, view), sys.stdout)
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def shown_after(report: "Report", view: "View") -> Iterator[None]:
 
 
 def say_error(message: str) -> None:
-    from reports.terminal.console import write_text
+    from reports.render.console import write_text
     from reports.text import printable
 
     write_text("Error: " + "".join(f"{printable(line)}\n" for line in message.split("\n")), sys.stderr)

@@ -4,9 +4,8 @@ import os
 
 import onnx
 
-from reports.records.trace import FLAT_FIELDS, TraceReport, UnitReport
+from reports.records.trace import FLAT_FIELDS, TraceReport, UnitReport, finding_numbers
 from reports.text import MISSING_WORDS, number, printable
-from reports.wording.trace import finding_numbers
 from tracer.backends.onnx.graph.graph import nested_nodes, stored_tensors
 from tracer.backends.onnx.graph.reading import read_proto
 from tracer.core.errors import InputError

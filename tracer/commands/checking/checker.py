@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from emulators.recipes import Recipe
+from reports.layouts.closeness import faults, goal_line
 from reports.records.check import CheckResult, Status
 from reports.records.trace import Finding
-from reports.wording.closeness import faults, goal_line
 from tracer.backends.device.dumps import is_dump, is_free_running
 from tracer.backends.onnx.files import open_file
 from tracer.backends.onnx.quantize import is_buildable, needs_calibration, read_recipe

@@ -1,0 +1,102 @@
+"""A check: each result, and why it is what it is."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import PurePath
+from typing import get_args
+
+from reports.document import Block, Card, Code, Column, Document, Facts, Headline, Inline, Level, Name, Span, Table
+from reports.layouts.closeness import goal_line, metric_columns
+from reports.layouts.findings import finding_facts, finding_tags
+from reports.layouts.parts import bullets, document, legend, made_from, more, section
+from reports.records.check import CheckReport, CheckResult, Status
+from reports.text import count
+from reports.view import View
+
+_LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "XFAIL": "warn", "XPASS": "warn", "ERROR": "bad"}
+
+
+def layout(report: CheckReport, view: View) -> Document:
+    headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report)
+    # A suite's passes need no details.
+    everything = report.suite is None or (view.form == "terminal" and not view.is_brief)
+    explained = [result for result in report.results if everything or result.status != "PASS"]
+    shown = explained[: view.most(None, markdown=20)]
+    body = [
+        *(_explanation(result, view, titled=report.suite is not None) for result in shown),
+        more(len(explained) - len(shown), "check", view),
+        bullets("Notes", _notes(report), view, view.top),
+        made_from(report.provenance, view),
+    ]
+    if report.suite is not None and view.form == "terminal":
+        return Document([table, *body, headline])  # a CI log is read from its end
+    return document(replace(headline, blocks=[table]), *body)
+
+
+def _verdict(report: CheckReport) -> tuple[Level, str, str]:
+    found = Counter(result.status for result in report.results)
+    tally = ", ".join(f"{found[status]} {status}" for status in get_args(Status) if found[status])
+    summary = f"{count(len(report.results), 'check')}: {tally}."
+    if report.suite is None and len(report.results) == 1:
+        only = report.results[0]
+        summary = f"{only.name} against {only.model}" + (
+            f", on {count(only.samples, 'sample')}." if only.samples else "."
+        )
+    if report.passed:
+        return "warn" if found["XPASS"] else "good", "Pass", summary
+    return "bad", "Error" if found["ERROR"] else "Fail", summary
+
+
+def _status(result: CheckResult) -> Span:
+    return Span(result.status, _LEVELS[result.status])
+
+
+def _results(report: CheckReport) -> Table:
+    results = report.results
+    scores = [
+        name for name in ("agreement", "accuracy", "metric") if any(getattr(r, name) is not None for r in results)
+    ]
+    metrics = metric_columns(results, ["rel_l2", "pcc", "cosine", "max_abs", *scores])
+    names = [Name(result.title if report.suite else PurePath(result.name).name) for result in results]
+    statuses = [_status(result) for result in results]
+    return Table([Column("", statuses, words=True), Column("check", names, words=True), *metrics], legend(metrics))
+
+
+def _explanation(result: CheckResult, view: View, titled: bool) -> Block:
+    lines = details(result, view)
+    blocks = [Facts(lines) if lines else None, *(Code([line], title) for title, line in commands(result))]
+    return Card((_status(result), "  ", Name(result.title)), blocks) if titled else section("", *blocks)
+
+
+def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
+    """Labelled lines that say why a result is what it is."""
+    lines: list[tuple[Inline, Inline]] = [("Reason", reason) for reason in result.reasons]
+    lines += [("Goal", goal_line(goal)) for goal in result.goals if goal.met and not result.is_broken]
+    if result.known_limit is not None:
+        but = {"XPASS": " It now passes: remove xfail.", "FAIL": " That excuses no NaN, infinity or failure to run."}
+        lines.append(("Known", f"{result.known_limit.rstrip('.')}.{but.get(result.status, '')}"))
+    if finding := result.finding:
+        lines.append(("Finding", f"{finding.title} ({', '.join(finding_tags(finding))})"))
+        lines += finding_facts(finding, view).entries
+    return lines
+
+
+def commands(result: CheckResult) -> list[tuple[str, str]]:
+    titled = [("To fix it", result.finding.command if result.finding else None), ("To trace it", result.trace_command)]
+    return [(title, line) for title, line in titled if line]
+
+
+def _notes(report: CheckReport) -> list[str]:
+    """Each note once, with the checks that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for result in report.results:
+        emulated = ["Only emulated: no runtime ran it."] if result.emulated else []
+        for note in (*emulated, *result.notes):
+            about.setdefault(note, []).append(result.title)
+    return [
+        note if len(titles) == len(report.results) else f"{note} ({_some(titles)})" for note, titles in about.items()
+    ]
+
+
+def _some(titles: list[str]) -> str:
+    return "; ".join(titles[:2]) + (f"; and {len(titles) - 2} more" if len(titles) > 2 else "")

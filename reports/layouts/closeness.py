@@ -1,0 +1,44 @@
+"""A whole run's metrics and faults, as sweeps and checks both give them."""
+
+from collections.abc import Iterator, Sequence
+
+from reports.document import Column
+from reports.layouts.parts import cell, metric_column
+from reports.records.closeness import Closeness, GoalResult
+from reports.text import count, number
+
+_STAGES = {"build": "It cannot be built", "load": "It does not load", "run": "It does not run"}
+
+
+def metric_columns(runs: Sequence[Closeness], metrics: Sequence[str], optional: Sequence[str] = ()) -> list[Column]:
+    return [
+        metric_column(
+            name, [cell(getattr(run, name), run.why_missing(name), name) for run in runs], optional=name in optional
+        )
+        for name in metrics
+    ]
+
+
+def faults(run: Closeness) -> Iterator[str]:
+    """What is wrong with a run, whatever its goals."""
+    if run.error:
+        node = f" (node {run.error_node})" if run.error_node and f"'{run.error_node}'" not in run.error else ""
+        yield f"{_STAGES[run.error_stage or 'run']}{node}: {run.error}"
+    strays = [f"{amount:,} {kind}" for amount, kind in ((run.nan_count, "NaN"), (run.inf_count, "infinite")) if amount]
+    if strays:
+        yield f"Its outputs hold {' and '.join(strays)} value{'s' if run.nan_count + run.inf_count > 1 else ''}"
+    if run.reshaped:
+        yield (
+            f"An output differs from FP32's in length or shape for {count(run.reshaped, 'sample')}, "
+            f"which no metric counts ({run.reshaped_example})"
+        )
+
+
+def goal_line(result: GoalResult) -> str:
+    if result.value is None:
+        return f"{result.goal} is not met: {result.missing}"
+    # Enough digits to show that a near miss is not the limit itself.
+    texts = (number(result.value, digits) for digits in (4, 6, 12))
+    value = next((text for text in texts if result.met or not result.goal.endswith(f"={text}")), str(result.value))
+    at = f" at {result.output}" if result.output else ""
+    return f"{result.goal} is {'met' if result.met else 'not met'}: {value}{at}"

@@ -1,0 +1,132 @@
+"""The pieces that several kinds of report are made of."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from reports.document import (
+    Block,
+    Bullets,
+    Column,
+    Details,
+    Document,
+    Facts,
+    Headline,
+    Inline,
+    Paragraph,
+    Section,
+    Span,
+    Tone,
+    Value,
+)
+from reports.records.measures import BROKEN, Comparison, Missing, severity
+from reports.records.provenance import Provenance
+from reports.text import MISSING_MARKS, MISSING_WORDS, correlation, count, error, number, percent
+from reports.view import View
+
+HEADINGS = {
+    "rel_l2": "rel-L2",
+    "pcc": "PCC",
+    "cosine": "cosine",
+    "sqnr_db": "SQNR, dB",
+    "gain": "gain",
+    "max_abs": "max abs",
+    "mean_abs": "mean abs",
+    "agreement": "top-1",
+    "top5_agreement": "top-5",
+    "accuracy": "accuracy",
+    "metric": "metric",
+}
+_SHARES = ("agreement", "top5_agreement", "accuracy")
+HIGHER_IS_BETTER = ("pcc", "cosine", "sqnr_db", *_SHARES)
+IMPACT = "Impact is the rel-L2 at the model's outputs when only that {noun} is in low precision."
+
+
+def document(headline: Headline, *blocks: Block) -> Document:
+    return Document([headline, *blocks], f"{headline.title}: {headline.subject}")
+
+
+def section(title: Inline, *blocks: Block, terse: bool = False) -> Section | None:
+    """Nothing, if there is nothing in it."""
+    return Section(title, blocks, terse=terse) if any(blocks) else None
+
+
+def quiet(text: str) -> Paragraph | None:
+    return Paragraph(text, "quiet") if text else None
+
+
+def more(left_out: int, noun: str, view: View) -> Paragraph | None:
+    advice = "; --all lists them" if view.form == "terminal" else ""
+    return quiet(f"And {count(left_out, f'more {noun}')}{advice}.") if left_out > 0 else None
+
+
+def bullets(title: str, lines: Sequence[str], view: View, most: int | None = None, tone: Tone = "strong") -> Block:
+    shown = lines[: view.most(most, markdown=20)]
+    return Section(title, [Bullets(shown), more(len(lines) - len(shown), "line", view)], tone) if lines else None
+
+
+def folded(blocks: Sequence[Block], shown: int, noun: str, view: View) -> list[Block]:
+    """A page puts all but the first behind a click."""
+    if not view.is_page or len(blocks) <= shown:
+        return list(blocks)
+    return [*blocks[:shown], Details(Span(count(len(blocks) - shown, f"more {noun}"), "quiet"), blocks[shown:])]
+
+
+def columns(headings: Sequence[str], rows: Sequence[Sequence[Inline]], words: int = 1) -> list[Column]:
+    """From rows whose first `words` cells hold text, and the others numbers."""
+    return [Column(heading, [row[at] for row in rows], words=at < words) for at, heading in enumerate(headings)]
+
+
+def cell(value: float | None, missing: Missing | None, metric: str = "rel_l2") -> Value:
+    """A value of this metric, or the mark that says why there is none. A broken one sorts as the worst."""
+    if value is None and missing in BROKEN:
+        return Value(MISSING_MARKS[missing], -math.inf if metric in HIGHER_IS_BETTER else math.inf, "bad")
+    if value is None:
+        return Value(MISSING_MARKS[missing or "not_measured"])
+    if metric in ("pcc", "cosine"):
+        return Value(correlation(value), value)
+    if metric in _SHARES:
+        return Value(percent(value), value)
+    if metric in ("gain", "metric"):
+        return Value(number(value, 4), value)
+    return Value(f"{value:.1f}" if metric == "sqnr_db" else error(value), value)
+
+
+def metric_cell(comparison: Comparison | None, metric: str) -> Value:
+    if comparison is None:
+        return cell(None, None)
+    if metric == "sqnr_db" and comparison.sqnr_db is None and comparison.rel_l2 == 0:
+        return Value("exact", math.inf)
+    found = cell(getattr(comparison, metric), comparison.why_missing(metric), metric)
+    return Value(found.text, severity(comparison), found.tone) if metric == "rel_l2" else found
+
+
+def metric_column(metric: str, cells: Sequence[Value], group: str = "", optional: bool = False) -> Column:
+    return Column(HEADINGS[metric], cells, group=group, rising=metric in HIGHER_IS_BETTER, optional=optional)
+
+
+def legend(shown: Iterable[Column]) -> str:
+    """What the marks in these columns stand for."""
+    used = {value.text for column in shown for value in column.cells if isinstance(value, Value)}
+    return " ".join(f'"{mark}": {MISSING_WORDS[why]}.' for why, mark in MISSING_MARKS.items() if mark in used)
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(filter(None, parts))
+
+
+def subject_of(made: Provenance) -> str:
+    return f"{made.model} → {made.target or made.recipe}"
+
+
+def made_from(made: Provenance, view: View) -> Block:
+    versions = ", ".join(f"{name} {version}" for name, version in made.versions.items())
+    entries = [
+        ("Model" if made.data else "Suite", made.model),
+        ("Target", made.target),
+        ("Recipe", made.recipe),
+        ("Data", made.data),
+        ("Runtime", made.runtime),
+        ("CPU", made.cpu),
+        ("Versions", "" if view.is_brief else versions),
+    ]
+    return section("Made from", Facts([(label, Span(text, "quiet")) for label, text in entries if text]), terse=True)

@@ -1,0 +1,256 @@
+"""A sweep: what each row costs and loses, and which one to take."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from reports.document import (
+    Block,
+    Bullets,
+    Card,
+    Chart,
+    Code,
+    Column,
+    Document,
+    Headline,
+    Level,
+    Mark,
+    Name,
+    Series,
+    Table,
+    Value,
+)
+from reports.layouts.audio import SPECTRUM, audio
+from reports.layouts.closeness import faults, goal_line, metric_columns
+from reports.layouts.parts import (
+    HEADINGS,
+    HIGHER_IS_BETTER,
+    bullets,
+    cell,
+    document,
+    legend,
+    made_from,
+    section,
+    sentences,
+)
+from reports.names import join_numbered
+from reports.records.sweep import TIMING_NOISE, SlowKernel, SweepReport, SweepRow
+from reports.text import count, number, percent
+from reports.view import View
+
+_NOTABLE_ERROR = 0.1
+_NODES_NAMED = 2
+_LONG_LIST = re.compile(r"\{[0-9.,]{20}")  # as in "Conv_{497,500,503,...}", a name that stands for many
+_KINDS = {
+    "float": "fell back to float",
+    "conversion": "converts formats",
+    "slow": "is a costly kernel that FP32 does not use",
+}
+
+
+def layout(report: SweepReport, view: View) -> Document:
+    unit, scale = _size_unit(report)
+    about = [Card(Name(row.name), [Bullets(lines)]) for row in report.rows if (lines := _remarks(row))]
+    charts = [
+        _chart(report, "latency", "latency, as a share of FP32's", lambda row: row.relative_latency),
+        _chart(report, "size", unit, lambda row: row.size_bytes and row.size_bytes / scale),
+    ]
+    return document(
+        Headline(*_verdict(report), subject=report.provenance.model, blocks=[_costs(report, view)]),
+        *(charts if view.is_page else []),
+        section("Error", _errors(report, view), terse=True),
+        audio(report, view),
+        section("About the rows", *about, terse=True),
+        section("", *(Code([line], title) for title, line in next_steps(report))),
+        bullets("Notes", report.notes, view),
+        made_from(report.provenance, view),
+    )
+
+
+def _verdict(report: SweepReport) -> tuple[Level, str, str]:
+    goals, others = " and ".join(report.goals), report.rows[1:]
+    best = next((row for row in others if row.name == report.recommended), None)
+    if best is not None:
+        summary = f"{best.name} meets {goals}{_gains(best)}."
+        if not _is_fast(best):
+            return (
+                "warn",
+                "Recommended",
+                f"{summary} Nothing that meets the goal is clearly faster than FP32 on this CPU.",
+            )
+        return "good", "Recommended", summary
+    if report.goals:
+        emulated = [row.name for row in others if row.meets_goal]
+        but = f" {', '.join(emulated)} would, in emulation only." if emulated else ""
+        return "bad", "Goal not met", f"No low-precision model meets {goals}.{but} `tracer plan` can fix one."
+    tallies = {
+        "failed": sum(bool(row.error) for row in others),
+        "with NaN or infinity": sum(bool(row.nan_count or row.inf_count) for row in others),
+        "with outputs of another shape": sum(bool(row.reshaped) for row in others),
+    }
+    parts = [f"{count(len(others), 'row')} against FP32", *(f"{n} {what}" for what, n in tallies.items() if n)]
+    summary = f"{', '.join(parts)}."
+    is_sound = all(not row.is_broken and (row.rel_l2 or 0) <= _NOTABLE_ERROR for row in others)
+    return "good" if is_sound else "warn", "Sweep", f"{summary} Give --goal to have one recommended."
+
+
+def _gains(row: SweepRow) -> str:
+    gains = [f"{percent(1 / row.compression)} of FP32's size"] if row.compression else []
+    gains += [f"{row.relative_latency:.2f} times its latency"] if row.relative_latency else []
+    return f", at {' and '.join(gains)}" if gains else ""
+
+
+def _names(report: SweepReport, rows: Sequence[SweepRow], view: View) -> Iterator[Column]:
+    if view.is_page:  # the charts refer to these numbers
+        places = [report.rows.index(row) + 1 for row in rows]
+        yield Column("#", [Value(str(place), place) for place in places], rising=True)
+    yield Column(
+        "model", [Name(row.name, "good" if row.name == report.recommended else "") for row in rows], words=True
+    )
+
+
+def _size_unit(report: SweepReport) -> tuple[str, float]:
+    return ("MB", 1e6) if (report.rows[0].size_bytes or 0) >= 1e6 else ("kB", 1e3)
+
+
+def _quality_metrics(report: SweepReport) -> dict[str, str]:
+    """The metrics that stand for a row's accuracy, most telling first, with their headings."""
+    headings = {"accuracy": "accuracy", "metric": "metric", "spectrum_db": SPECTRUM}
+    found = {name: heading for name, heading in headings.items() if getattr(report.rows[0], name) is not None}
+    return found or {"rel_l2": HEADINGS["rel_l2"]}
+
+
+def _quality_of(row: SweepRow, metric: str) -> float | None:
+    """None where it would cover only some of the samples."""
+    return None if row.reshaped and metric in ("accuracy", "rel_l2") else getattr(row, metric)
+
+
+def _quality_cell(row: SweepRow, metric: str) -> Value:
+    value = _quality_of(row, metric)
+    if value is None and row.error:
+        return Value("failed", tone="bad")
+    if value is not None and metric == "spectrum_db":
+        return Value(f"{value:.1f}", value)
+    return cell(value, "shape_mismatch" if row.reshaped else row.why_missing(metric), metric)
+
+
+def _costs(report: SweepReport, view: View) -> Table:
+    rows, (unit, scale), batches = report.rows, _size_unit(report), report.rows[0].latency_ms
+    columns = [
+        Column("", [">" if row.name == report.recommended else "*" if row.unbeaten else "" for row in rows]),
+        *_names(report, rows, view),
+        Column(unit, [Value(number(r.size_bytes / scale) if r.size_bytes else "-", r.size_bytes) for r in rows]),
+        Column("smaller", [_times(row.compression, digits=1) for row in rows]),
+        *(Column(f"ms, batch {size}", [_latency(row, size) for row in rows]) for size in batches),
+    ]
+    caption = "* no other row is as small, as fast and as accurate."
+    if batches:
+        columns.append(Column("time", [_times(row.relative_latency, digits=2) for row in rows]))
+        caption += " Latency is the median ± half the interquartile range; time is against FP32, over all batch sizes."
+    for metric, heading in _quality_metrics(report).items():
+        columns.append(Column(heading, [_quality_cell(row, metric) for row in rows], rising=metric in HIGHER_IS_BETTER))
+    if report.goals:
+        columns.append(
+            Column("goal", [Value("met", 0, "good") if r.meets_goal else Value("no", 1, "bad") for r in rows])
+        )
+    return Table(columns, sentences("> recommended." if report.recommended else "", caption))
+
+
+def _times(ratio: float | None, digits: int) -> Value:
+    return Value(f"{ratio:.{digits}f}x" if ratio else "-", ratio)
+
+
+def _latency(row: SweepRow, size: int) -> Value:
+    if size not in row.latency_ms:
+        return Value("-")
+    median, (low, high) = row.latency_ms[size], row.latency_quartiles_ms.get(size, (0, 0))
+    return Value(f"{number(median)} ±{50 * (high - low) / (median or 1):.0f}%", median)
+
+
+def _errors(report: SweepReport, view: View) -> Block:
+    rows = [row for row in report.rows[1:] if not row.error]
+    if not rows:
+        return None
+    metrics = ["rel_l2", "pcc", "cosine", "mean_abs", "max_abs"]
+    caption = f"Against FP32 on {count(report.samples, 'sample')}, {report.batch_size} at a time"
+    caption += ", at the worst output." if len(report.rows[0].outputs) > 1 else "."
+    if report.rows[0].agreement is not None and not report.sample_rate:
+        metrics += ["agreement", "top5_agreement"]
+        caption += " Top-1 and top-5: FP32's class is the row's first, or among its first five."
+        caption += " They mean little for embeddings."
+    strays = [Value(f"{row.nan_count:,}/{row.inf_count:,}", row.nan_count + row.inf_count) for row in rows]
+    measured = metric_columns(rows, metrics, optional=("cosine", "mean_abs"))
+    columns = [*_names(report, rows, view), *measured, Column("NaN/∞", strays)]
+    if any(row.reshaped for row in rows):
+        columns.append(Column("samples", [Value(f"{report.samples - row.reshaped:,}", -row.reshaped) for row in rows]))
+        caption += " Samples with an output of another shape are left out."
+    return Table(columns, sentences(caption, legend(columns)))
+
+
+def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepRow], float | None]) -> Block:
+    """Marks carry the rows' numbers, since whole names would cover each other."""
+    metric, heading = next(iter(_quality_metrics(report).items()))
+    scale, suffix = (100, ", %") if metric == "accuracy" else (1, "")
+    marks = [
+        (row, Mark(across, scale * up, f"{row.name}: {heading} {_quality_cell(row, metric).text}", str(place)))
+        for place, row in enumerate(report.rows, 1)
+        if (across := cost(row)) and (up := _quality_of(row, metric)) is not None
+    ]
+    if len(marks) < 2:
+        return None
+    series = [
+        Series("unbeaten", "dot", [one for row, one in marks if row.unbeaten]),
+        Series("beaten", "cross", [one for row, one in marks if not row.unbeaten]),
+        Series("recommended", "ring", [Mark(one.x, one.y) for row, one in marks if row.name == report.recommended]),
+    ]
+    return section(
+        f"{metric.capitalize() if metric in ('accuracy', 'metric') else 'Error'} against {subject}",
+        Chart([one for one in series if one.marks], title, heading + suffix, log=metric == "rel_l2"),
+    )
+
+
+def _remarks(row: SweepRow) -> list[str]:
+    """What a reader must know about one row."""
+    lines = [f"{fault}." for fault in faults(row)]
+    if row.emulated:
+        lines.append("Only emulated, as ONNX Runtime cannot run it, so it has no size or latency.")
+    if not row.is_broken:
+        lines += [f"{goal_line(goal)}." for goal in row.goals if not goal.met]
+    if row.slower_at:
+        batches = " and ".join(f"{row.latency_ratio[size]:.2f}x at batch {size}" for size in row.slower_at)
+        lines += [f"Slower than FP32: {batches}.", *map(_kernel_line, row.slow_kernels)]
+    return [*lines, *row.notes]
+
+
+def _kernel_line(entry: SlowKernel) -> str:
+    named = join_numbered(entry.nodes)[:_NODES_NAMED]
+    if any(_LONG_LIST.search(text) for text, _ in named):
+        named = [(name, 1) for name in entry.nodes[:_NODES_NAMED]]
+    left = len(entry.nodes) - sum(size for _, size in named)
+    nodes = ", ".join(text for text, _ in named) + (f" and {left:,} more" if left else "")
+    return f"{entry.kernel} {_KINDS[entry.kind]}, with {percent(round(entry.share, 2))} of the time: {nodes}"
+
+
+def next_steps(report: SweepReport) -> list[tuple[str, str]]:
+    return [*_tracing(report), *_fixing(report)]
+
+
+def _fixing(report: SweepReport) -> list[tuple[str, str]]:
+    """Unless a fast row meets the goals, the command that fixes the closest one that has speed to spare."""
+    if any(row.name == report.recommended and _is_fast(row) for row in report.rows):
+        return []
+    missed = [row for row in report.rows if row.plan_command and (_is_fast(row) or not report.recommended)]
+    best = min(missed, key=lambda row: (not _is_fast(row), row.is_broken, row.rel_l2 or 0), default=None)
+    return [(f"To make {best.name} meet the goal", best.plan_command)] if best and best.plan_command else []
+
+
+def _is_fast(row: SweepRow) -> bool:
+    return (row.relative_latency or 0) <= 1 - TIMING_NOISE
+
+
+def _tracing(report: SweepReport) -> list[tuple[str, str]]:
+    """The command that explains the row that lost most, if any lost much."""
+    ran = [row for row in report.rows if row.trace_command and not row.error]
+    bad = [row for row in ran if (not row.meets_goal if report.goals else (row.rel_l2 or 0) > _NOTABLE_ERROR)]
+    bad += [row for row in ran if row.is_broken]
+    worst = max(bad, key=lambda row: (row.source == "target", row.is_broken, row.rel_l2 or 0), default=None)
+    return [("To see where accuracy is lost", worst.trace_command)] if worst and worst.trace_command else []

@@ -1,0 +1,121 @@
+"""A trace: the verdict, the findings and the ranking within one screen, then the rest."""
+
+import math
+from dataclasses import replace
+
+from reports.document import Block, Column, Document, Headline, Inline, Name, Paragraph, Table
+from reports.layouts.findings import finding_cards, fix_commands, overview
+from reports.layouts.parts import (
+    bullets,
+    cell,
+    document,
+    made_from,
+    metric_cell,
+    metric_column,
+    section,
+    sentences,
+    subject_of,
+)
+from reports.layouts.ranking import ranking, telling_gain
+from reports.layouts.trace_charts import trace_charts
+from reports.layouts.unit import unit_blocks
+from reports.layouts.verdict import small_channel, verdict_of
+from reports.records.measures import severity
+from reports.records.trace import OutputReport, TraceReport, Unaligned
+from reports.records.verdict import worst_first
+from reports.view import View, find_unit
+
+# Strict rounding moves an output's error by a few percent. That is worth a note, but no row of its own.
+_ALIKE = 0.1
+
+
+def layout(report: TraceReport, view: View) -> Document:
+    if view.unit is not None:
+        return Document(list(unit_blocks(report, find_unit(report, view.unit), view)))
+    verdict, units = verdict_of(report), ranking(report, view)
+    headline = Headline(
+        verdict.level,
+        verdict.title,
+        verdict.summary,
+        subject_of(report.provenance),
+        lines=[Paragraph(verdict.source), Paragraph(verdict.hidden or "", "warn")],
+        blocks=[_outputs(report, view)],
+    )
+    lacking = ": no unit was found to be the cause. See the ranking and the notes" if verdict.level == "bad" else ""
+    cards = finding_cards(report.findings, view) if report.findings else [Paragraph(f"No findings{lacking}.")]
+    findings = section("Findings", *cards, terse=True)
+    fixes = section("", *fix_commands(report.findings, view))
+    warnings = bullets("Warnings", report.warnings, view, tone="warn")
+    if view.is_page:
+        headline = replace(headline, blocks=[*headline.blocks, fixes])
+        body = [findings, warnings, *trace_charts(report), units]
+    elif view.form == "terminal" and len(report.findings) > 1:
+        # Several findings in full would push the ranking off the screen, so they get a line each before it.
+        body = [section("", *overview(report, view)), units, findings, fixes, warnings]
+    else:
+        body = [findings, units, fixes, warnings]
+    whole = document(
+        headline,
+        *body,
+        _steps(report, view.most(8, page=64)),
+        bullets("Notes", report.notes, view),
+        bullets("Not aligned", [_unaligned(entry, view.most(3, markdown=3)) for entry in report.unaligned], view, 8),
+        made_from(report.provenance, view),
+    )
+    return replace(whole, panels={unit.name: unit_blocks(report, unit, view) for unit in report.units})
+
+
+def _outputs(report: TraceReport, view: View) -> Block:
+    """Worst first."""
+    limit = view.most(4, page=8)
+    outputs = worst_first(report.outputs)[:limit]
+    if not outputs:
+        return None
+    traced = {output.name: output for output in report.traced_outputs}
+    names: list[Inline] = []
+    rows: list[OutputReport] = []
+    for output in outputs:
+        names.append(Name(output.name))
+        rows.append(output)
+        if (strict := traced.get(output.name)) and (limit is None or not _are_alike(output, strict)):
+            names.append((Name(output.name), ", unit by unit"))
+            rows.append(strict)
+    metrics = ["rel_l2", "pcc", "cosine", "max_abs", *(["gain"] if any(map(telling_gain, rows)) else [])]
+    columns = [metric_column(metric, [metric_cell(row, metric) for row in rows]) for metric in metrics]
+    if any(row.agreement is not None for row in rows):
+        cells = ["" if row.agreement is None else cell(row.agreement, None, "agreement") for row in rows]
+        columns.append(Column("same top-1", cells, rising=True))
+    remarks = [
+        f"{output.name} has a {small_channel(output)}."
+        for output in outputs
+        if (output.small_channel_rel_l2 or 0) > max(report.tolerance, 2 * (output.rel_l2 or 0))
+    ]
+    if len(outputs) < len(report.outputs):
+        remarks.append(f"These are the worst {len(outputs)} of {len(report.outputs):,} outputs.")
+    return Table([Column("output", names, words=True), *columns], sentences(*remarks))
+
+
+def _are_alike(first: OutputReport, second: OutputReport) -> bool:
+    return math.isclose(severity(first) or 0, severity(second) or 0, rel_tol=_ALIKE)
+
+
+def _steps(report: TraceReport, limit: int | None) -> Block:
+    """Past the limit, evenly spaced steps and the last."""
+    if not report.steps:
+        return None
+    stride = math.ceil(len(report.steps) / limit) if limit else 1
+    steps = dict.fromkeys(report.steps[::stride] + report.steps[-1:])
+    columns = [
+        Column("step", [str(step.step) for step in steps]),
+        Column("output rel-L2", [cell(step.rel_l2, step.missing) for step in steps]),
+        Column("state rel-L2", [cell(step.state_rel_l2, step.missing) for step in steps]),
+    ]
+    if any(step.failure for step in steps):
+        columns.append(Column("failure", [step.failure or "" for step in steps], words=True))
+    return section("Error at each step, with the state fed back", Table(columns))
+
+
+def _unaligned(entry: Unaligned, limit: int | None) -> str:
+    shown = entry.nodes[:limit]
+    rest = f" and {len(entry.nodes) - len(shown):,} more" if len(shown) < len(entry.nodes) else ""
+    return f"{', '.join(shown)}{rest} (in the {entry.side}): {entry.reason}"

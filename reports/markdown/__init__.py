@@ -1,1 +1,0 @@
-"""Reports as Markdown, for a pull request."""

@@ -1,1 +1,0 @@
-"""Reports as HTML pages: one file each, which loads nothing from anywhere."""

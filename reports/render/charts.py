@@ -1,0 +1,170 @@
+"""Charts as inline SVG. Series differ in shape as well as in colour."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from reports.document import Chart, Mark, Series, Shape
+from reports.render.markup import Markup, tag
+from reports.text import number
+
+_WIDTH, _HEIGHT = 1040, 260
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 16, 24, 40
+_FLOOR = _HEIGHT - _BOTTOM
+_DECADES = 7
+_LETTER, _LINE = 7, 11  # of a label
+_NUMBER = 3  # labels up to this long are joined where they would touch
+# A series is one path, however long. Only this many of its marks, the highest, can be clicked.
+_CLICKABLE = 400
+
+# Each starts at its point, and is scaled by the chart's mark size.
+_OUTLINES = {
+    "dot": "m-{r} 0a{r} {r} 0 1 0 {d} 0a{r} {r} 0 1 0-{d} 0",
+    "cross": "m-{r} -{r}l{d} {d}m0 -{d}l-{d} {d}",
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    ticks: Sequence[float]
+    log: bool = False
+
+    def share(self, value: float) -> float:
+        """Where a value lies from 0 to 1. One outside the axis sits at its end."""
+        value = min(max(value, self.low), self.high)
+        if self.log:
+            return (math.log10(value) - math.log10(self.low)) / (math.log10(self.high) - math.log10(self.low))
+        return (value - self.low) / (self.high - self.low)
+
+
+def linear_axis(title: str, values: Sequence[float], least_step: float = 0) -> Axis:
+    finite = [value for value in values if math.isfinite(value)]
+    low, high = min(finite, default=0), max(finite, default=1)
+    if high - low <= 1e-9 * abs(high):
+        low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
+    span = high - low
+    decade = 10 ** math.floor(math.log10(span / 8))
+    step = max(next(decade * factor for factor in (1, 2, 5, 10) if span / (decade * factor) <= 8), least_step)
+    ticks = [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return Axis(title, low - span / 25, high + span / 25, ticks)
+
+
+def log_axis(title: str, values: Sequence[float]) -> Axis:
+    """Whole decades. A few huge values widen it; tiny ones sit on its floor."""
+    exponents = [min(max(math.log10(value), -30), 30) for value in values if 0 < value < math.inf]
+    high = math.ceil(max(exponents, default=0))
+    within = [exponent for exponent in exponents if exponent >= min(high, 0) - _DECADES]
+    low = min(math.floor(min(within, default=-1)), high - 1)
+    ticks = [10.0**exponent for exponent in range(low, high + 1, math.ceil((high - low) / 8))]
+    return Axis(title, 10.0**low, 10.0**high, ticks, log=True)
+
+
+def chart(spec: Chart, keys: Mapping[str, int]) -> Markup:
+    """`keys` has the number of each unit's panel."""
+    series, level = spec.series, spec.level
+    marks = [mark for one in series for mark in one.marks]
+    heights = [mark.y for mark in marks] + ([level[1]] if level else [])
+    x = linear_axis(spec.x_title, spec.x_range or [mark.x for mark in marks], least_step=1 if spec.x_range else 0)
+    y = log_axis(spec.y_title, heights) if spec.log else linear_axis(spec.y_title, heights)
+    frame = _Frame(x, y)
+    drawn = [
+        tag("g", _marks(one, frame, keys), class_=f"series s{index} {one.shape}") for index, one in enumerate(series)
+    ]
+    key = [_key(index, one) for index, one in enumerate(series)] if len(series) > 1 else []
+    if level:
+        key.append(tag("span", tag("svg", tag("path", d="M0 7H20", class_="level"), viewBox="0 0 20 14"), level[0]))
+    if any(not math.isfinite(mark.y) for mark in marks):
+        key.append(tag("span", tag("b", "▲ ", class_="alarm"), "NaN, infinity or a changed shape"))
+    picture = tag(
+        "svg",
+        _grid(frame),
+        drawn,
+        tag("path", d=f"M{_LEFT} {frame.down(level[1])}H{_WIDTH - _RIGHT}", class_="level") if level else None,
+        _labels(marks, frame),
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        role="group",
+        aria_label=f"{y.title} against {x.title}",
+        class_="chart",
+    )
+    return tag("figure", tag("figcaption", key) if key else None, tag("div", picture, class_="scroll"))
+
+
+@dataclass(frozen=True)
+class _Frame:
+    x: Axis
+    y: Axis
+
+    def across(self, value: float) -> float:
+        return round(_LEFT + self.x.share(value) * (_WIDTH - _LEFT - _RIGHT), 1)
+
+    def down(self, value: float) -> float:
+        return round(_FLOOR - self.y.share(value) * (_FLOOR - _TOP), 1) if math.isfinite(value) else _TOP - 10
+
+
+def _grid(frame: _Frame) -> Iterator[Markup]:
+    for tick in frame.y.ticks:
+        yield tag("path", d=f"M{_LEFT} {frame.down(tick)}H{_WIDTH - _RIGHT}", class_="grid")
+        floor = "≤" if frame.y.log and tick == frame.y.low else ""
+        yield tag("text", floor + number(tick), x=_LEFT - 6, y=frame.down(tick) + 4, text_anchor="end")
+    for tick in frame.x.ticks:
+        yield tag("text", number(tick), x=frame.across(tick), y=_FLOOR + 17, text_anchor="middle")
+    yield tag("text", frame.x.title, x=(_WIDTH + _LEFT) / 2, y=_HEIGHT - 5, text_anchor="middle")
+    yield tag("text", frame.y.title, x=0, y=11)
+
+
+def _outline(shape: Shape, x: float, y: float, floor: float, radius: float) -> str:
+    radius = round(radius * (1.5 if shape == "ring" else 1), 1)
+    outline = _OUTLINES["cross" if shape == "cross" else "dot"].format(r=radius, d=2 * radius)
+    return (f"M{x} {floor}V{y}" if shape == "stem" else f"M{x} {y}") + outline
+
+
+def _marks(series: Series, frame: _Frame, keys: Mapping[str, int]) -> Iterator[Markup]:
+    radius = 2.6 if len(series.marks) <= _CLICKABLE else 1.2
+    placed = [(mark, frame.across(mark.x), frame.down(mark.y)) for mark in series.marks]
+    finite = [(x, y) for mark, x, y in placed if math.isfinite(mark.y)]
+    if series.shape == "line":
+        # Values under the axis would make a comb of the line, so they are dots on the floor.
+        line = "L".join(f"{x} {y}" for mark, x, y in placed if frame.y.low <= mark.y < math.inf)
+        dots = "".join(f"M{x} {y}h.1" for mark, x, y in placed if mark.y < frame.y.low)
+        yield tag("path", d=(line and f"M{line}h.1") + dots)
+    else:
+        yield tag("path", d="".join(_outline(series.shape, x, y, _FLOOR, radius) for x, y in finite))
+    alarms = "".join(f"M{x} {y - 5}l5 9h-10z" for mark, x, y in placed if not math.isfinite(mark.y))
+    if alarms:
+        yield tag("path", d=alarms, class_="alarm")
+    for mark, x, y in sorted(placed, key=lambda entry: entry[2])[:_CLICKABLE]:
+        if mark.title:
+            key = None if mark.unit is None else keys.get(mark.unit)
+            stop = 0 if mark.label and key is not None else None  # the table reaches the others by keyboard
+            yield tag("circle", tag("title", mark.title), cx=x, cy=y, r=5, data_key=key, tabindex=stop, class_="spot")
+
+
+def _labels(marks: Sequence[Mark], frame: _Frame) -> Iterator[Markup]:
+    """Names are placed first, from the top. A number that would touch another joins it, and else is left out."""
+    names = sorted((mark for mark in marks if len(mark.label) > _NUMBER), key=lambda mark: -mark.y)
+    numbers = sorted((mark for mark in marks if 0 < len(mark.label) <= _NUMBER), key=lambda mark: mark.x)
+    written: dict[tuple[float, float], list[str]] = {}
+    for mark in (*names, *numbers[:_CLICKABLE]):
+        length, x, y = _LETTER * len(mark.label), frame.across(mark.x) + 6, frame.down(mark.y) + 2
+        if x + length > _WIDTH:
+            x -= length + 12
+        touched = [
+            texts
+            for (left, top), texts in written.items()
+            if abs(y - top) <= _LINE and x - _LETTER * len(",".join(texts)) - 2 <= left <= x + length + 2
+        ]
+        if not touched:
+            written[x, y] = [mark.label]
+        elif max(len(mark.label), len(touched[0][0])) <= _NUMBER and mark.label not in touched[0]:
+            touched[0].append(mark.label)
+    for (x, y), texts in written.items():
+        yield tag("text", ",".join(texts), x=x, y=y, class_="label")
+
+
+def _key(index: int, series: Series) -> Markup:
+    outline = "M0 7H20" if series.shape == "line" else _outline(series.shape, 10, 7, 14, 3)
+    sample = tag("svg", tag("path", d=outline), viewBox="0 0 20 14", class_=f"series s{index} {series.shape}")
+    return tag("span", sample, series.name)
