@@ -74,9 +74,12 @@ def test_screening_finds_what_the_exact_scan_finds(name, monkeypatch):
     model, target, data, _ = FAULTS[name][0](0)
     monkeypatch.setattr(thresholds, "CHEAP_SCAN", 0)
     monkeypatch.setattr(thresholds, "ROUND_WORK", 0)
-    raced, exact = (tracer.trace(model, data, target=target, exact=exact) for exact in (False, True))
-    assert (raced.findings[0].cause, raced.findings[0].units) == (exact.findings[0].cause, exact.findings[0].units)
-    assert sum(unit.impact_samples == exact.samples for unit in raced.units) <= 3
+    screened, exact = (tracer.trace(model, data, target=target, exact=exact) for exact in (False, True))
+    assert (screened.findings[0].cause, screened.findings[0].units) == (
+        exact.findings[0].cause,
+        exact.findings[0].units,
+    )
+    assert sum(unit.impact_samples == exact.samples for unit in screened.units) <= 3
     assert {unit.impact_samples for unit in exact.units} <= {0, exact.samples}
 
 

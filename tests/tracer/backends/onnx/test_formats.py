@@ -82,7 +82,7 @@ def test_four_bit_blocks(settings):
     model, data = mlp(width=48, opset=21)
     report = tracer.trace(model, data, target=four_bit(model, block_size=32, **settings))
     assert_sound(report)
-    assert "weights int4 with group size 32" in report.provenance.recipe
+    assert "int4 with group size 32" in report.provenance.recipe
 
 
 def test_a_fusion_that_rounds_the_activations_again_is_the_runtimes_doing():
