@@ -11,9 +11,9 @@ from onnxruntime.quantization import QuantType
 import tracer
 from reports.records.trace import RUN
 from tests.support import onnx_models as models
+from tests.support.cpus import on_both_kinds_of_cpu, saturates
 from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
-from tracer.backends.onnx.align.target import cpu_saturates
 from tracer.backends.onnx.edit.editor import edit
 from tracer.cli import main
 from tracer.commands.suggestions import with_commands
@@ -84,13 +84,22 @@ def test_fp16_faults_are_mended_although_this_runtime_hides_them(fault, tmp_path
     assert not tracer.trace(model, data, target=tmp_path / "fixed.onnx").findings
 
 
-def test_unsigned_weights_mend_a_saturating_kernel(tmp_path):
+@on_both_kinds_of_cpu
+def test_unsigned_weights_fix_a_saturating_kernel_and_an_exact_one_gets_a_note(cpu, monkeypatch, tmp_path):
+    is_saturating = saturates(cpu, monkeypatch)
     net = models.Net(0)
     x = net.input("x", 0.8 + 0.2 * net.rng.random((16, 64)))
     model = net.model(net.op("MatMul", x, 0.8 + 0.2 * net.rng.random((64, 16)), name="product"))
     target = models.static(model, net.data, weight_type=QuantType.QInt8)
     report = tracer.plan(model, net.data, target=target, goal=GOAL, remedies="all", output=tmp_path / "fixed.onnx")
-    assert [(c.remedy, c.cause) for c in report.changes] == [("unsigned", "runtime")] * cpu_saturates()
+    written = {tensor.data_type for tensor in onnx.load(tmp_path / "fixed.onnx").graph.initializer if tensor.dims[1:]}
+    is_warned = any("without VNNI" in note for note in report.notes)
+    if is_saturating:
+        assert [(change.remedy, change.cause) for change in report.changes] == [("unsigned", "runtime")]
+        assert written == {onnx.TensorProto.UINT8} and not is_warned
+    else:
+        assert report.met and not report.changes
+        assert written == {onnx.TensorProto.INT8} and is_warned
     assert report.after.integer_kernels == 1
     assert error_of(tmp_path / "fixed.onnx", model, net.data) < 0.01
 

@@ -4,7 +4,7 @@ import pytest
 
 import tracer
 from emulators.floats import BF16, TF32, FloatRounder
-from tracer.backends.onnx.align.target import cpu_saturates
+from tests.support.cpus import on_both_kinds_of_cpu, saturates
 from tracer.core.errors import InputError
 
 bf16, cut = FloatRounder(BF16).round, FloatRounder(BF16, "truncate").round
@@ -135,17 +135,25 @@ def test_a_callback_that_cannot_work_is_refused(target, words):
         tracer.trace(two_products(), X, target=target)
 
 
-def test_int16_saturation_is_named_where_the_cpu_has_it_and_a_session_entry_mends_it():
+@on_both_kinds_of_cpu
+def test_int16_saturation_is_named_where_the_cpu_has_it_and_a_session_entry_fixes_it(cpu, monkeypatch):
+    is_saturating = saturates(cpu, monkeypatch)
     model, x = two_products(), np.abs(X) + 3
     weight = np.sign(onnx.numpy_helper.to_array(model.graph.initializer[0]))
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weight, "w1"))
 
-    def kernel_faults(**options):
-        findings = tracer.trace(model, x, recipe="int8", **options).findings
-        return ["saturating int16" in finding.evidence for finding in findings if finding.cause == "runtime"]
+    def traced(**options):
+        report = tracer.trace(model, x, recipe="int8", **options)
+        return report.outputs[0].rel_l2, [finding.evidence for finding in report.findings if finding.cause == "runtime"]
 
-    assert kernel_faults(provider="cpu") == [True] * cpu_saturates()
-    assert kernel_faults(session_options={"session.x64quantprecision": 1}) == []
+    error, faults = traced(provider="cpu")
+    exact_error, exact_faults = traced(session_options={"session.x64quantprecision": 1})
+    assert 0 < exact_error < 0.03 and not exact_faults
+    if is_saturating:
+        assert error > 3 * exact_error
+        assert len(faults) == 1 and "saturating int16" in faults[0]
+    else:
+        assert error == pytest.approx(exact_error, rel=0.01) and not faults
 
 
 def test_calibration_data_of_a_smaller_range_clips():

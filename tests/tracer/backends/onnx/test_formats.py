@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import tracer
+from tests.support.cpus import on_both_kinds_of_cpu, saturates
 from tests.support.onnx_models import (
     Net,
     convnet,
@@ -24,7 +25,6 @@ from tests.support.onnx_models import (
     static,
     with_weight,
 )
-from tracer.backends.onnx.align.target import cpu_saturates
 
 
 def unit_named(report, name):
@@ -127,11 +127,23 @@ def test_a_node_that_the_whole_target_leaves_unfused_is_measured_unfused(tmp_pat
     ]
 
 
-def test_saturating_kernels_are_a_finding_where_they_saturate_and_a_warning_elsewhere():
+@on_both_kinds_of_cpu
+def test_saturating_kernels_are_a_finding_where_they_saturate_and_a_warning_elsewhere(cpu, monkeypatch):
+    is_saturating = saturates(cpu, monkeypatch)
     model, data = convnet()
-    report = tracer.trace(model, data, target=static(model, data, weight_type=QuantType.QInt8))
-    assert [finding.cause for finding in report.findings if finding.cause == "runtime"] == ["runtime"] * cpu_saturates()
-    assert any("VNNI" in warning for warning in report.warnings) != cpu_saturates()
+    report, unsigned = (
+        tracer.trace(model, data, target=static(model, data, weight_type=kind))
+        for kind in (QuantType.QInt8, QuantType.QUInt8)
+    )
+    faults = [finding for finding in report.findings if finding.cause == "runtime"]
+    warnings = [warning for warning in report.warnings if "VNNI" in warning]
+    ratio = report.outputs[0].rel_l2 / unsigned.outputs[0].rel_l2
+    if is_saturating:
+        assert len(faults) == 1 and "VNNI" in faults[0].advice and not warnings
+        assert ratio > 2
+    else:
+        assert len(warnings) == 1 and "not measured" in warnings[0] and not faults
+        assert ratio < 2
 
 
 @pytest.mark.parametrize("disguise", [lambda target: target, scrambled])
