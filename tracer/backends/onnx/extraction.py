@@ -116,8 +116,8 @@ def _worst_sample(case: Case, target: OnnxTarget, name: str) -> _Sample:
     if not leaders:
         reason = outcome if isinstance(outcome, CannotRun) else "its branch is never taken"
         raise InputError(f"{name} does not run on this data: {reason}. Choose another unit, or other data.")
-    departure, error = leaders[0].errors
-    return leaders[0 if departure > error / 4 else 1]
+    kernel_mismatch, error = leaders[0].errors
+    return leaders[0 if kernel_mismatch > error / 4 else 1]
 
 
 def _save_model(path: Path, graph: Graph, nodes: Sequence[Node], inputs: Arrays, outputs: Arrays) -> None:

@@ -1,4 +1,4 @@
-"""A product's weight written as `(Cast(codes) - zero_point) * scale`, as a plan does so that the runtime folds it."""
+"""A MatMul's weight written as `(Cast(codes) - zero_point) * scale`, as a plan does so that the runtime folds it."""
 
 from dataclasses import dataclass
 
@@ -25,8 +25,8 @@ def decoded_at_load(graph: Graph, cast: Node) -> DecodedAtLoad | None:
         readers = graph.readers(tensor)
         if len(readers) == 1 and readers[0].op == op and readers[0].inputs[1] in graph.constants:
             steps[op], tensor = readers[0], readers[0].outputs[0]
-    products = graph.readers(tensor)
-    if "Mul" not in steps or not products or any(node.op not in ("MatMul", "Gemm") for node in products):
+    matmuls = graph.readers(tensor)
+    if "Mul" not in steps or not matmuls or any(node.op not in ("MatMul", "Gemm") for node in matmuls):
         return None
     operands = {op: graph.constants[node.inputs[1]] for op, node in steps.items()}
     scale, zero_point = np.broadcast_arrays(operands["Mul"], operands.get("Sub", 0))

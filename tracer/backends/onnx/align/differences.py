@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from emulators.rounder import Rounder
+from tracer.backends.onnx.golden.weights import Scaled
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Node
 
@@ -75,8 +76,9 @@ def describe_nodes(ours: Sequence[Node], theirs: Sequence[Node], output_rounders
     sentences = []
     missing = Counter(node.op for node in ours) - Counter(node.op for node in theirs)
     extra = Counter(node.op for node in theirs) - Counter(node.op for node in ours)
+    has_range = bool(output_rounders) and isinstance(output_rounders[-1], Scaled)
     for node in ours:
-        if node.op in missing and node.op in ops.CLAMPS and output_rounders and hasattr(output_rounders[-1], "scale"):
+        if node.op in missing and node.op in ops.CLAMPS and has_range:
             grid = output_rounders[-1].grid(np.zeros((1,) * 6, np.float32))
             if node.op == "Clip" or grid.low.min() < 0:
                 sentences.append(

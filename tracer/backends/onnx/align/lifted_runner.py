@@ -10,18 +10,11 @@ from emulators.affine import Affine
 from emulators.rounder import Rounder
 from tracer.backends.onnx.align.differences import is_rounding_of
 from tracer.backends.onnx.align.lifted import Lifted
+from tracer.backends.onnx.golden.program import round_through
 from tracer.backends.onnx.golden.weights import Weight, WeightCache
 from tracer.backends.onnx.graph.graph import Node, guard_holds
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.core.errors import CannotRun
-
-
-def round_through(value: Any, rounders: Iterable[Rounder]) -> Any:
-    """Sequences, indices and masks pass as they are."""
-    for rounder in rounders:
-        if isinstance(value, np.ndarray) and value.dtype == np.float32:
-            value = rounder.round(value)
-    return value
 
 
 def _clamped(value: Any, rounders: Iterable[Rounder]) -> Any:

@@ -73,10 +73,10 @@ class _Lifter:
             "QuantizeLinear": self._quantize,
             "DequantizeLinear": self._dequantize,
             "DynamicQuantizeLinear": self._quantize_dynamically,
-            "MatMulInteger": self._integer_product,
-            "ConvInteger": self._integer_product,
-            "MatMulIntegerToFloat": self._fused_integer_product,
-            "DynamicQuantizeMatMul": self._fused_integer_product,
+            "MatMulInteger": self._integer_op,
+            "ConvInteger": self._integer_op,
+            "MatMulIntegerToFloat": self._fused_integer_op,
+            "DynamicQuantizeMatMul": self._fused_integer_op,
             "MatMulNBits": self._block_matmul,
             "Cast": self._cast,
             "Transpose": self._transpose,
@@ -295,7 +295,7 @@ class _Lifter:
             raise _NotUnderstood
         return readers[0]
 
-    def _integer_product(self, node: Node) -> None:
+    def _integer_op(self, node: Node) -> None:
         """MatMulInteger or ConvInteger, then a Cast, then a Mul by the product of the two scales."""
         cast = self._only_reader(node.outputs[0], "Cast")
         rescale = self._only_reader(cast.outputs[0], "Mul")
@@ -313,9 +313,9 @@ class _Lifter:
     def _weight_scale(self, scales: str, activation: View) -> np.ndarray:
         if scales in self.real.constants and activation.chain and isinstance(activation.chain[-1], Affine):
             return self.real.constants[scales] / activation.chain[-1].scale
-        product = self.real.producers.get(scales)
-        factors = [name for name in product.inputs if name in self.real.constants] if product else []
-        if product is None or product.op != "Mul" or len(factors) != 1:
+        mul = self.real.producers.get(scales)
+        factors = [name for name in mul.inputs if name in self.real.constants] if mul else []
+        if mul is None or mul.op != "Mul" or len(factors) != 1:
             raise _NotUnderstood
         return self.real.constants[factors[0]]
 
@@ -327,7 +327,7 @@ class _Lifter:
             raise _NotUnderstood
         return rounder
 
-    def _fused_integer_product(self, node: Node) -> None:
+    def _fused_integer_op(self, node: Node) -> None:
         activation = self._view(node.inputs[0])
         scale_slot, zero_slot, bias_slot = (2, 3, 4) if node.op == "DynamicQuantizeMatMul" else (3, 5, 6)
         if node.op == "DynamicQuantizeMatMul":
@@ -356,10 +356,10 @@ class _Lifter:
         if not bias:
             self._emit(matmul, [activation, weight])
             return
-        product = f"{node.outputs[0]}#product"
-        self._emit(replace(matmul, outputs=(product,)), [activation, weight])
-        self.dtypes[product] = ops.FLOAT32
-        self._emit(replace(matmul, op="Add"), [View(product), self._view(bias)])
+        unbiased = f"{node.outputs[0]}#product"
+        self._emit(replace(matmul, outputs=(unbiased,)), [activation, weight])
+        self.dtypes[unbiased] = ops.FLOAT32
+        self._emit(replace(matmul, op="Add"), [View(unbiased), self._view(bias)])
 
 
 def _without(node: Node, *names: str) -> tuple[onnx.AttributeProto, ...]:

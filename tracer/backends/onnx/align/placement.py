@@ -15,7 +15,7 @@ from tracer.backends.onnx.align.lifted import Chain
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import Program, TargetPoint
-from tracer.backends.onnx.golden.weights import Weight, same_grid
+from tracer.backends.onnx.golden.weights import Scaled, Weight, same_grid
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Node
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
@@ -266,7 +266,8 @@ def _common_start(chains: Sequence[Chain]) -> Chain:
     """The static roundings that all readers share. A dynamic one is always its reader's doing."""
     common = []
     for rounders in zip(*chains, strict=False):
-        if hasattr(rounders[0], "fit") or not all(same_grid(rounders[0], other) for other in rounders[1:]):
+        is_dynamic = rounders[0].encoding.scaling in ("dynamic", "block")
+        if is_dynamic or not all(same_grid(rounders[0], other) for other in rounders[1:]):
             break
         common.append(rounders[0])
     return tuple(common)
@@ -274,12 +275,10 @@ def _common_start(chains: Sequence[Chain]) -> Chain:
 
 def _forms(weight: Weight, shape: tuple[int, ...]) -> Iterator[Weight]:
     """The ways in which a target's weight may be a golden one of this shape."""
+    has_axis = isinstance(weight.rounder, Scaled) and weight.rounder.axis is not None
     if weight.shape == shape:
         yield weight
-    elif (
-        np.prod(weight.shape) == np.prod(shape) == max(shape, default=1)
-        and getattr(weight.rounder, "axis", None) is None
-    ):
+    elif np.prod(weight.shape) == np.prod(shape) == max(shape, default=1) and not has_axis:
         yield Weight(shape, lambda: weight.decode().reshape(shape), weight.rounder)
     if len(shape) == 2 and weight.shape == shape[::-1] and min(shape) > 1:
         yield weight.transposed()

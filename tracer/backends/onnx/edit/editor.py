@@ -157,7 +157,7 @@ class _Editor:
         self.builder.replace(old, self.roundings.encode(scope, value, born[-1]) if born else value)
 
     def _from_model(self, unit: str, scope: ir.Graph) -> dict[str, ir.Value]:
-        """The FP32 model's own nodes and weights, which also mends a wrong graph and goes round a wrong kernel."""
+        """The FP32 model's own nodes and weights, which also fixes a wrong graph and goes round a wrong kernel."""
         piece, bases = self.pairing.pieces[unit], self.pairing.bases
         nodes, border = self.golden.region(piece.outputs.values(), bases.__contains__)
         if any(node.is_merge or self.pairing.is_noise(node) for node in nodes):
@@ -213,10 +213,10 @@ class _Editor:
             attributes = {item.name: onnx.helper.get_attribute_value(item) for item in node.attributes}
             value = self._read(scope, first, chain[:-1])
             output = node.outputs[0]
-            return {output: self.roundings.dynamic_product(scope, node.op, output, attributes, value, weight)}
+            return {output: self.roundings.dynamic_integer_op(scope, node.op, output, attributes, value, weight)}
         if chain and weight and (bias := self._rescaled_bias(node, chain[-1], weight.rounder)):
             weights = {**weights, node.inputs[2]: bias}
-        is_float_product = node.op in ("MatMul", "Gemm") and weight and weight.rounder and not _ends_in_a_byte(chain)
+        is_float_matmul = node.op in ("MatMul", "Gemm") and weight and weight.rounder and not _ends_in_a_byte(chain)
         # One tensor may reach two inputs through different roundings, so each input gets a name of its own.
         slots = tuple(name and f"input#{slot}" for slot, name in enumerate(node.inputs))
         given = {
@@ -227,10 +227,10 @@ class _Editor:
             if name
         }
         # From a float or 16-bit input and a quantized weight, the runtime makes a kernel that rounds that input again.
-        if is_float_product and weight and _is_in_bytes(weight):
+        if is_float_matmul and weight and _is_in_bytes(weight):
             given[slots[0]] = self._fenced(scope, given[slots[0]])
             given[slots[1]] = self._decoded_at_load(scope, node.inputs[1], weight)
-        elif is_float_product:
+        elif is_float_matmul:
             given[slots[1]] = self._fenced(scope, given[slots[1]])
         elif in_float:
             given = {slot: self._fenced(scope, value) for slot, value in given.items()}
@@ -245,11 +245,11 @@ class _Editor:
 
     def _loses_a_mask(self, unit: str) -> bool:
         """An integer kernel works with the ratio of its scales, which cancels or overflows if a mask sets one."""
-        points = [point for point in self.revision.points[unit] if point and isinstance(point.rounder, Affine)]
-        reads, writes = (
-            [float(np.max(getattr(point.rounder, "scale", 0))) for point in points if (point.role == "output") == side]
-            for side in (False, True)
-        )
+        reads: list[float] = []
+        writes: list[float] = []
+        for point in self.revision.points[unit]:
+            if point is not None and isinstance(point.rounder, Affine):
+                (writes if point.role == "output" else reads).append(float(np.max(point.rounder.scale)))
         return max(reads, default=0) > _LARGEST_RATIO * min(writes, default=np.inf)
 
     def _rescaled_bias(self, node: Node, activation: Rounder, weight: Rounder | None) -> Weight | None:

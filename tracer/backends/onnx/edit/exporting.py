@@ -110,7 +110,7 @@ def settings_for(pairing: Pairing, fixes: Sequence[Fix], revision: Revision) -> 
     remedied = [fix for fix in fixes if fix.remedy != "float"]
     if remedied and family == "int8":
         overrides = [f"            {line}," for fix in remedied for line in _overrides(fix)]
-        wide = ['        "UseQDQContribOps": True,'] * any(fix.remedy == "16bit" for fix in remedied)
+        wide = ['        "UseQDQContribOps": True,'] if any(fix.remedy == "16bit" for fix in remedied) else []
         lines = ["import numpy as np", "from onnxruntime.quantization import QuantType", "", *lines]
         lines += [
             '    "extra_options": {',

@@ -11,7 +11,7 @@ _INTEGER = op_set(
     "ConvInteger DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat MatMulNBits QAttention "
     "QGemm QLinearConv QLinearConvTranspose QLinearMatMul"
 )
-_PRODUCTS = op_set("Conv Gemm MatMul")
+_HAS_INTEGER_KERNEL = op_set("Conv Gemm MatMul")
 _SUFFIXES = re.compile(r"(_quant|_MatMul|_Q\d|_\d+|/\w+(Fusion|Transformer)/?)$")
 
 
@@ -20,7 +20,7 @@ def count_integer(kernels: Mapping[str, str]) -> int:
 
 
 def integer_units(pairing: Pairing, kernels: Mapping[str, str]) -> set[str]:
-    """Those whose product has an integer kernel, as far as the optimizers kept the names."""
+    """Those whose MatMul or Conv has an integer kernel, as far as the optimizers kept the names."""
     units = {node.name: unit for unit, part in pairing.parts.items() for node in part.nodes}
     for unit, piece in pairing.pieces.items():
         units.update({name: unit for node in piece.nodes for name in (node.name, *node.writes)})
@@ -36,21 +36,20 @@ def integer_units(pairing: Pairing, kernels: Mapping[str, str]) -> set[str]:
 def unfused(pairing: Pairing, kernels: Mapping[str, str]) -> list[str]:
     """The share in float goes by the graph. A runtime may lack a kernel for what the graph asks."""
     quantized = sum(
-        pairing.parts[unit].unit.op in _PRODUCTS
+        pairing.parts[unit].unit.op in _HAS_INTEGER_KERNEL
         and any(p.role == "input" and isinstance(p.rounder, Affine) for p in points)
         for unit, points in pairing.points.items()
     )
     if count_integer(kernels) >= quantized:
         return []
-    is_signed = any(
-        getattr(p.rounder, "format", None) == INT8 for ps in pairing.points.values() for p in ps if p.role == "input"
-    )
-    return [
+    note = (
         f"Even before the plan, this runtime had integer kernels for only {count_integer(kernels)} of the target's "
-        f"{quantized} quantized products, and ran the rest in float."
-        + " On x86, uint8 activations get more of them than int8 ones."
-        * is_signed
-    ]
+        f"{quantized} quantized MatMuls and Convs, and ran the rest in float."
+    )
+    inputs = (point.rounder for points in pairing.points.values() for point in points if point.role == "input")
+    if any(isinstance(rounder, Affine) and rounder.format == INT8 for rounder in inputs):
+        note += " On x86, uint8 activations get more of them than int8 ones."
+    return [note]
 
 
 def surprises(
@@ -60,7 +59,7 @@ def surprises(
     rebuilt: Collection[str],
     paid: Collection[str],
 ) -> list[str]:
-    """`rebuilt` are the units put in float, and `paid` all whose products the plan counts as float."""
+    """`rebuilt` are the units put in float, and `paid` all whose MatMuls and Convs the plan counts as float."""
     was, now = integer_units(pairing, before), integer_units(pairing, after)
     found = []
     if again := sorted(now.intersection(rebuilt)):

@@ -51,7 +51,7 @@ class Roundings:
         return self.decode(scope, self._codes(name, weight, weight.rounder), weight.rounder, len(weight.shape))
 
     def weight_decoded_at_load(self, scope: ir.Graph, name: str, weight: Weight) -> ir.Value:
-        """For a float product. ONNX Runtime folds these nodes as it loads, but runs a DequantizeLinear every time."""
+        """For a float MatMul. ONNX Runtime folds these nodes as it loads, but runs a DequantizeLinear every time."""
         rounder, builder = weight.rounder, self._builder
         assert isinstance(rounder, Affine)
         layout = [-1 if axis == (rounder.axis or 0) % len(weight.shape) else 1 for axis in range(len(weight.shape))]
@@ -66,7 +66,7 @@ class Roundings:
             value = builder.add(scope, "Sub", [value, constant("offset", rounder.zero_point)], f"{name}_centred")
         return builder.add(scope, "Mul", [value, constant("step", rounder.scale)], f"{name}_in_float")
 
-    def dynamic_product(
+    def dynamic_integer_op(
         self, scope: ir.Graph, op: str, name: str, attributes: dict, value: ir.Value, weight: Weight
     ) -> ir.Value:
         """A MatMul or Conv in the form that ONNX Runtime's dynamic quantizer writes, and its optimizer fuses."""

@@ -11,9 +11,8 @@ import numpy as np
 
 from emulators.summing import Summing
 from tracer.backends.device.calls import Operands, UnitCall, as_numbers
-from tracer.backends.onnx.align.lifted_runner import round_through
 from tracer.backends.onnx.golden.parts import Part
-from tracer.backends.onnx.golden.program import SUM, Program, TargetPoint
+from tracer.backends.onnx.golden.program import SUM, Program, TargetPoint, round_through
 from tracer.backends.onnx.golden.segments import plan_segments
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph.graph import Graph, guard_holds

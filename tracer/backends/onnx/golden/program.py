@@ -1,6 +1,6 @@
 """A unit's nodes, run in FP32 with roundings between them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,20 @@ import numpy as np
 from emulators.arithmetic import Reduction
 from emulators.rounder import Rounder
 from emulators.summing import Summing
-from tracer.backends.onnx.align.lifted_runner import round_through
 from tracer.backends.onnx.graph.graph import Node, guard_holds
+from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.core.protocols import Point
 
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-SUM = " (sum)"  # after a product's output, the name of its accumulator
+SUM = " (sum)"  # after the output of a MatMul or Conv, the name of its accumulator
+
+
+def round_through(value: Any, rounders: Iterable[Rounder]) -> Any:
+    """Sequences, indices and masks pass as they are."""
+    for rounder in rounders:
+        if isinstance(value, np.ndarray) and value.dtype == np.float32:
+            value = rounder.round(value)
+    return value
 
 
 def reduction_of(node: Node, weight_rank: int) -> Reduction:
@@ -41,21 +48,21 @@ class Program:
     ) -> dict[str, Any]:
         """Every tensor of the program. `given` holds its inputs, and any constants that are to be replaced.
 
-        Products are computed by `summing`, which is told the `formats` of their operands.
+        MatMuls and Convs are computed by `summing`, which is told the `formats` of their operands.
         """
         values = {name: load() for name, load in self.constants.items() if name not in given}
         values.update({name: round_through(value, roundings.get(name, ())) for name, value in given.items()})
         for node in self.nodes:
             if guard_holds(node.guard, values):
-                if summing is not None and node.op in PRODUCTS and values[node.inputs[0]].dtype == np.float32:
-                    results = {node.outputs[0]: self._product(node, values, summing, formats or {})}
+                if summing is not None and node.op in MATMULS_AND_CONVS and values[node.inputs[0]].dtype == np.float32:
+                    results = {node.outputs[0]: self._summed(node, values, summing, formats or {})}
                 else:
                     results = self.interpreter.run_node(node, values)
                 for name, value in results.items():
                     values[name] = round_through(value, roundings.get(name, ()))
         return values
 
-    def _product(
+    def _summed(
         self, node: Node, values: Mapping[str, Any], summing: Summing, formats: Mapping[str, Rounder]
     ) -> np.ndarray:
         # Before opset 11 a Gemm must have a bias.

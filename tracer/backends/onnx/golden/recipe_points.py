@@ -8,7 +8,7 @@ from emulators.recipes import Recipe
 from emulators.rounder import Role, Rounder
 from emulators.summing import Summing
 from tracer.backends.onnx.golden.parts import Part
-from tracer.backends.onnx.golden.program import PRODUCTS, SUM, reduction_of
+from tracer.backends.onnx.golden.program import SUM, reduction_of
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Node
 from tracer.core.protocols import Point
@@ -23,7 +23,7 @@ class _Layer:
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
         self._graph, self._recipe = graph, recipe
         self._written_as: dict[str, Rounder] = {}
-        # Tensors between a product and the bias or activation that a device fuses into it, with that product.
+        # Tensors between a MatMul or Conv and the bias or activation that a device fuses into it, with that node.
         self._fused: dict[str, Node] = {}
 
     def points(self, part: Part) -> list[Point]:
@@ -33,17 +33,25 @@ class _Layer:
         operands = {name: slot for slot, name in enumerate(node.inputs + node.captures) if graph.is_float(name)}
         if node.op in ("Resize", "Upsample"):  # their scales stay in FP32 in every format
             operands = {name: slot for name, slot in operands.items() if slot == 0}
-        product = node if node.op in PRODUCTS else next((self._fused[n] for n in operands if n in self._fused), None)
-        found = [point for name, slot in operands.items() if (point := self._operand(part, name, slot, product))]
-        if node.op in PRODUCTS and operands and (arithmetic := self._recipe.arithmetic(node.name, node.op)):
+        linear = (
+            node
+            if node.op in ops.MATMULS_AND_CONVS
+            else next((self._fused[n] for n in operands if n in self._fused), None)
+        )
+        found = [point for name, slot in operands.items() if (point := self._operand(part, name, slot, linear))]
+        if (
+            node.op in ops.MATMULS_AND_CONVS
+            and operands
+            and (arithmetic := self._recipe.arithmetic(node.name, node.op))
+        ):
             found.append(Point(node.outputs[0] + SUM, "accumulator", Summing(arithmetic)))
         role: Role = "output"
         rounder = self._recipe.rounder(node.name, node.op, role)
-        if product is not None and not is_activation(node.op) and self._has_fused_reader(node):
-            inner = self._recipe.rounder(product.name, product.op, "preactivation")
-            if inner != rounder and self._recipe.rule(product.name, product.op, "preactivation"):
+        if linear is not None and not is_activation(node.op) and self._has_fused_reader(node):
+            inner = self._recipe.rounder(linear.name, linear.op, "preactivation")
+            if inner != rounder and self._recipe.rule(linear.name, linear.op, "preactivation"):
                 role, rounder = "preactivation", inner
-                self._fused[node.outputs[0]] = product
+                self._fused[node.outputs[0]] = linear
         if rounder is not None:
             rounder = for_activation(rounder, part.unit.channel_axis)
             inherited = node.op in ops.MOVES and [point.rounder for point in found] == [rounder] * len(operands)
@@ -52,18 +60,18 @@ class _Layer:
                 found.append(Point(name, role, rounder, owned=not inherited))
         return found
 
-    def _operand(self, part: Part, name: str, slot: int, product: Node | None) -> Point | None:
+    def _operand(self, part: Part, name: str, slot: int, linear: Node | None) -> Point | None:
         node = ruled = part.main
         role: Role = "input" if name not in self._graph.constants else "bias" if ops.is_bias(node, slot) else "weight"
-        if role == "weight" and node.op == "Add" and product is not None:
-            role, ruled = "bias", product
+        if role == "weight" and node.op == "Add" and linear is not None:
+            role, ruled = "bias", linear
         if name in self._fused:
             rounder = self._written_as.get(name)
             return None if rounder is None else Point(name, role, rounder, owned=False)
         if (rounder := self._recipe.rounder(ruled.name, ruled.op, role)) is None:
             return None
         summed = part.unit.channel_axis if role == "input" else -1
-        if node.op in PRODUCTS and slot < 2:
+        if node.op in ops.MATMULS_AND_CONVS and slot < 2:
             summed = reduction_of(node, 2).w_axis if slot else reduction_of(node, 2).x_axis
         if role == "input":
             rounder = for_activation(rounder, summed)

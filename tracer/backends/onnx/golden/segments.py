@@ -53,7 +53,7 @@ class Segment:
         return {name: values[name] for name in self._inputs} | self._tables
 
     def _session(self, feed: Mapping[str, Any]) -> Session:
-        ranks = tuple(getattr(value, "ndim", -1) for value in feed.values())
+        ranks = tuple(value.ndim if isinstance(value, np.ndarray) else -1 for value in feed.values())
         with self._lock:
             if ranks not in self._sessions:
                 graph = self._graph

@@ -184,7 +184,7 @@ def _weights(bits: int, options: Options) -> Recipe:
     symmetric = options.flag("symmetric", True)
     weight = DynamicAffine(IntFormat(bits, symmetric), symmetric, None if per == "tensor" else -1, block_size)
     rule = Rule({"weight": weight}, ops=_chosen_ops(options, LINEAR_OPS, WEIGHT_OPS))
-    return Recipe(name, (*_kept(options), rule), f"The weights of products in int{bits}; all else in FP32")
+    return Recipe(name, (*_kept(options), rule), f"The weights of MatMuls and Convs in int{bits}; all else in FP32")
 
 
 def _half(options: Options) -> Recipe:

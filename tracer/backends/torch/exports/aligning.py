@@ -17,7 +17,7 @@ from tracer.backends.onnx.align.placement import Counterpart, Placer
 from tracer.backends.onnx.align.target import OnnxTarget
 from tracer.backends.onnx.golden.model import OnnxStep
 from tracer.backends.onnx.golden.parts import Part
-from tracer.backends.onnx.golden.program import PRODUCTS, Program
+from tracer.backends.onnx.golden.program import Program
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.file import OnnxFile
@@ -271,7 +271,9 @@ class _Grouper:
 
     def _weight_differences(self, members: Sequence[Unit], nodes: Sequence[Node]) -> tuple[str, ...]:
         ours = [item for member in members for item in self._weights[member.name].items()]
-        products = [node for node in nodes if node.op in PRODUCTS and node.input(1) in self._graph.constants]
+        products = [
+            node for node in nodes if node.op in ops.MATMULS_AND_CONVS and node.input(1) in self._graph.constants
+        ]
         if len(ours) != 1 or len(products) != 1:
             return ()
         (name, weight), stored = ours[0], self._graph.constants[products[0].inputs[1]]

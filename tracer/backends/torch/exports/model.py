@@ -7,8 +7,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tracer.backends.onnx.align.lifted_runner import round_through
 from tracer.backends.onnx.golden.model import OnnxStep
+from tracer.backends.onnx.golden.program import round_through
 from tracer.backends.torch.exports.value_matching import clamped
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Change, FreeRun, Model, Point, Step, Unit

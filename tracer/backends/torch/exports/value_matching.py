@@ -21,7 +21,6 @@ import numpy as np
 from emulators.matching import op_family
 from tracer.backends.onnx.align.differences import distance
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
-from tracer.backends.onnx.golden.program import PRODUCTS
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Node, guard_holds
 from tracer.core.errors import CannotRun
@@ -157,7 +156,7 @@ class ValueMatcher:
         for node in self._graph.region([name] * (name not in self._reaches), self._reaches.__contains__)[0]:
             before = [self._reaches[read] for read in node.reads if read in self._reaches]
             weights = [self._lifted.weights[read] for read in node.reads if read in self._lifted.weights]
-            is_weighted = node.op in PRODUCTS and any(len(weight.shape) > 1 for weight in weights)
+            is_weighted = node.op in ops.MATMULS_AND_CONVS and any(len(weight.shape) > 1 for weight in weights)
             reach = _Reach(
                 frozenset().union(*(other.taps for other in before)),
                 frozenset([node] * is_weighted).union(*(other.weighted for other in before)),
