@@ -16,7 +16,7 @@ from tracer.backends.device.callback import CallbackTarget
 from tracer.backends.device.devices import FP32, FirstLook
 from tracer.backends.device.dump_target import DumpTarget
 from tracer.backends.device.dumps import Dump, is_dump, is_free_running, samples_in, singly
-from tracer.backends.onnx.graph.file import OnnxFile, OnnxSource, open_onnx
+from tracer.backends.onnx.opening.file import OnnxFile, OnnxSource, open_onnx
 from tracer.backends.onnx.quantize import build_target, is_buildable, needs_calibration, read_recipe
 from tracer.backends.onnx.reference import OnnxReference, onnx_source
 from tracer.backends.onnx.runtimes.protocols import Runtime

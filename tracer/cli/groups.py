@@ -50,7 +50,7 @@ class Inputs:
             return self.data
         if self.data is not None:
             raise InputError("--random takes the place of --data. Give one of them.")
-        from tracer.backends.onnx.graph.file import open_onnx
+        from tracer.backends.onnx.opening.file import open_onnx
         from tracer.core.files import is_function_reference
         from tracer.data import parse_shapes, random_data
 

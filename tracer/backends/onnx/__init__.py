@@ -1,1 +1,4 @@
-"""ONNX models and targets, behind `tracer.core.protocols`."""
+"""ONNX models and targets, behind `tracer.core.protocols`.
+
+Imports run one way: internals.py, graph, runtimes, golden, opening, align, quantize, edit, then the other files here.
+"""

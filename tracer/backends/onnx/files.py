@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from tracer.backends.onnx.graph.file import OnnxSource, open_onnx
 from tracer.backends.onnx.graph.noise import pin_noise
 from tracer.backends.onnx.graph.reading import read_proto
+from tracer.backends.onnx.opening.file import OnnxSource, open_onnx
 from tracer.backends.onnx.quantize import storing
 from tracer.backends.onnx.runtimes.crashes import refuse_fp16_crash
 from tracer.backends.onnx.runtimes.default_sessions import default_session

@@ -11,7 +11,7 @@ from emulators.recipes import Recipe
 from tracer.backends.onnx.align.aligning import with_recipe, with_target
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.recipe_points import recipe_points
-from tracer.backends.onnx.graph.file import OnnxFile, OnnxSource
+from tracer.backends.onnx.opening.file import OnnxFile, OnnxSource
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.core.errors import InputError
 from tracer.core.protocols import Setup

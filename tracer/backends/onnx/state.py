@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
+from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import is_function_reference

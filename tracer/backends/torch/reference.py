@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from emulators.recipes import NAMED_RECIPES, Recipe
-from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.torch.cast_target import CastTarget
 from tracer.backends.torch.casting import cast_dtype

@@ -13,8 +13,8 @@ from onnx import numpy_helper
 
 import tracer
 from tests.support.onnx_models import Net, dynamic, half, mlp, run, scrambled, static
-from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.graph.reading import read_apart
+from tracer.backends.onnx.opening.file import open_onnx
 
 WIDE = 272  # weights of over 64 KiB, also in 8 bits
 
@@ -137,7 +137,7 @@ def test_more_external_weights_than_a_process_may_open_files(tmp_path):
     for _ in range(200):
         x = net.op("Add", x, net.normal(4))
     program = (
-        "import resource, sys; from tracer.backends.onnx.graph.file import open_onnx;"
+        "import resource, sys; from tracer.backends.onnx.opening.file import open_onnx;"
         "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)); print(len(open_onnx(sys.argv[1], '').graph.constants))"
     )
     command = [sys.executable, "-c", program, saved_apart(net.model(x), tmp_path / "model.onnx")]

@@ -16,7 +16,7 @@ from torch import nn  # noqa: E402
 
 from tests.support import torch_models as zoo  # noqa: E402
 from tests.support.torch_models import Function, by_name, causes, normal, seeded  # noqa: E402
-from tracer.backends.onnx.graph.file import open_onnx  # noqa: E402
+from tracer.backends.onnx.opening.file import open_onnx  # noqa: E402
 from tracer.backends.onnx.quantize import build_target, read_recipe  # noqa: E402
 from tracer.data import load_data  # noqa: E402
 

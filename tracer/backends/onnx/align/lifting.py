@@ -13,11 +13,11 @@ import onnx
 from emulators.affine import INT8, INT32, UINT8, Affine, DynamicAffine
 from emulators.floats import rounder_for_dtype
 from emulators.rounder import Rounder
-from tracer.backends.onnx.align.decoded_at_load import decoded_at_load
 from tracer.backends.onnx.align.lifted import Chain, Lifted, View
 from tracer.backends.onnx.golden.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Node, nested_nodes, subgraphs
+from tracer.backends.onnx.opening.decoded_at_load import decoded_at_load
 
 
 class _NotUnderstood(Exception):

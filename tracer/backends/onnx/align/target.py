@@ -11,9 +11,9 @@ from emulators.affine import INT8, Affine
 from tracer.backends.onnx.align.cutouts import Cutout, decode, encode
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
-from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Node
 from tracer.backends.onnx.graph.ops import op_set
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.remedies import REMEDIES
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime

@@ -18,8 +18,8 @@ from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.edit.exporting import exceptions, family_of, nearest_recipe, settings_for
 from tracer.backends.onnx.edit.running import Run, as_users_do, forced, latencies
 from tracer.backends.onnx.golden.model import OnnxModel
-from tracer.backends.onnx.graph.file import OnnxSource, open_onnx
 from tracer.backends.onnx.graph.noise import pin_noise
+from tracer.backends.onnx.opening.file import OnnxSource, open_onnx
 from tracer.backends.onnx.quantize import read_recipe
 from tracer.backends.onnx.quantize.storing import save_lazy
 from tracer.backends.onnx.runtimes.crashes import refuse_fp16_crash

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tracer.backends.onnx.graph.graph import nested_graphs, stored_tensors
 from tracer.backends.onnx.graph.reading import is_placeholder
-from tracer.backends.onnx.graph.weight_reader import WeightReader, release_pages
+from tracer.backends.onnx.graph.weight_reader import WeightReader
 from tracer.core.errors import InputError
 
 SMALL_TENSOR = 1024  # values; shape inference may need such a one
@@ -30,7 +30,7 @@ def editable(proto: onnx.ModelProto, weights: WeightReader) -> ir.Model:
         raise InputError(f"cannot be edited: {str(cause).partition('. ')[0]}. Export it again.") from None
 
     def read(tensor: onnx.TensorProto) -> ir.Tensor:
-        release_pages()
+        weights.release()
         return ir.Tensor(weights.array(tensor), name=tensor.name)
 
     def lazy(tensor: ir.ExternalTensor) -> ir.TensorProtocol:

@@ -15,6 +15,7 @@ from tracer.backends.onnx.graph.reading import PLAIN_TYPES, Loader, is_placehold
 from tracer.core.errors import InputError
 
 _LARGE_FILE = 2**28  # bytes
+_CAN_RELEASE = hasattr(mmap, "MADV_DONTNEED")
 
 _large_files: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -52,6 +53,12 @@ class WeightReader:
     def embedded(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
         return onnx.numpy_helper.from_array(self.array(tensor), tensor.name)
 
+    def release(self) -> None:
+        """As `release_pages`, for this model's files of any size."""
+        if _CAN_RELEASE:
+            for content in list(self._maps.values()):
+                content.madvise(mmap.MADV_DONTNEED)
+
     def _follow_links(self, locations: list[onnx.StringStringEntryProto]) -> None:
         """A runtime follows no link out of the folder for a model in memory, so it is told the real files."""
         home = self._homes[-1]
@@ -81,7 +88,7 @@ class WeightReader:
                 raise ValueError(f"there is no file {self.folder / location}")
             with path.open("rb") as stream:
                 content = self._maps[location] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-            if len(content) >= _LARGE_FILE and hasattr(mmap, "MADV_DONTNEED"):
+            if len(content) >= _LARGE_FILE and _CAN_RELEASE:
                 _large_files.add(content)
         return self._maps[location]
 

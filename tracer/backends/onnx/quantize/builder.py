@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from emulators.recipes import Recipe
-from tracer.backends.onnx.graph.file import OnnxFile, OnnxSource, open_onnx
+from tracer.backends.onnx.opening.file import OnnxFile, OnnxSource, open_onnx
 from tracer.backends.onnx.quantize.ranges import Ranges
 from tracer.backends.onnx.quantize.recipes import obstacle
 from tracer.backends.onnx.quantize.storing import save_lazy

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from tracer.backends.onnx.graph.file import open_onnx
+from tracer.backends.onnx.opening.file import open_onnx
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, check_output
 

@@ -20,8 +20,8 @@ from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import Program
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph import ops
-from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Graph, Node
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.torch.catalog import Entry

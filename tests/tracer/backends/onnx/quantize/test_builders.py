@@ -15,7 +15,7 @@ from emulators.recipe_files import recipe_to_toml
 from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer import InputError
-from tracer.backends.onnx.graph.file import open_onnx
+from tracer.backends.onnx.opening.file import open_onnx
 from tracer.backends.onnx.quantize import Builder, build_target, is_buildable, read_recipe, storing
 from tracer.data import load_data
 

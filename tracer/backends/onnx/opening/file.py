@@ -15,14 +15,14 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from tracer.backends.onnx.graph.flattening import flattened
 from tracer.backends.onnx.graph.graph import Graph, name_nodes, nested_nodes, stored_tensors
 from tracer.backends.onnx.graph.limits import check_limits
 from tracer.backends.onnx.graph.noise import PINNED, pin_noise
 from tracer.backends.onnx.graph.ops import RANDOM
 from tracer.backends.onnx.graph.reading import densify, is_placeholder, read_apart, split_apart
-from tracer.backends.onnx.graph.simplifying import simplified
 from tracer.backends.onnx.graph.weight_reader import WeightReader
+from tracer.backends.onnx.opening.flattening import flattened
+from tracer.backends.onnx.opening.simplifying import simplified
 from tracer.core.errors import InputError
 from tracer.core.files import require_file
 from tracer.core.protocols import InputSpec

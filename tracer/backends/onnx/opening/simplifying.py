@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracer.backends.onnx.align.decoded_at_load import decoded_at_load
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Node
 from tracer.backends.onnx.graph.limits import MAX_CONSTANT_VALUES
+from tracer.backends.onnx.opening.decoded_at_load import decoded_at_load
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.core.errors import CannotRun, InputError
 
