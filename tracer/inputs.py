@@ -1,255 +1,366 @@
-"""From what a user gives, paths or live objects, to cases that the analysis can run."""
+"""The one opener: from what a user gives, paths or live objects, to what the commands run.
+
+Nothing else outside `backends` knows which backends exist, so what a command needs of one is passed on here
+(`import x as x`).
+"""
 
 import os
-import shutil
 import sys
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from emulators.recipes import Recipe
-from reports.records.provenance import Provenance
-from tracer.backends.device.callback import CallbackTarget
-from tracer.backends.device.devices import FP32, FirstLook
-from tracer.backends.device.dump_target import DumpTarget
-from tracer.backends.device.dumps import Dump, is_dump, is_free_running, samples_in, singly
-from tracer.backends.onnx.opening.file import OnnxFile, OnnxSource, open_onnx
-from tracer.backends.onnx.quantize import build_target, is_buildable, needs_calibration, read_recipe
-from tracer.backends.onnx.reference import OnnxReference, onnx_source
-from tracer.backends.onnx.runtimes.protocols import Runtime
-from tracer.backends.onnx.runtimes.providers import choose_runtime
+from reports.records.provenance import Provenance, TargetKind
+from tracer.backends.device.capturing import write_capture as write_capture
+from tracer.backends.device.devices import FP32, open_device
+from tracer.backends.device.dumps import is_dump, is_free_running, samples_in, singly
+from tracer.backends.device.manifest import read_manifest as read_manifest
+from tracer.backends.device.stored import is_capture as is_capture
+from tracer.backends.device.stored import open_capture as open_capture
+from tracer.backends.onnx.annotate import write_annotated as write_annotated
+from tracer.backends.onnx.candidate import OnnxCandidate
+from tracer.backends.onnx.extraction import extract_unit as extract_unit
+from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.graph.file import OnnxSource as OnnxSource
+from tracer.backends.onnx.quantize import BUILDERS as BUILDERS
+from tracer.backends.onnx.quantize import Builder, is_buildable, needs_calibration, read_recipe
+from tracer.backends.onnx.quantize.builder import file_stem
+from tracer.backends.onnx.quantize.defaults import default_recipes
+from tracer.backends.onnx.quantize.recipes import settings_of
+from tracer.backends.onnx.quantize.stock import quantize_with_defaults as quantize_with_defaults
+from tracer.backends.onnx.quantize.storing import check_model_output as check_model_output
+from tracer.backends.onnx.quantize.storing import weights_of as weights_of
+from tracer.backends.onnx.reference import OnnxReference, Reference, open_model_file
+from tracer.backends.onnx.runtimes.protocols import Runtime, RuntimeOptions
+from tracer.backends.onnx.runtimes.registry import choose_runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, use_custom_ops
+from tracer.backends.onnx.state import roll_out
 from tracer.core import environment
 from tracer.core.case import Case
-from tracer.core.errors import CannotWrite, InputError
-from tracer.core.files import StrPath, is_function_reference
+from tracer.core.errors import BrokenModel, CannotRun, CannotWrite, InputError
+from tracer.core.files import is_function_reference, scratch_folder
+from tracer.core.progress import Progress, silent
 from tracer.core.protocols import InputSpec, Model, Setup
-from tracer.data import Dataset, load_data
+from tracer.core.request import Request, listed
+from tracer.data import Dataset, labels_for, load_data
+from tracer.execution.candidates import Candidate
+from tracer.execution.evaluator import Evaluator
+from tracer.metrics.outputs import Scorer
+from tracer.metrics.user_metric import load_metric
+from tracer.planning.backend import PlanBackend
+from tracer.planning.recipe_backend import RecipeBackend
+
+_CALIBRATED = (
+    "Static int8 was calibrated on all of the samples that judge it, which hides clipping. "
+    "--calibration-data keeps the two apart."
+)
 
 
-@dataclass(frozen=True)
-class Request:
-    model: Any
-    data: Any
-    target: Any = None
-    recipe: Any = None
-    samples: int | None = None
-    calibration_data: Any = None  # for a target that is built; by default the data
-    batch_size: int | None = None
-    emulate: bool = False  # build no target from a recipe
-    dump_mode: str | None = None
-    provider: str | None = None
-    session_options: Mapping[str, Any] | None = None
-    device: str | None = None
-    runtime: str | None = None
-    precision_hint: str | None = None
-    custom_ops: Sequence[StrPath] = ()
-
-
-class Reference(Protocol):
-    """The FP32 side of a case, in either framework."""
-
-    label: str
-    data: Dataset
-
-    def names(self) -> list[tuple[str, str]]:
-        """The names and operations that a recipe's rules can match."""
-
-    def emulating(self, recipe: Recipe) -> tuple[Model, Setup]: ...
-
-    def casting(self, recipe: Recipe) -> tuple[Model, Setup] | str | None:
-        """With the framework's own cast as the target. Or why that does not run; None if there is none."""
-
-    def exported(self, folder: Path) -> tuple[OnnxSource, Dataset]:
-        """The model in ONNX, and the data fitted to that."""
-
-    def against(self, target: OnnxFile, runtime: Runtime) -> tuple[Model, Setup]: ...
-
-
-def is_module(model: Any) -> bool:
+def model_kind(model: Any) -> TargetKind:
     torch = sys.modules.get("torch")  # a module cannot exist before torch is imported
-    return is_function_reference(model) or (torch is not None and isinstance(model, torch.nn.Module))
+    is_module = is_function_reference(model) or (torch is not None and isinstance(model, torch.nn.Module))
+    return "module" if is_module else "onnx"
 
 
-def is_device(target: Any) -> bool:
-    """Whether a target says nothing of its formats: a callback or a dump."""
-    return is_function_reference(target) or callable(target) or is_dump(target)
+def target_kind(target: Any) -> TargetKind | None:
+    if target is None:
+        return None
+    if is_function_reference(target):
+        return "callback"
+    if model_kind(target) == "module":
+        return "module"
+    return "callback" if callable(target) else "dump" if is_dump(target) else "onnx"
+
+
+def configurations(request: Request) -> list[Request]:
+    """One for each target and recipe that it lists. Each callback or dump is held to each recipe."""
+    targets, recipes = listed(request.target), listed(request.recipe)
+    devices = [target_kind(target) in ("callback", "dump") for target in targets]
+    pairs = [
+        (target, recipe)
+        for target, is_device in zip(targets, devices, strict=True)
+        for recipe in (is_device and recipes) or [None]
+    ]
+    pairs += [] if any(devices) else [(None, recipe) for recipe in recipes]
+    return [replace(request, target=target, recipe=recipe) for target, recipe in pairs or [(None, None)]]
+
+
+def input_specs(model: Any) -> Sequence[InputSpec]:
+    """Empty for a model that does not declare them."""
+    return open_model_file(model, "model").inputs if model_kind(model) == "onnx" else ()
 
 
 def open_case(request: Request) -> tuple[Case, Provenance]:
-    """`setup.target_source` is the target's file or proto, or the cast module. It lasts as long as the target."""
-    return open_cases(request, [(request.target, request.recipe)])[0]
+    """For a caller that cannot close an Opener. Its temporary files last as long as the model."""
+    opener = Opener(request)
+    candidate = opener.open_units(request)
+    weakref.finalize(candidate.case.model, opener.close)
+    return candidate.case, opener.provenance(candidate)
 
 
-def open_cases(request: Request, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Case, Provenance]]:
-    """A case for each target and recipe, in place of the request's own. They share what they can."""
-    for target, recipe in pairs:
-        _check_pair(target, recipe)
-    use_custom_ops(request.custom_ops)
-    opener = _Opener(request, [(target, None if recipe is None else read_recipe(recipe)) for target, recipe in pairs])
-    return [opener.open(target, recipe) for target, recipe in opener.pairs]
+class Opener(ExitStack):
+    """One FP32 model with its data. Its candidates share golden outputs, calibration and emulations."""
 
-
-def open_reference(request: Request, one_by_one: bool = False, most_runs: int | None = None) -> Reference:
-    def data(specs: Sequence[InputSpec]) -> Dataset:
-        loaded = load_data(request.data, specs, samples=request.samples)
-        return singly(loaded).first(most_runs) if one_by_one else loaded
-
-    if is_module(request.model):
-        from tracer.backends.torch.loading import load_module
-        from tracer.backends.torch.reference import TorchReference
-
-        samples = data(())
-        return TorchReference(load_module(request.model, request.device), samples, request.batch_size)
-    if request.device is not None:
-        raise InputError("--device is for PyTorch models. For an ONNX target, choose a --provider.")
-    if isinstance(request.model, str | os.PathLike) and Path(request.model).suffix.lower() in (".py", ".pt", ".pth"):
-        raise InputError(
-            f"{request.model} is no ONNX model. Give a PyTorch model as file.py:function, "
-            "where the function builds the module and loads its weights."
-        )
-    source = open_onnx(given := onnx_source(request.model, "model"), "model")
-    return OnnxReference(given, source, data(source.graph.inputs))
-
-
-def _check_pair(target: Any, recipe: Any) -> None:
-    if target is None and recipe is None:
-        raise InputError(
-            "There is nothing to compare the model with. Give a low-precision model with --target, "
-            "or a format to emulate with --recipe, such as --recipe fp16."
-        )
-    if is_module(target) and not is_function_reference(target):
-        raise InputError("A module cannot be a target. Give --recipe bf16 or fp16 to cast the model, or a callback.")
-    if isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".py"):
-        raise InputError(f"{target} is a Python file. Name the function that runs a unit: {target}:function.")
-    if target is not None and recipe is not None and not is_device(target):
-        raise InputError("An ONNX target carries its own recipe. Give --target or --recipe, not both.")
-
-
-class _Opener:
-    def __init__(self, request: Request, pairs: Sequence[tuple[Any, Recipe | None]]) -> None:
-        self._request, self.pairs = request, pairs
-        has_dump = any(is_dump(target) for target, _ in pairs)
-        if request.dump_mode is not None and not has_dump:
-            raise InputError("--dump-mode describes a dump, and no --target is a folder. Leave it out.")
-        self._is_free = has_dump and is_free_running(request.dump_mode)
-        self._runtime = choose_runtime(
-            request.runtime, request.precision_hint, request.provider, request.session_options
-        )
-        built = [recipe for target, recipe in pairs if target is None and recipe and self._is_built(recipe)]
-        has_file = any(target is not None and not is_device(target) for target, _ in pairs)
-        if self._runtime != OnnxRuntime() and not built and not has_file:
-            raise InputError("--runtime, --provider and --session-option are for an ONNX target, and none runs.")
-        if request.calibration_data is not None and not any(map(needs_calibration, built)):
-            raise InputError("--calibration-data is for building a target with --recipe int8. Leave it out.")
-        # A sample that a dump lacks would count as one without error.
-        counts = [samples_in(target) for target, _ in pairs if is_dump(target)]
-        self._reference = open_reference(request, has_dump, min(filter(None, counts), default=None))
-        self._calibration: Dataset | None = None
+    def __init__(
+        self, request: Request, targets: Sequence[Any] = (), progress: Progress | None = None, singly: bool = False
+    ) -> None:
+        """`targets` are all that will be opened, if more than the request's. `singly` makes each run one sample."""
+        super().__init__()
+        self.request, self._progress = request, progress or silent
+        self._dumps = [target for target in targets or [request.target] if target_kind(target) == "dump"]
+        self._is_singly = singly or bool(self._dumps)
         self._emulations: dict[str, tuple[Recipe, Model, Setup]] = {}
+        self._evaluators: dict[Dataset, Evaluator] = {}
+        self.state: Mapping[str, str] = {}  # the input that each output feeds
+        use_custom_ops(request.custom_ops)
 
-    def _is_built(self, recipe: Recipe) -> bool:
-        """Into an ONNX file. A module's units have other names than the nodes of its export, so its rules are not."""
-        if self._request.emulate or not is_buildable(recipe):
-            return False
-        is_general = all(rule.name == "*" and not rule.units for rule in recipe.rules)
-        return not is_module(self._request.model) or (is_general and not recipe.base.startswith("fp16"))
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def open(self, target: Any, recipe: Recipe | None) -> tuple[Case, Provenance]:
-        reference = self._reference
-        label: str | None
-        if is_device(target):
-            model, setup, label = self._with_device(target, recipe)
-        elif recipe is None:
-            loaded = open_onnx(onnx_source(target, "target"), "target")
-            model, setup = reference.against(loaded, self._runtime)
-            setup, label = replace(setup, target_source=target), loaded.label
-        else:
-            model, setup, label = self._with_recipe(recipe)
-        provenance = Provenance(
-            model=reference.label,
-            data=reference.data.label,
-            target=label,
-            target_kind="dump" if is_dump(target) else None,
-            recipe=setup.recipe,
-            runtime=setup.runtime,
-            cpu=environment.cpu(),
-            versions=environment.versions(),
+    @cached_property
+    def _scratch(self) -> Path:
+        return self.enter_context(scratch_folder())
+
+    @cached_property
+    def reference(self) -> Reference:
+        request = self.request
+        if request.data is None:
+            raise InputError("There is no data. Give the model's inputs.")
+        if model_kind(request.model) == "module":
+            if request.state:
+                raise InputError("--state is for ONNX models. For a PyTorch module, pass the cache among its inputs.")
+            from tracer.backends.torch.loading import load_module
+            from tracer.backends.torch.reference import TorchReference
+
+            data = self._load_data(())
+            return TorchReference(load_module(request.model, request.device), data, request.batch_size)
+        if request.device is not None:
+            raise InputError("--device is for PyTorch models. For an ONNX target, choose a --provider.")
+        if isinstance(request.model, str | os.PathLike) and Path(request.model).suffix.lower() in (
+            ".py",
+            ".pt",
+            ".pth",
+        ):
+            raise InputError(
+                f"{request.model} is no ONNX model. Give a PyTorch model as file.py:function, "
+                "where the function builds the module and loads its weights."
+            )
+        file = open_model_file(request.model, "model")
+        if not request.state:
+            return OnnxReference(file, self._load_data(file.inputs))
+        steps, self.state = roll_out(file, request.data, request.state, request.samples)
+        return OnnxReference(file, steps)
+
+    def _load_data(self, specs: Sequence[InputSpec]) -> Dataset:
+        data = load_data(self.request.data, specs, samples=self.request.samples)
+        # A sample that a dump lacks would count as one without error.
+        return (
+            singly(data).first(min(filter(None, map(samples_in, self._dumps)), default=None))
+            if self._is_singly
+            else data
         )
-        notes = (*reference.data.notes, *setup.notes, *(self._recipe_notes(recipe) if recipe else ()))
-        return Case(model, replace(setup, notes=notes), reference.data), provenance
 
-    def _recipe_notes(self, recipe: Recipe) -> list[str]:
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """On the model and the data."""
+        return (*self.reference.data.notes, *self.reference.notes)
+
+    def scorer(self, data: Dataset) -> Scorer:
+        labels = self.request.labels
+        return Scorer(None if labels is None else labels_for(data, labels), load_metric(self.request.metric))
+
+    def evaluator(self, data: Dataset) -> Evaluator:
+        """A fault of the model or of its data shows here, so that it is never taken for a target's."""
+        if data not in self._evaluators:
+            evaluator = Evaluator(data, self.reference.golden(), self.scorer(data), self._progress)
+            evaluator.golden(data.load(evaluator.batches(self.request.batch_size)[0]))
+            self._evaluators[data] = evaluator
+        return self._evaluators[data]
+
+    def provenance(self, candidate: Candidate, is_aligned: bool = True) -> Provenance:
+        """Only an aligned target tells its own formats."""
+        recipe = candidate.recipe.name if candidate.recipe else candidate.case.setup.recipe if is_aligned else ""
+        return environment.provenance(
+            model=self.reference.label,
+            data=self.reference.data.label,
+            target=candidate.label,
+            target_kind=candidate.kind,
+            recipe=recipe,
+            runtime=candidate.runtime,
+        )
+
+    def check(self, requests: Sequence[Request], with_calibration: bool = True) -> None:
+        """Refuses a pair that means nothing, and an option that none of them would use."""
+        for request in requests:
+            _check_pair(request)
+        request, kinds = requests[0], {target_kind(request.target) for request in requests}
+        if request.dump_mode is not None and "dump" not in kinds:
+            raise InputError("--dump-mode describes a dump, and no --target is a folder. Leave it out.")
+        if "dump" in kinds:
+            is_free_running(request.dump_mode)
+        built = [read_recipe(one.recipe) for one in requests if self.is_built(one)]
+        if _runtime(request) != OnnxRuntime() and not built and "onnx" not in kinds:
+            raise InputError("--runtime, --provider and --session-option are for an ONNX target, and none runs.")
+        if with_calibration and request.calibration_data is not None and not any(map(needs_calibration, built)):
+            raise InputError("--calibration-data is for building a target with --recipe int8. Leave it out.")
+
+    def is_built(self, request: Request) -> bool:
+        """Whether its recipe becomes an ONNX file."""
+        if request.target is not None or request.emulate or not is_buildable(recipe := read_recipe(request.recipe)):
+            return False
+        if model_kind(request.model) == "onnx" or request.runtime is not None:
+            return True
+        # PyTorch runs a cast itself, and a module's units have other names than the nodes of its export.
+        return not self.is_cast(recipe) and all(rule.name == "*" and not rule.units for rule in recipe.rules)
+
+    def is_cast(self, recipe: Recipe) -> bool:
+        return self.reference.is_cast(recipe)
+
+    def default_recipes(self) -> tuple[str, ...]:
+        return default_recipes(self._in_onnx[0].ops)
+
+    def open(self, request: Request, stem: str | None = None) -> Candidate:
+        """The request's target or recipe. `stem` names a file that is built. Raises BrokenModel."""
+        recipe, reference = None if request.recipe is None else read_recipe(request.recipe), self.reference
+        if target_kind(request.target) == "onnx":
+            return reference.with_onnx(open_model_file(request.target, "target"), _runtime(request))
+        if request.target is not None:
+            candidate = open_device(request.target, request.dump_mode, recipe, self._emulating, reference.data)
+        elif recipe is not None and self.is_built(request):
+            return self._built(recipe, _runtime(request), stem or file_stem(recipe.name))
+        elif recipe is not None and self.is_cast(recipe) and not request.emulate:
+            try:
+                candidate = reference.natively(recipe)
+            except CannotRun as error:
+                why = f"The module does not run when it is cast, so {recipe.name} is only emulated: {error}."
+                candidate = self._emulated(recipe, why)
+        else:
+            candidate = self._emulated(recipe or FP32)
+        return candidate if recipe is None else self._held_to(candidate, recipe)
+
+    def open_units(self, request: Request) -> Candidate:
+        """The same, aligned, and with every note in its case."""
+        try:
+            candidate = self.open(request)
+            case = candidate.case
+        except BrokenModel as error:
+            # A cast means the same without a runtime. A quantizer's calibrated scales do not.
+            recipe = read_recipe(request.recipe) if self.is_built(request) else None
+            if recipe is None or settings_of(recipe).family != "fp16" or _runtime(request) != OnnxRuntime():
+                raise
+            why = f"No target runs, so {recipe.name} is only emulated. {error}"
+            candidate = self._held_to(self._emulated(recipe, why), recipe)
+            case = candidate.case
+        notes = dict.fromkeys((*candidate.data.notes, *self.notes, *case.setup.notes, *candidate.notes))
+        candidate.case = replace(case, setup=replace(case.setup, notes=tuple(notes)))
+        return candidate
+
+    def baseline(self, request: Request, in_onnx: bool) -> Candidate:
+        """The FP32 model, to weigh and time the others against."""
+        if self.reference.kind == "module" and not in_onnx:
+            return self.reference.natively(None)
+        file, data = self._in_onnx
+        candidate = OnnxReference(file, data).with_onnx(file, _runtime(request))
+        return replace(candidate, is_built=self.reference.kind != "onnx")
+
+    def plan_backend(self, candidate: Candidate, output: Path | None) -> PlanBackend:
+        """An ONNX target is edited. All else gets a recipe."""
+        from tracer.backends.onnx.edit.plan_backend import OnnxPlanBackend, constant_shapes
+
+        case, folder = candidate.case, self.new_folder()
+        if isinstance(candidate, OnnxCandidate):
+            return OnnxPlanBackend(candidate, folder, output)
+        backend = partial(RecipeBackend, case, candidate.recipe or FP32, folder, output, read_recipe)
+        if self.reference.kind == "onnx":
+            return backend(partial(constant_shapes, case.model))
+        from tracer.backends.torch.plan_backend import cast_runner, weight_shapes
+
+        return backend(weight_shapes, partial(cast_runner, case.model) if candidate.kind == "module" else None)
+
+    def _held_to(self, candidate: Candidate, recipe: Recipe) -> Candidate:
         notes = [f"The recipe {recipe.name} was {recipe.notice}."] if recipe.notice else []
-        unmatched = recipe.unmatched(self._reference.names())
-        return notes + [f"The recipe's rule for {rule} matches no unit. Check its spelling." for rule in unmatched]
+        for rule in recipe.unmatched(self.reference.names()):
+            notes.append(f"The recipe's rule for {rule} matches no unit. Check its spelling.")
+        return replace(candidate, recipe=recipe, notes=(*candidate.notes, *notes))
 
     def _emulating(self, recipe: Recipe) -> tuple[Model, Setup]:
         """The same recipe gets the same points, by which its emulation is shared."""
         known = self._emulations.get(recipe.name)
         if known is None or known[0] != recipe:
-            known = self._emulations[recipe.name] = recipe, *self._reference.emulating(recipe)
+            known = self._emulations[recipe.name] = recipe, *self.reference.emulating(recipe)
         return known[1:]
 
-    def _with_recipe(self, recipe: Recipe) -> tuple[Model, Setup, str | None]:
-        note = None
-        if self._is_built(recipe):
-            try:
-                return self._built(recipe)
-            except CannotWrite:
-                raise
-            except InputError as error:
-                # A cast means the same without a runtime. A quantizer's calibrated scales do not.
-                if not recipe.base.startswith("fp16") or self._runtime != OnnxRuntime():
-                    raise
-                note = f"No target runs, so {recipe.name} is only emulated. {error}"
-        elif not self._request.emulate:
-            if isinstance(cast := self._reference.casting(recipe), tuple):
-                return *cast, f"the module cast to {recipe.name}"
-            note = cast
-        if note is None and needs_calibration(recipe):
+    def _emulated(self, recipe: Recipe, why: str | None = None) -> Candidate:
+        case, note = Case(*self._emulating(recipe), self.reference.data), why
+        if why is None and needs_calibration(recipe):
             note = f"{recipe.name} is only emulated, with scales from the values of each batch, not calibrated ones."
-        model, setup = self._emulating(recipe)
-        return model, replace(setup, notes=(*setup.notes, note) if note else setup.notes), None
+        return Candidate(
+            kind=None,
+            label=None,
+            runtime=case.setup.runtime,
+            data=self.reference.data,
+            open_case=lambda: case,
+            notes=(note,) if note else (),
+            why_emulated=why,
+        )
 
-    def _built(self, recipe: Recipe) -> tuple[Model, Setup, str]:
-        folder = Path(tempfile.mkdtemp(prefix="tracer-"))
+    @cached_property
+    def _in_onnx(self) -> tuple[OnnxFile, Dataset]:
+        return self.reference.in_onnx(self.new_folder())
+
+    @cached_property
+    def _calibration(self) -> Dataset:
+        (file, data), given = self._in_onnx, self.request.calibration_data
+        return data if given is None else load_data(given, file.inputs)
+
+    @cached_property
+    def _builder(self) -> Builder:
+        return Builder(self._in_onnx[0], self._calibration, self.request.batch_size, self._progress)
+
+    def _built(self, recipe: Recipe, runtime: Runtime, stem: str) -> Candidate:
+        builder = self._builder
+        self._progress(f"Building {recipe.name}", 0, 1)
         try:
-            source, calibration = self._reference.exported(folder)
-            if (given := self._request.calibration_data) is not None:
-                self._calibration = self._calibration or load_data(given, open_onnx(source, "model").inputs)
-                calibration = self._calibration
-            path = build_target(source, recipe, calibration, folder)
-            label = f"built with the recipe {recipe.name}"
-            model, setup = self._reference.against(replace(open_onnx(path, "target"), label=label), self._runtime)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            path = builder.build(recipe, self.new_folder() / f"{stem}.onnx")
+        except (CannotWrite, BrokenModel):
             raise
-        weakref.finalize(setup.target, shutil.rmtree, folder, ignore_errors=True)
-        notes = setup.notes
-        if needs_calibration(recipe) and self._request.calibration_data is None:
-            notes += ("The target was calibrated on the data that it is traced on, which hides clipping.",)
-        return model, replace(setup, recipe=recipe.name, notes=notes, target_source=path), label
+        except InputError as error:
+            raise BrokenModel(str(error), "build") from None
+        file = replace(open_model_file(path, "target"), label=f"built with the recipe {recipe.name}")
+        candidate = self.reference.with_onnx(file, runtime, self._in_onnx[0])
+        candidate.recipe, candidate.is_built = recipe, True
+        if needs_calibration(recipe):
+            candidate.notes = (_CALIBRATED,) if self.request.calibration_data is None else self._calibration.notes
+        return candidate
 
-    def _with_device(self, source: Any, recipe: Recipe | None) -> tuple[Model, Setup, str]:
-        data = self._reference.data
-        model, setup = self._emulating(recipe or FP32)
-        device = Dump(source, model.units) if is_dump(source) else CallbackTarget(source)
-        run_unit = device.taps if isinstance(device, Dump) else device.run_unit
-        look = FirstLook(model, data.load(data.split([0], 1)[0]), run_unit, device.label)
-        notes = look.notes()
-        if recipe is None:
-            model, setup = self._emulating(look.recipe)
-            notes.append(
-                f"No recipe was given. The target's results are {look.recipe.name} values, so it is held to "
-                f"{look.recipe.name}. Say what the device should compute with --recipe."
-            )
-        if isinstance(device, Dump):
-            target = DumpTarget(device, self._is_free, model, setup.points, data)
-            setup = replace(setup, target=target, runtime="a dump", notes=(*setup.notes, *notes, *target.notes))
-        else:
-            setup = replace(setup, target=device, runtime="a callback", notes=(*setup.notes, *notes))
-        return model, setup, device.label
+
+def apply_recipe(module: Any, recipe: Recipe) -> Any:
+    from tracer.backends.torch.plan_backend import apply_checked
+
+    return apply_checked(module, recipe)
+
+
+def _runtime(request: Request) -> Runtime:
+    options = RuntimeOptions(request.provider, request.session_options, request.precision_hint)
+    return choose_runtime(request.runtime, options)
+
+
+def _check_pair(request: Request) -> None:
+    target, kind = request.target, target_kind(request.target)
+    if kind is None and request.recipe is None:
+        raise InputError(
+            "There is nothing to compare the model with. Give a low-precision model with --target, "
+            "or a format to emulate with --recipe, such as --recipe fp16."
+        )
+    if kind == "module":
+        raise InputError("A module cannot be a target. Give --recipe bf16 or fp16 to cast the model, or a callback.")
+    if isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".py"):
+        raise InputError(f"{target} is a Python file. Name the function that runs a unit: {target}:function.")
+    if kind == "onnx" and request.recipe is not None:
+        raise InputError("An ONNX target carries its own recipe. Give --target or --recipe, not both.")

@@ -15,7 +15,8 @@ from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Step, Unit
 from tracer.metrics.comparing import Reference
-from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, joined, total
 
 Blocks = Mapping[str, Sequence[str]]  # unit names, in execution order

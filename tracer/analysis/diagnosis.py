@@ -15,7 +15,7 @@ from tracer.analysis.trials import Perturbation, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step
-from tracer.metrics.outputs import compare_taps
+from tracer.metrics.comparing import compare_taps
 from tracer.metrics.stats import Sums
 
 

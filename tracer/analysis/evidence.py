@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Perturbation
-from tracer.metrics.outputs import Scores
+from tracer.metrics.scores import Scores
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """Models with state: the samples are steps, and the target feeds its own outputs back."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 
 from reports.records.trace import StepReport
-from tracer.analysis.trials import emulate_fully, golden_outputs
+from tracer.analysis.trials import golden_outputs
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Arrays, Batch
-from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.core.protocols import Batch
+from tracer.execution.candidates import run_end_to_end
+from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.scores import Scores
 from tracer.metrics.stats import finite_or_none
 
 
@@ -22,7 +23,7 @@ def follow_state(case: Case, state: Mapping[str, str]) -> tuple[StepReport, ...]
         batch = case.data.load((step,))
         judge = GoldenOutputs(golden_outputs(case, batch), batch.samples)
         try:
-            outputs = _low_precision(case, Batch(batch.samples, {**batch.feed, **carried}))
+            outputs = run_end_to_end(case, Batch(batch.samples, {**batch.feed, **carried}))
         except CannotRun as error:
             steps.append(StepReport(step=step, failure=str(error)))
             break
@@ -40,15 +41,6 @@ def follow_state(case: Case, state: Mapping[str, str]) -> tuple[StepReport, ...]
             )
         )
     return tuple(steps)
-
-
-def _low_precision(case: Case, batch: Batch) -> Arrays:
-    setup = case.setup
-    if setup.target is None:
-        return case.model.follow(batch, partial(emulate_fully, setup)).outputs()
-    if setup.target.runs_whole:
-        return setup.target.run_untouched(batch)
-    return setup.target.run_free(case.model, batch).outputs()
 
 
 def _pooled(harm: Scores) -> float | None:

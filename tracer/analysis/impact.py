@@ -14,7 +14,7 @@ from tracer.analysis.screening import screen
 from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.protocols import Point
-from tracer.metrics.outputs import Scores
+from tracer.metrics.scores import Scores
 from tracer.metrics.stats import ratio_of_norms
 
 

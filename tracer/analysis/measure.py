@@ -11,13 +11,14 @@ from reports.records.trace import PointReport
 from tracer.analysis import thresholds
 from tracer.analysis.kernel_mismatch import is_mismatch, output_step
 from tracer.analysis.ranges import Spread, describe_point
-from tracer.analysis.shape_probe import ShapeProbe, unusable_data
+from tracer.analysis.shape_probe import ShapeProbe
 from tracer.analysis.trials import emulate_fully
 from tracer.core.case import Case
-from tracer.core.errors import CannotRun
+from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
-from tracer.metrics.comparing import Reference, are_equal
-from tracer.metrics.outputs import GoldenOutputs, Scores, as_array, compare_taps
+from tracer.metrics.comparing import Reference, are_equal, as_array, compare_taps
+from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, joined, total
 
 Value = TypeVar("Value")
@@ -206,7 +207,7 @@ class Meter:
             measurement.traced = Scores(failure=str(error))
         if self._target is not None and self._target.runs_whole:
             try:
-                end_to_end = self._target.run_untouched(self._batch)
+                end_to_end = self._target.run_end_to_end(self._batch)
                 measurement.end_to_end = judge.judge(end_to_end)
             except CannotRun as error:
                 measurement.end_to_end = Scores(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")

@@ -12,7 +12,8 @@ from tracer.analysis.measure import Measurement
 from tracer.analysis.trials import TrialRunner, golden_outputs
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.scores import Scores
 
 
 def with_optimizer_faults(
@@ -57,7 +58,7 @@ def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Scores, Scores]:
     batch = case.data.load(samples)
     judge = GoldenOutputs(golden_outputs(case, batch), samples)
     scored = []
-    for run in (case.setup.target.run_untouched, case.setup.target.run_unoptimized):
+    for run in (case.setup.target.run_end_to_end, case.setup.target.run_unoptimized):
         try:
             scored.append(judge.judge(run(batch)))
         except CannotRun as error:

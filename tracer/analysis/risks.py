@@ -12,7 +12,7 @@ from tracer.analysis.measure import Measurement
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.metrics.outputs import compare_taps
+from tracer.metrics.comparing import compare_taps
 
 
 def risks(runner: TrialRunner, measurement: Measurement) -> list[str]:
@@ -71,7 +71,7 @@ def _batch_dependence(runner: TrialRunner) -> list[str]:
 def _shift_when_alone(case: Case, samples: tuple[int, ...]) -> float:
     assert case.setup.target is not None
     try:
-        together, alone = (case.setup.target.run_untouched(case.data.load(group)) for group in (samples, samples[:1]))
+        together, alone = (case.setup.target.run_end_to_end(case.data.load(group)) for group in (samples, samples[:1]))
     except CannotRun:
         return 0.0
     first_rows = {

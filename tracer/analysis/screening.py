@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Key, Perturbation, TrialRunner
-from tracer.metrics.outputs import Scores
+from tracer.metrics.scores import Scores
 
 History = dict[int, Scores]  # after each round that a candidate was in, by the samples so far
 

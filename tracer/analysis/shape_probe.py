@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.core.case import Case
-from tracer.core.errors import CannotRun, InputError
+from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Step
 
 _BATCH_VALUES = 128_000_000  # in all taps of a batch; larger batches fall out of the cache and gain nothing
@@ -46,14 +46,3 @@ def probe_shapes(case: Case, samples: tuple[int, ...]) -> ShapeProbe:
     except CannotRun as error:
         raise unusable_data(samples, error) from None
     return ShapeProbe(len(samples), shapes)
-
-
-def unusable_data(samples: tuple[int, ...], error: CannotRun) -> InputError:
-    if len(samples) == 1:
-        return InputError(
-            f"The FP32 model does not run on sample {samples[0]}: {error}. Check that the data is this model's."
-        )
-    return InputError(
-        f"The FP32 model does not run on the batch of samples {samples[0]} to {samples[-1]}: {error}. "
-        "Check those samples, or pass --batch-size 1 if the model takes one at a time."
-    )

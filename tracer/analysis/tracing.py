@@ -25,7 +25,7 @@ from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
 from tracer.execution.workers import Workers
-from tracer.metrics.outputs import Scores
+from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, finite_or_none
 
 _NEVER_RAN = "its branch was never taken on this data"

@@ -10,12 +10,12 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from emulators.rounder import Encoding, Grid, Rounder
-from tracer.analysis.shape_probe import unusable_data
 from tracer.core.case import Case
-from tracer.core.errors import CannotRun
+from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Arrays, Batch, Point, Setup, Step
 from tracer.execution.workers import Workers
-from tracer.metrics.outputs import GoldenOutputs, Scores
+from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.scores import Scores
 
 Key = TypeVar("Key", bound=Hashable)
 Region = Literal["out_of_range", "subnormal"]

@@ -20,7 +20,7 @@ from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step, Unit
-from tracer.metrics.outputs import compare_taps
+from tracer.metrics.comparing import compare_taps
 
 _CHUNKS = (16, 32, 8, 64, 1)
 _WAYS: Mapping[Rounding, str] = {"truncate": "truncates", "away": "rounds ties away from zero in", "even": "rounds"}

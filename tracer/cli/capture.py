@@ -30,7 +30,7 @@ def capture(
     """
     from reports.render.console import write_text
     from reports.text import count, printable
-    from tracer.backends.device.manifest import read_manifest
+    from tracer.inputs import read_manifest
 
     with progress_bar() as progress:
         folder = tracer.capture(

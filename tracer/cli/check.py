@@ -25,6 +25,7 @@ def check(
     dump_mode: options.DumpMode = None,
     sessions: groups.Sessions,
     device: options.Device = None,
+    strict_fp16: options.StrictFp16 = True,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a suite's known limit now passes.")] = False,
     no_trace: Annotated[bool, typer.Option("--no-trace", help="Do not trace a failure for its cause.")] = False,
     junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Save JUnit XML, for CI.")] = None,
@@ -41,7 +42,7 @@ def check(
       tracer check suite.toml --junit results.xml
     """
     from tracer.commands.checking.suites import is_suite, read_suite
-    from tracer.core.files import atomic_output, check_output
+    from tracer.core.files import check_output, write_text
 
     sources = [model, target, recipe, inputs.data, *judging.paths, calibration_data, *(sessions.custom_ops or ())]
     if is_suite(model):
@@ -66,6 +67,7 @@ def check(
             dump_mode=dump_mode,
             **sessions.keywords,
             device=device,
+            strict_fp16=strict_fp16,
             strict=strict,
             explain=not no_trace,
             progress=progress,
@@ -73,6 +75,5 @@ def check(
     with shown_after(report, options.view_of(everything, None)):
         files.write(report)
         if junit is not None:
-            with atomic_output(junit) as temporary:
-                temporary.write_bytes(report.to_junit().encode())
+            write_text(junit, report.to_junit())
     raise typer.Exit(report.exit_status)

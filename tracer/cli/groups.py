@@ -50,12 +50,10 @@ class Inputs:
             return self.data
         if self.data is not None:
             raise InputError("--random takes the place of --data. Give one of them.")
-        from tracer.backends.onnx.opening.file import open_onnx
-        from tracer.core.files import is_function_reference
         from tracer.data import parse_shapes, random_data
+        from tracer.inputs import input_specs
 
-        specs = () if is_function_reference(model) else open_onnx(model, "model").inputs
-        return random_data(specs, parse_shapes(self.shape or ()), self.samples, self.seed or 0)
+        return random_data(input_specs(model), parse_shapes(self.shape or ()), self.samples, self.seed or 0)
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Judging:
     metric: Annotated[
         str | None,
         typer.Option(
-            "--metric", metavar="FILE.py:FUNCTION", help="Your own figure: function(outputs, labels) for a sample."
+            "--metric", metavar="FILE.py:FUNCTION", help="Your own metric: function(outputs, labels) for a sample."
         ),
     ] = None
 
@@ -87,8 +85,14 @@ class Judging:
 
 @dataclass(frozen=True)
 class Sessions:
-    """How ONNX Runtime runs a target."""
+    """What runs an ONNX target."""
 
+    runtime: Annotated[
+        str | None, typer.Option("--runtime", metavar="NAME", help="What runs an ONNX target: onnxruntime or openvino.")
+    ] = None
+    precision_hint: Annotated[
+        str | None, typer.Option("--precision-hint", metavar="TYPE", help="For OpenVINO: f32 (default), bf16 or f16.")
+    ] = None
     provider: Annotated[
         str | None,
         typer.Option("--provider", metavar="NAME", help="ONNX Runtime's execution provider for the target (CPU)."),
@@ -102,7 +106,13 @@ class Sessions:
     @property
     def keywords(self) -> dict[str, Any]:
         entries = options.entries_of(self.session_option)
-        return {"provider": self.provider, "session_options": entries, "custom_ops": self.custom_ops or ()}
+        return {
+            "runtime": self.runtime,
+            "precision_hint": self.precision_hint,
+            "provider": self.provider,
+            "session_options": entries,
+            "custom_ops": self.custom_ops or (),
+        }
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,7 @@ class Saving:
         if any(
             path and Path(path).expanduser().exists() and not path.endswith(_REPORTS) for path in vars(self).values()
         ):
-            from tracer.backends.onnx.quantize.storing import weights_of
+            from tracer.inputs import weights_of
 
             files.check(weights_of(sources))
         return files

@@ -42,6 +42,14 @@ DumpMode = Annotated[
     str | None,
     typer.Option("--dump-mode", metavar="MODE", help="How a dump was made: teacher-forced or free-running."),
 ]
+StrictFp16 = Annotated[
+    bool,
+    typer.Option(
+        "--strict-fp16/--no-strict-fp16",
+        show_default=False,
+        help="Round every fp16 node as a GPU does (default), or judge the model as this runtime runs it.",
+    ),
+]
 CustomOps = Annotated[
     list[str] | None,
     typer.Option("--custom-ops", metavar="LIBRARY", help="A library of ONNX Runtime operators. Can be repeated."),

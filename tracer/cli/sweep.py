@@ -29,7 +29,10 @@ def sweep(
     batch_size: options.BatchSize = None,
     calibration_data: options.CalibrationData = None,
     judging: groups.Judging,
-    custom_ops: options.CustomOps = None,
+    dump_mode: options.DumpMode = None,
+    sessions: groups.Sessions,
+    device: options.Device = None,
+    strict_fp16: options.StrictFp16 = True,
     latency_batch: Annotated[
         list[str] | None, typer.Option("--latency-batch", metavar="N,N", help="The batch sizes to time (1,64).")
     ] = None,
@@ -59,7 +62,7 @@ def sweep(
     from tracer.commands.sweeping.merging import check_merge, holds_other_things, merge_report
 
     sources = [model, *(target or ()), *(recipe or ()), inputs.data, *judging.paths, calibration_data]
-    files, json = saving.checked([*sources, *(custom_ops or ())]), saving.json
+    files, json = saving.checked([*sources, *(sessions.custom_ops or ())]), saving.json
     if key is not None and json is None:
         raise InputError("--key says where in the JSON file the results go. Give --json too.")
     if json is not None and key is None and holds_other_things(json):
@@ -76,7 +79,10 @@ def sweep(
             **judging.keywords,
             calibration_data=calibration_data,
             samples=inputs.samples,
-            custom_ops=custom_ops or (),
+            dump_mode=dump_mode,
+            **sessions.keywords,
+            device=device,
+            strict_fp16=strict_fp16,
             batch_size=batch_size,
             latency=not no_latency,
             latency_batches=_sizes(latency_batch or []),

@@ -52,12 +52,6 @@ def trace(
     dump_mode: options.DumpMode = None,
     sessions: groups.Sessions,
     device: options.Device = None,
-    runtime: Annotated[
-        str | None, typer.Option("--runtime", metavar="NAME", help="What runs an ONNX target: onnxruntime or openvino.")
-    ] = None,
-    precision_hint: Annotated[
-        str | None, typer.Option("--precision-hint", metavar="TYPE", help="For OpenVINO: f32 (default), bf16 or f16.")
-    ] = None,
     state: Annotated[
         list[str] | None,
         typer.Option(
@@ -85,7 +79,7 @@ def trace(
       tracer trace float.onnx --recipe fp16 --data feeds/ --json report.json
       tracer trace model.py:build --target device.py:run --recipe bf16 --data inputs.npz
     """
-    from tracer.backends.device.stored import is_capture
+    from tracer.inputs import is_capture
 
     view = options.view_of(everything, top, order, blocks or bool(block) or depth is not None, pattern)
     sources = [model, *(target or ()), *(recipe or ()), inputs.data, calibration_data, *(sessions.custom_ops or ())]
@@ -109,8 +103,6 @@ def trace(
             dump_mode=dump_mode,
             **sessions.keywords,
             device=device,
-            runtime=runtime,
-            precision_hint=precision_hint,
             state=options.entries_of(state),
             scheduler=scheduler,
             progress=progress,

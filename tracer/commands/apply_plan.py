@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reports.records.plan import PlanReport
-from tracer.backends.onnx.quantize import read_recipe
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, is_function_reference
-from tracer.inputs import is_module
+from tracer.inputs import apply_recipe, model_kind, read_recipe
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,14 +23,12 @@ def apply_plan(module: "nn.Module", plan: PlanReport | StrPath) -> "nn.Module":
     Raises:
         InputError: The plan cannot be read, is for another model, or is for a format that PyTorch cannot run.
     """
-    if is_function_reference(module) or not is_module(module):
+    if is_function_reference(module) or model_kind(module) != "module":
         raise InputError(f"A plan is applied to a torch.nn.Module, not to a {type(module).__name__}.")
-    from tracer.backends.torch.plan_backend import apply_checked
-
     if not isinstance(plan, PlanReport):
-        return apply_checked(module, read_recipe(plan))
+        return apply_recipe(module, read_recipe(plan))
     if plan.recipe is None:
         raise InputError("This plan has no recipe. Plan for the module itself, with recipe='fp16' or 'bf16'.")
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "plan.toml")).write_text(plan.recipe, "utf-8")
-        return apply_checked(module, read_recipe(file))
+        return apply_recipe(module, read_recipe(file))

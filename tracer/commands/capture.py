@@ -3,15 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from tracer.backends.device.capturing import Capturer
-from tracer.backends.device.devices import FP32
-from tracer.backends.device.dumps import sample_folder
-from tracer.backends.device.manifest import Manifest, write_manifest
-from tracer.backends.onnx.quantize import read_recipe
-from tracer.core import environment
 from tracer.core.files import StrPath, atomic_folder, check_new_folder
 from tracer.core.progress import Progress, silent
-from tracer.inputs import Request, open_reference
+from tracer.core.request import Request
+from tracer.inputs import Opener, write_capture
 
 
 def capture(
@@ -39,21 +34,8 @@ def capture(
         InputError: Something given cannot be used. The message names the fix.
     """
     folder = check_new_folder(output, data)
-    rules = None if recipe is None else read_recipe(recipe)
-    reference = open_reference(Request(model, data, samples=samples, device=device), one_by_one=True)
-    units, setup = reference.emulating(rules or FP32)
-    with atomic_folder(folder) as temporary:
-        capturer = Capturer(units, None if rules is None else setup.points, temporary)
-        capturer.run(reference.data, progress or silent)
-        manifest = Manifest(
-            model=reference.label,
-            data=reference.data.label,
-            recipe=None if rules is None else rules.name,
-            samples=tuple(map(sample_folder, range(len(reference.data)))),
-            model_inputs=capturer.model_inputs,
-            model_outputs=capturer.model_outputs,
-            units=capturer.units,
-            versions=environment.versions(),
-        )
-        write_manifest(manifest, temporary)
+    request = Request(model, data, recipe=recipe, samples=samples, device=device, emulate=True)
+    with Opener(request, singly=True) as opener, atomic_folder(folder) as temporary:
+        candidate = opener.open(request)
+        write_capture(candidate.case, opener.provenance(candidate), recipe is not None, temporary, progress or silent)
     return Path(output)

@@ -1,19 +1,19 @@
 """`tracer.check`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reports.records.check import CheckReport, CheckResult
-from tracer.backends.onnx.quantize import read_recipe
-from tracer.backends.onnx.runtimes.sessions import use_custom_ops
 from tracer.commands.checking.checker import Check, Checker
-from tracer.commands.checking.suites import SuiteModel, is_suite, read_suite
-from tracer.commands.sweeping.bench import Given, label_of, provenance_of
+from tracer.commands.checking.suites import is_suite, read_suite
+from tracer.core import environment
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, scratch_folder
-from tracer.core.progress import Progress, silent
+from tracer.core.files import StrPath
+from tracer.core.progress import Progress
+from tracer.core.request import Request, label_of
+from tracer.data import Dataset
+from tracer.inputs import read_recipe, target_kind
 from tracer.metrics.goals import parse_goals
 
 
@@ -33,6 +33,9 @@ def check(
     provider: str | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
+    runtime: str | None = None,
+    precision_hint: str | None = None,
+    strict_fp16: bool = True,
     strict: bool = False,
     explain: bool = True,
     custom_ops: Sequence[StrPath] = (),
@@ -47,11 +50,13 @@ def check(
         recipe: A recipe to build or, where no runtime has it, to emulate.
         goal: One goal or a list, such as "agreement>=0.99". docs/ci.md gives the defaults.
         labels: A class for each sample, for goals on accuracy.
-        metric: Your own figure: `metric(outputs, labels)`, called for each sample.
+        metric: Your own metric: `metric(outputs, labels)`, called for each sample.
         calibration_data: The inputs that static int8 takes its ranges from. By default, `data`.
         samples: Use only the first so many samples.
         batch_size: Samples in one run. 8 by default.
-        dump_mode, provider, session_options, device: As in `trace`. A dump must be free-running.
+        dump_mode: As in `trace`. A dump must be free-running.
+        provider, session_options, device, runtime, precision_hint: As in `trace`.
+        strict_fp16: Round every fp16 node, as a GPU does, where the runtime computes them in FP32.
         strict: Fail if a known limit of a suite now passes.
         explain: Trace each failure, and give its top finding.
         custom_ops: Shared libraries with ONNX Runtime operators.
@@ -60,36 +65,19 @@ def check(
     Raises:
         InputError: Something given cannot be used. In a suite, that is an ERROR of one check, and the others run.
     """
-    progress = progress or silent
-    given = Given(
-        model=model,
-        data=data,
-        labels=labels,
-        metric=metric,
-        calibration_data=calibration_data,
-        samples=samples,
-        batch_size=batch_size,
-    )
-    use_custom_ops(custom_ops)
-    one = Check(
-        name="",
-        target=target,
-        recipe=recipe,
-        goals=parse_goals(goal or ()),
-        dump_mode=dump_mode,
-        provider=provider,
-        session_options=session_options,
-        device=device,
-    )
+    request = Request.of(locals())
     if is_suite(model):
-        others = vars(given) | {"model": None, "target": target, "recipe": recipe, "goal": goal or None} | one.placement
-        if extra := [name for name, value in others.items() if value is not None and name != "custom_ops"]:
+        given = vars(request) | {"model": None, "goal": goal or None, "custom_ops": None}
+        if extra := [name for name, value in given.items() if _is_given(value)]:
             raise InputError(f"A suite names all that it needs. Put --{extra[0].replace('_', '-')} in {model} instead.")
-        suite = read_suite(model)
-        results = tuple(result for entry in suite.models for result in _run_model(entry, custom_ops, progress, explain))
-        provenance = provenance_of(os.fspath(model), "", "")
+        suite, results = read_suite(model, custom_ops, strict_fp16), list[CheckResult]()
+        for entry in suite.models:
+            with Checker(entry.name, progress, explain) as checker:
+                results += checker.run_all(entry.checks)
+        runtimes = "; ".join(dict.fromkeys(result.runtime for result in results if result.runtime))
+        provenance = environment.provenance(model=os.fspath(model), data="", recipe="", runtime=runtimes)
         return CheckReport(
-            results=results, suite=os.fspath(model), strict=strict or suite.strict, provenance=provenance
+            results=tuple(results), suite=os.fspath(model), strict=strict or suite.strict, provenance=provenance
         )
     if data is None:
         raise InputError("There is no data. Give the model's inputs with --data inputs.npz, or a suite's .toml file.")
@@ -97,21 +85,18 @@ def check(
         raise InputError("There is nothing to check. Give a low-precision model with --target, or a --recipe.")
     recipe_name = "" if recipe is None else read_recipe(recipe).name
     name = recipe_name if target is None else label_of(target, "target")
-    with scratch_folder() as scratch:
-        checker = Checker(label_of(model, "model"), replace(given, custom_ops=custom_ops), scratch, progress, explain)
-        result = checker.run(replace(one, name=name))
-    provenance = provenance_of(result.model, getattr(data, "label", None) or label_of(data, "data"), recipe_name)
-    provenance = replace(provenance, target=None if target is None else name, runtime=result.runtime or "")
+    with Checker(label_of(model, "model"), progress, explain) as checker:
+        result = checker.run(Check(name=name, request=request, goals=parse_goals(goal or ()), strict_fp16=strict_fp16))
+    provenance = environment.provenance(
+        model=result.model,
+        data=data.label if isinstance(data, Dataset) else label_of(data, "data"),
+        target=None if target is None else name,
+        target_kind=target_kind(target),
+        recipe=recipe_name,
+        runtime=result.runtime or "",
+    )
     return CheckReport(results=(result,), provenance=provenance)
 
 
-def _run_model(
-    model: SuiteModel, custom_ops: Sequence[StrPath], progress: Progress, explain: bool
-) -> Iterator[CheckResult]:
-    with scratch_folder() as scratch:
-        checker = Checker(model.name, replace(model.given, custom_ops=custom_ops), scratch, progress, explain)
-        for one in model.checks:
-            try:
-                yield checker.run(one)
-            except InputError as error:
-                yield CheckResult(model=model.name, name=one.name, status="ERROR", reasons=(str(error),))
+def _is_given(value: Any) -> bool:
+    return bool(value) if isinstance(value, bool | dict) else value is not None

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracer.backends.onnx.extraction import extract_unit
 from tracer.core.files import StrPath, atomic_folder, check_new_folder
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import Opener, extract_unit
 
 
 def extract(
@@ -20,6 +20,8 @@ def extract(
     samples: int | None = None,
     provider: str | None = None,
     session_options: Mapping[str, Any] | None = None,
+    runtime: str | None = None,
+    precision_hint: str | None = None,
     custom_ops: Sequence[StrPath] = (),
 ) -> Path:
     """Saves one unit as a stand-alone model, with its worst sample and the expected output, and returns the folder.
@@ -34,11 +36,10 @@ def extract(
     Raises:
         InputError: Something given cannot be used. The message names the fix.
     """
+    request = Request.of(locals())
     folder = check_new_folder(output, data)
-    request = Request(
-        model, data, target, recipe, samples, provider=provider, session_options=session_options, custom_ops=custom_ops
-    )
-    case, provenance = open_case(request)
-    with atomic_folder(folder) as temporary:
-        extract_unit(case, unit, temporary, provenance)
+    with Opener(request) as opener, atomic_folder(folder) as temporary:
+        opener.check([request])
+        candidate = opener.open_units(request)
+        extract_unit(candidate.case, unit, temporary, opener.provenance(candidate))
     return Path(output)

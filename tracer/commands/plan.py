@@ -6,17 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from emulators.recipes import Recipe
 from reports.records.plan import PlanReport
-from tracer.backends.onnx.quantize.storing import check_model_output
-from tracer.commands.plan_opening import open_plan_backend, write_recipe
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, check_output, scratch_folder
+from tracer.core.files import StrPath, check_output, write_text
 from tracer.core.progress import Progress
-from tracer.data import Dataset, labels_for
-from tracer.inputs import Request
+from tracer.core.request import Request, listed
+from tracer.execution.candidates import Candidate
+from tracer.inputs import Opener, check_model_output, model_kind, read_recipe, target_kind
 from tracer.metrics.goals import parse_goals, require_means
-from tracer.metrics.scores import Scorer
-from tracer.metrics.user_metric import load_metric
 from tracer.planning.arguments import read_cost, read_remedies, read_seconds
 from tracer.planning.planner import Planner, Wishes
 
@@ -43,6 +41,8 @@ def plan(
     provider: str | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
+    runtime: str | None = None,
+    precision_hint: str | None = None,
     custom_ops: Sequence[StrPath] = (),
     progress: Progress | None = None,
 ) -> PlanReport:
@@ -55,7 +55,7 @@ def plan(
         model: The FP32 model, as for `trace`.
         data: Its inputs. Half of them are held out of the search, for the proof.
         goal: One or more, such as "agreement>=0.97" or "logits:rel_l2<=0.05".
-        target: The low-precision model to mend.
+        target: The low-precision model to fix.
         recipe: In place of a target, the formats to build or emulate. With an ONNX target, a plan to start from.
         output: Where the result goes: an ONNX model where there is one to edit, and otherwise a recipe.
         save_recipe: Where the plan goes as a recipe, besides.
@@ -72,12 +72,14 @@ def plan(
         provider: ONNX Runtime's execution provider.
         session_options: ONNX Runtime's session entries.
         device: Where a PyTorch module runs.
+        runtime, precision_hint: What runs an ONNX target, as in `trace`.
         custom_ops: Shared libraries with ONNX Runtime operators.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
 
     Raises:
         InputError: Something given cannot be used. The message names the fix.
     """
+    request = Request.of(locals())
     deadline = None if time_budget is None else time.monotonic() + read_seconds(time_budget)
     goals = parse_goals(goal)
     if not goals:
@@ -85,42 +87,60 @@ def plan(
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
     if metric is not None and not any(one.measure.startswith("metric") for one in goals):
         raise InputError('No goal uses the metric. Add one, such as --goal "metric_drop<=0.01".')
-    if batch_size is not None and batch_size < 1:
-        raise InputError(f"The batch size is {batch_size}. Give 1 or more.")
     wishes = Wishes(
-        goals,
-        Scorer(metric=load_metric(metric)),
-        read_remedies(remedies),
-        read_cost(cost),
-        [keep] if isinstance(keep, str) else keep,
-        [keep_low] if isinstance(keep_low, str) else keep_low,
-        deadline=deadline,
-        batch_size=batch_size,
+        goals, read_remedies(remedies), read_cost(cost), listed(keep), listed(keep_low), deadline, batch_size
     )
-    given = (model, target, recipe, data, labels, metric, calibration_data)
-    inputs = [path for path in given if isinstance(path, str | Path)]
-    written = None if output is None else check_output(output, inputs)
+    written = None if output is None else check_output(output, request.paths)
     if written is not None:
-        check_model_output(written, inputs)
-    if save_recipe is not None and check_output(save_recipe, inputs).resolve() == (written and written.resolve()):
+        check_model_output(written, request.paths)
+    if save_recipe is not None and check_output(save_recipe, request.paths).resolve() == (
+        written and written.resolve()
+    ):
         raise InputError(f"--output and --save-recipe both name {output}. Give each a file of its own.")
-
-    with scratch_folder() as scratch:
-        request = Request(
-            *(model, data, target, recipe, samples, calibration_data, batch_size),
-            provider=provider,
-            session_options=session_options,
-            device=device,
-            custom_ops=custom_ops,
-        )
-        opened = open_plan_backend(request, scratch, written)
-        if not opened.backend.divisible and "float" not in wishes.remedies:
+    with Opener(request, progress=progress) as opener:
+        candidate, start = _open(opener, request, written)
+        backend = opener.plan_backend(candidate, written)
+        if not backend.divisible and "float" not in wishes.remedies:
             raise InputError("Only an integer ONNX model takes other remedies than float. Leave --remedies out.")
-        if labels is not None:
-            assert isinstance(opened.case.data, Dataset)
-            wishes = replace(wishes, scorer=replace(wishes.scorer, labels=labels_for(opened.case.data, labels)))
-        planner = Planner(opened.case, opened.backend, replace(wishes, start=opened.start), progress)
-        report = planner.run(opened.provenance, None if output is None else str(output))
+        scorer = opener.scorer(candidate.data)
+        planner = Planner(candidate.case, backend, replace(wishes, start=start), scorer, progress)
+        report = planner.run(opener.provenance(candidate), None if output is None else str(output))
     if save_recipe is not None:
-        write_recipe(report.recipe, save_recipe)
+        if report.recipe is None:
+            raise InputError(
+                f"No recipe describes this target, so {save_recipe} was not written. The model itself was."
+            )
+        write_text(save_recipe, report.recipe)
     return report
+
+
+def _open(opener: Opener, request: Request, output: Path | None) -> tuple[Candidate, Recipe | None]:
+    """What to fix, and a saved plan to apply to it before the search."""
+    kind, recipe = target_kind(request.target), None if request.recipe is None else read_recipe(request.recipe)
+    is_module, wants_recipe = (
+        model_kind(request.model) == "module",
+        output is not None and output.suffix.lower() == ".toml",
+    )
+    if kind == "dump":
+        raise InputError("A dump cannot be run again with other units in float. Plan with a callback, or a --recipe.")
+    if kind == "onnx":
+        if is_module:
+            raise InputError("To fix an ONNX target, give the FP32 ONNX model that it was made from, not the module.")
+        if recipe is not None and not recipe.own_rules:
+            raise InputError(
+                "An ONNX target carries its own formats. With --target, --recipe takes only a saved plan to start from."
+            )
+        if wants_recipe:
+            raise InputError(
+                "The fixed target is an ONNX model. Give --output fixed.onnx, and --save-recipe for a recipe."
+            )
+        request = replace(request, recipe=None)
+    elif kind is None and recipe is not None:
+        # Only a module's cast can be applied to it, and a plan for an ONNX model is a recipe if that is asked for.
+        request = replace(request, emulate=opener.is_built(request) if is_module else wants_recipe)
+    opener.check([request])
+    candidate = opener.open_units(request)
+    if candidate.kind != "onnx" and output is not None and not wants_recipe:
+        advice = f"There is no ONNX model to edit here, so the plan is a recipe. Give --output {output.stem}.toml."
+        raise InputError(" ".join(filter(None, [candidate.why_emulated, advice])))
+    return candidate, recipe if kind == "onnx" else None

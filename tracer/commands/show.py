@@ -10,7 +10,7 @@ from reports.errors import ReportError
 from reports.records.record import Report
 from reports.records.trace import TraceReport
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, atomic_output, check_output, function_file, is_function_reference, require_file
+from tracer.core.files import StrPath, check_output, function_file, is_function_reference, require_file, write_text
 
 
 def show(
@@ -109,9 +109,8 @@ class ReportFiles:
         ]
         for path, render in forms:
             if path is not None:
-                with atomic_output(path) as temporary:
-                    temporary.write_bytes(render().encode())
+                write_text(path, render())
         if self.netron is not None and self.model is not None and isinstance(report, TraceReport):
-            from tracer.backends.onnx.annotate import write_annotated
+            from tracer.inputs import write_annotated  # which loads the runtimes
 
             write_annotated(self.model, report, self.netron)

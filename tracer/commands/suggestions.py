@@ -1,46 +1,77 @@
-"""The `tracer plan` command that would mend each finding of a trace."""
+"""The shell commands that a report offers as the next step."""
 
+import os
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
+from emulators.floats import FloatRounder
 from reports.records.trace import RUN, Finding, TraceReport
-from tracer.analysis.causes import CAUSES
-from tracer.backends.device.dumps import is_dump
-from tracer.commands.spelling import command_line, unlike
-from tracer.inputs import Request, is_device, is_module
+from tracer.core.request import Request
+from tracer.data import Dataset
+from tracer.execution.candidates import Candidate
+from tracer.inputs import model_kind, needs_calibration, read_recipe
 
 _SHARED_OPTIONS = (
-    *("target", "recipe", "data", "calibration_data", "samples"),
-    *("provider", "session_options", "custom_ops", "device"),
+    *("target", "recipe", "data", "calibration_data", "samples", "custom_ops", "dump_mode"),
+    *("provider", "session_options", "device", "runtime", "precision_hint"),
 )
+_WITH_CHEAPER_REMEDIES = ("weight_range", "clipping", "outliers", "runtime")
 _AGREEMENT = 0.97
 _MOST_PINS = 8
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
 _SAMPLES_FOR_AGREEMENT, _SAMPLES_FOR_AN_ERROR = 256, 32
 
 
-def with_commands(report: TraceReport, request: Request) -> TraceReport:
-    """Unchanged where a shell cannot name what was traced, or `plan` cannot mend it."""
-    has_file = request.target is not None and not is_device(request.target)
-    if is_dump(request.target) or (has_file and is_module(request.model)):
-        return report
-    given = {name: getattr(request, name) for name in _SHARED_OPTIONS}
-    is_edited = report.provenance.target is not None and not is_module(request.model) and not is_device(request.target)
-    has_integers = is_edited and any(p.step_low is not None for unit in report.units for p in unit.points)
-    output = unlike("fixed.onnx" if is_edited else "plan.toml", [request.model, *given.values()])
-    # A plan is judged on ONNX Runtime, where another runtime's fault does not show.
-    is_elsewhere = (request.runtime or "onnxruntime").strip().casefold() != "onnxruntime"
-    remedies = "all" if has_integers and any(CAUSES[f.cause].has_cheaper_remedies for f in report.findings) else None
+def command_line(command: str, request: Request, **others: Any) -> str | None:
+    """None if the request holds a live object, which a shell cannot name. `others` are keywords of the function."""
+    options = {name: getattr(request, name) for name in _SHARED_OPTIONS} | others
+    if isinstance(request.data, Dataset) and request.data.paths:
+        options["data"] = request.data.label
+    if request.target is not None or not needs_calibration(read_recipe(request.recipe)):
+        options["calibration_data"] = None
+    words = ["tracer", command, request.model, *(word for pair in options.items() for word in _words(*pair))]
+    if not all(isinstance(word, str | os.PathLike) for word in words):
+        return None
+    return shlex.join(map(os.fspath, words))
 
-    def mended(finding: Finding) -> Finding:
+
+def _words(name: str, value: Any) -> Iterator[Any]:
+    values = value if name in ("custom_ops", "keep", "goal") and isinstance(value, list | tuple) else [value]
+    if name == "session_options":
+        name, values = "session_option", [f"{key}={entry}" for key, entry in (value or {}).items()]
+    for one in values:
+        if one is not None:
+            yield from (f"--{name.replace('_', '-')}", str(one) if isinstance(one, int) else one)
+
+
+def plan_command(request: Request, candidate: Candidate, goals: Sequence[str], **others: Any) -> str | None:
+    """None where `plan` cannot fix this candidate, too."""
+    is_edited = candidate.kind == "onnx" and model_kind(request.model) == "onnx"
+    if candidate.kind == "dump" or (candidate.kind == "onnx" and not is_edited and (request.target or request.runtime)):
+        return None
+    output, taken = "fixed.onnx" if is_edited else "plan.toml", set(map(os.path.basename, request.paths))
+    while output in taken:
+        output = f"more-{output}"
+    return command_line("plan", request, goal=list(goals), **others, output=output)
+
+
+def with_commands(report: TraceReport, request: Request, candidate: Candidate) -> TraceReport:
+    """Each finding with the `tracer plan` command that would fix it."""
+    rounders = (point.rounder for points in candidate.case.setup.points.values() for point in points)
+    is_edited = candidate.kind == "onnx" and model_kind(request.model) == "onnx"
+    has_integers = is_edited and not all(isinstance(rounder, FloatRounder) for rounder in rounders)
+    remedies = "all" if has_integers and any(f.cause in _WITH_CHEAPER_REMEDIES for f in report.findings) else None
+
+    def with_command(finding: Finding) -> Finding:
         goal, keep = _goal(report, finding)
         fewest = _SAMPLES_FOR_AGREEMENT if goal.startswith("agreement") else _SAMPLES_FOR_AN_ERROR
-        shared = given | {"samples": request.samples and max(request.samples, fewest)}
-        command = command_line("plan", request.model, **shared, goal=goal, keep=keep, remedies=remedies, output=output)
-        if command is None or (is_elsewhere and finding.blame == "runtime"):
-            return finding
-        return replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
+        samples = request.samples and max(request.samples, fewest)
+        command = plan_command(request, candidate, [goal], samples=samples, keep=keep, remedies=remedies)
+        return finding if command is None else replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
 
-    return replace(report, findings=tuple(map(mended, report.findings)))
+    return replace(report, findings=tuple(map(with_command, report.findings)))
 
 
 def _goal(report: TraceReport, finding: Finding) -> tuple[str, tuple[str, ...]]:

@@ -1,21 +1,21 @@
 """`tracer.sweep`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from reports.records.sweep import SweepReport
-from tracer.backends.onnx.quantize import read_recipe
-from tracer.backends.onnx.runtimes.sessions import use_custom_ops
+from tracer.commands.closeness import require_whole_run
 from tracer.commands.sweeping.audio import Recorder
-from tracer.commands.sweeping.bench import Bench, Given, is_onnx, label_of, require_present
-from tracer.commands.sweeping.default_recipes import default_recipes
 from tracer.commands.sweeping.sweeper import Sweeper
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, check_output, scratch_folder
+from tracer.core.files import StrPath, check_output
 from tracer.core.progress import Progress, silent
+from tracer.core.request import Request, listed
 from tracer.execution.timing import MAX_BATCH
+from tracer.inputs import Opener, configurations, read_recipe, target_kind
 from tracer.metrics.goals import parse_goals, require_means
 
 _HIGHEST_SAMPLE_RATE = 1_000_000
@@ -38,19 +38,26 @@ def sweep(
     keep: StrPath | None = None,
     wav: StrPath | None = None,
     sample_rate: int | None = None,
+    dump_mode: str | None = None,
+    provider: str | None = None,
+    session_options: Mapping[str, Any] | None = None,
+    device: str | None = None,
+    runtime: str | None = None,
+    precision_hint: str | None = None,
+    strict_fp16: bool = True,
     custom_ops: Sequence[StrPath] = (),
     progress: Progress | None = None,
 ) -> SweepReport:
     """Compares recipes and targets with FP32 for size, speed and accuracy.
 
     Args:
-        model: The FP32 model: an ONNX file or proto, or a PyTorch module or `file.py:function`, which is exported.
+        model: The FP32 model: an ONNX file or proto, a PyTorch module, or `file.py:function`.
         data: Its inputs, in any form that `trace` takes.
-        target: One low-precision ONNX model, or a list of them.
-        recipe: One recipe, or a list of them. With none, a ladder of the usual ones is tried.
+        target: One low-precision model, callback or free-running dump, or a list of them.
+        recipe: One recipe, or a list of them. With none, the usual ones are tried.
         goal: One goal or a list, such as "accuracy_drop<=0.01". The fastest row that meets all is recommended.
         labels: A class for each sample, for accuracy.
-        metric: Your own figure: `metric(outputs, labels)`, called for each sample.
+        metric: Your own metric: `metric(outputs, labels)`, called for each sample.
         calibration_data: The inputs that static int8 takes its ranges from. By default, `data`.
         samples: Use only the first so many samples of `data`.
         batch_size: Samples in one run while calibrating and comparing. 8 by default.
@@ -58,51 +65,52 @@ def sweep(
         latency_batches: The batch sizes to time. By default 1 and 64, or what the model allows.
         keep: A folder to save the built models in.
         wav: A folder for each row's audio, which needs `sample_rate`.
+        dump_mode, provider, session_options, device, runtime, precision_hint: As in `trace`.
+        strict_fp16: Round every fp16 node, as a GPU does, where the runtime computes them in FP32.
         custom_ops: Shared libraries with ONNX Runtime operators.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
 
     Raises:
         InputError: Something given cannot be used. A recipe or target that fails is a row with the reason instead.
     """
-    goals, targets = parse_goals(goal or ()), _listed(target)
+    request = Request.of(locals())
+    goals, targets = parse_goals(goal or ()), listed(target)
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
-    recipes = [(source, read_recipe(source)) for source in _listed(recipe)]
-    for one in targets:
-        if not is_onnx(one):
-            raise InputError(
-                f"A sweep takes ONNX targets, and {label_of(one, 'this one')} is none. Use `tracer check`."
-            )
-        require_present(one, "target")
-    batches = _batch_sizes(_listed(latency_batches), latency)
+    for source in listed(recipe):
+        read_recipe(source)
+    batches = _batch_sizes(listed(latency_batches), latency)
     _check_audio(wav, sample_rate)
-    given = Given(
-        model=model,
-        data=data,
-        labels=labels,
-        metric=metric,
-        calibration_data=calibration_data,
-        samples=samples,
-        batch_size=batch_size,
-        custom_ops=custom_ops,
-    )
-    use_custom_ops(custom_ops)
-    sources = (model, data, labels, metric, calibration_data, *targets, *_listed(recipe))
-    inputs = [source for source in sources if isinstance(source, str | os.PathLike)]
-    with scratch_folder() as scratch:
-        bench = Bench(given, scratch, progress or silent)
+    with Opener(request, targets, progress) as opener:
+        requests = _rows(opener, request, keep is not None)
+        opener.check(requests, with_calibration=False)
+        for one in requests:
+            require_whole_run(one)
         sweeper = Sweeper(
-            bench=bench,
+            opener=opener,
             goals=goals,
             latency_batches=batches,
-            keep=None if keep is None else _folder(keep, inputs),
-            recorder=Recorder(_folder(wav, inputs), sample_rate) if wav is not None and sample_rate else None,
-            inputs=inputs,
+            keep=None if keep is None else _folder(keep, request.paths),
+            recorder=Recorder(_folder(wav, request.paths), sample_rate) if wav is not None and sample_rate else None,
+            strict_fp16=strict_fp16,
+            progress=progress or silent,
         )
-        return sweeper.run(targets, recipes or [(name, read_recipe(name)) for name in default_recipes(bench.model.ops)])
+        return sweeper.run(requests)
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+def _rows(opener: Opener, request: Request, keeps_files: bool) -> list[Request]:
+    """The default recipes are files to deploy, so for a module they are all built from its export."""
+    has_device = any(target_kind(target) in ("callback", "dump") for target in listed(request.target))
+    is_default = not listed(request.recipe) and not has_device
+    requests = configurations(replace(request, recipe=opener.default_recipes()) if is_default else request)
+
+    def on_export(one: Request) -> Request:
+        if one.target is not None or opener.is_built(one):
+            return one
+        built = replace(one, runtime="onnxruntime")
+        is_wanted = is_default or keeps_files or not opener.is_cast(read_recipe(one.recipe))
+        return built if is_wanted and opener.is_built(built) else one
+
+    return list(map(on_export, requests))
 
 
 def _batch_sizes(asked: Sequence[int], latency: bool) -> list[int] | None:

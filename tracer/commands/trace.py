@@ -7,25 +7,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
-from onnx import ModelProto
-
 from emulators.recipes import Recipe
 from reports.records.provenance import Provenance
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import TraceReport
 from tracer.analysis.feedback import follow_state
 from tracer.analysis.tracing import Options, run_traces
-from tracer.backends.device.stored import is_capture, open_capture
-from tracer.backends.onnx.runtimes.sessions import use_custom_ops
-from tracer.backends.onnx.state import roll_out
 from tracer.commands.suggestions import with_commands
 from tracer.core.case import Case
 from tracer.core.errors import InputError
 from tracer.core.progress import Progress
+from tracer.core.request import Request, listed
 from tracer.data.datasets import check_sample_count
+from tracer.execution.candidates import Candidate
 from tracer.execution.cluster import on_cluster
 from tracer.execution.workers import Threads
-from tracer.inputs import Request, is_device, open_case, open_cases
+from tracer.inputs import OnnxSource, Opener, configurations, is_capture, open_capture, open_case
 
 MAX_CONFIGURATIONS = 26
 
@@ -37,7 +34,7 @@ def trace(
     model: Any,
     data: Any = None,
     *,
-    target: _Path | ModelProto | Callable[..., Any] | None = None,
+    target: OnnxSource | Callable[..., Any] | None = None,
     recipe: _Path | Recipe | None = None,
     **options: Any,
 ) -> TraceReport: ...
@@ -83,7 +80,7 @@ def trace(  # type: ignore[misc]
             Lists of targets or recipes give a `SideBySideReport`.
         samples: Use only the first so many samples.
         batch_size: Samples in one run. By default it follows the size of the model.
-        exact: Measure every unit's impact on all samples, instead of racing them.
+        exact: Measure every unit's impact on all samples, instead of screening them on a few.
         blocks: Patterns of the name prefixes to force as a whole. By default they are chosen by size.
         depth: In place of `blocks`, force every name prefix or module at this depth. The outermost is 1.
         tolerance: The output rel-L2 under which rounding is ordinary noise. By default it follows the format.
@@ -104,8 +101,7 @@ def trace(  # type: ignore[misc]
     Raises:
         InputError: Something given cannot be used. The message names the fix.
     """
-    if batch_size is not None and batch_size < 1:
-        raise InputError(f"The batch size is {batch_size}. Give 1 or more.")
+    request = Request.of(locals())
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}. Give a rel-L2 above 0, such as 0.05.")
     if depth is not None and (depth < 1 or blocks):
@@ -117,47 +113,37 @@ def trace(  # type: ignore[misc]
         if data is not None or recipe is not None:
             raise InputError("A capture holds its own data and emulation. Leave --data and --recipe out.")
         return run_traces([open_capture(model, target, dump_mode, samples)], options, threads)[0]
-    if data is None:
-        raise InputError("There is no data. Give the model's inputs.")
-    state_pairs: dict[str, str] = {}
-    if state:
-        use_custom_ops(custom_ops)
-        data, state_pairs = roll_out(model, data, state, samples)
-    request = Request(
-        model,
-        data,
-        samples=samples,
-        calibration_data=calibration_data,
-        batch_size=batch_size,
-        emulate=emulate,
-        dump_mode=dump_mode,
-        provider=provider,
-        session_options=session_options,
-        device=device,
-        runtime=runtime,
-        precision_hint=precision_hint,
-        custom_ops=custom_ops,
-    )
-    pairs = _pairs(_listed(target), _listed(recipe))
-    if scheduler is not None and len(pairs) > 1:
+    targets, recipes = listed(target), listed(recipe)
+    requests = configurations(request)
+    if len(targets) == len(recipes) == 1:
+        requests = [replace(request, target=targets[0], recipe=recipes[0])]
+    if len(requests) > MAX_CONFIGURATIONS:
+        raise InputError(
+            f"That makes {len(requests)} configurations, and the limit is {MAX_CONFIGURATIONS}. Give fewer."
+        )
+    if scheduler is not None and len(requests) > 1:
         raise InputError("A scheduler takes one configuration at a time. Give one target and one recipe.")
-    cases = open_cases(request, pairs)
-    if scheduler is not None:
-        # The workers get the data as it was read: a stream cannot be read twice.
-        sent = replace(request, data=cases[0][0].data, samples=None, target=pairs[0][0], recipe=pairs[0][1])
-        with on_cluster(scheduler, partial(_open_on_worker, sent), progress) as cluster:
-            reports = run_traces(cases, options, lambda _: cluster)
-    else:
-        reports = run_traces(cases, options, threads)
-    for position, (case, _) in enumerate(cases):
-        if state_pairs:
-            reports[position] = replace(reports[position], steps=follow_state(case, state_pairs))
-        one = replace(request, target=pairs[position][0], recipe=pairs[position][1])
-        reports[position] = with_commands(reports[position], one)
+    with Opener(requests[0], targets, progress) as opener:
+        opener.check(requests)
+        candidates = [opener.open_units(one) for one in requests]
+        cases = [(candidate.case, opener.provenance(candidate)) for candidate in candidates]
+        if scheduler is None:
+            reports = run_traces(cases, options, threads)
+        else:
+            # The workers get the data as it was read: a stream cannot be read twice.
+            sent = replace(requests[0], data=candidates[0].data, samples=None, state=None)
+            with on_cluster(scheduler, partial(_open_on_worker, sent), progress) as cluster:
+                reports = run_traces(cases, options, lambda _: cluster)
+        for position, (one, candidate) in enumerate(zip(requests, candidates, strict=True)):
+            steps = follow_state(candidate.case, opener.state) if opener.state else ()
+            reports[position] = with_commands(replace(reports[position], steps=steps), one, candidate)
     if not isinstance(target, list | tuple) and not isinstance(recipe, list | tuple):
         return reports[0]
     return SideBySideReport(
-        configurations=tuple(Configuration(name=_name(report.provenance), trace=report) for report in reports)
+        configurations=tuple(
+            Configuration(name=_name(candidate, report.provenance), trace=report)
+            for candidate, report in zip(candidates, reports, strict=True)
+        )
     )
 
 
@@ -165,22 +151,7 @@ def _open_on_worker(request: Request) -> Case:
     return open_case(request)[0]
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-
-
-def _pairs(targets: Sequence[Any], recipes: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each callback or dump is held to each recipe. With none of those, a recipe is a configuration by itself."""
-    if len(targets) <= 1 and len(recipes) <= 1:
-        return [(next(iter(targets), None), next(iter(recipes), None))]
-    pairs = [(target, recipe) for target in targets for recipe in (is_device(target) and recipes) or [None]]
-    pairs += [] if any(map(is_device, targets)) else [(None, recipe) for recipe in recipes]
-    if len(pairs) > MAX_CONFIGURATIONS:
-        raise InputError(f"That makes {len(pairs)} configurations, and the limit is {MAX_CONFIGURATIONS}. Give fewer.")
-    return pairs
-
-
-def _name(made: Provenance) -> str:
-    if made.target is None or made.target.endswith(f" {made.recipe}"):
-        return made.recipe
-    return f"{made.target}, held to {made.recipe}" if made.runtime in ("a callback", "a dump") else made.target
+def _name(candidate: Candidate, made: Provenance) -> str:
+    if candidate.kind in ("callback", "dump"):
+        return f"{made.target}, held to {made.recipe}"
+    return made.target if candidate.recipe is None and made.target else made.recipe

@@ -5,10 +5,17 @@ import re
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+from reports.records.provenance import Provenance
 
 _PACKAGES = {"numpy": "numpy", "ml_dtypes": "ml-dtypes", "onnx": "onnx", "onnxruntime": "onnxruntime", "torch": "torch"}
 # They decide which integer and 16-bit kernels a runtime picks.
 _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm", "bf16")
+
+
+def provenance(**facts: Any) -> Provenance:
+    return Provenance(**facts, cpu=cpu(), versions=versions())
 
 
 def versions() -> dict[str, str]:

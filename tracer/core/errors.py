@@ -1,5 +1,7 @@
 """The errors that the tracer raises on purpose."""
 
+from reports.records.closeness import Stage
+
 
 class InputError(ValueError):
     """A model, target, data set or option that cannot be used. The message names the cause and the fix."""
@@ -11,3 +13,32 @@ class CannotWrite(InputError):
 
 class CannotRun(Exception):
     """A unit or a model did not run. The message is the reason, as a report shows it."""
+
+    def __init__(self, reason: str, node: str | None = None) -> None:
+        super().__init__(reason)
+        self.node = node  # where it stopped, if that is known
+
+
+class Skipped(CannotRun):
+    """The target leaves this unit out on purpose."""
+
+
+class BrokenModel(InputError):
+    """A model does not build, load or run. That is bad input for a trace, and a failed row for a sweep or a check."""
+
+    def __init__(self, message: str, stage: Stage = "load", reason: object = None) -> None:
+        super().__init__(message)
+        self.stage = stage
+        self.reason = str(reason or message).rstrip(".")  # without the advice
+        self.node = reason.node if isinstance(reason, CannotRun) else None
+
+
+def unusable_data(samples: tuple[int, ...], error: CannotRun) -> InputError:
+    if len(samples) == 1:
+        return InputError(
+            f"The FP32 model does not run on sample {samples[0]}: {error}. Check that the data is this model's."
+        )
+    return InputError(
+        f"The FP32 model does not run on the batch of samples {samples[0]} to {samples[-1]}: {error}. "
+        "Check those samples, or pass --batch-size 1 if the model takes one at a time."
+    )

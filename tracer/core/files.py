@@ -42,7 +42,7 @@ def require_file(path: StrPath, what: str) -> Path:
             start = stream.read(len(_LFS_POINTER))
     except (FileNotFoundError, NotADirectoryError):
         if file.is_symlink():
-            raise InputError(f"The {what} {file} links to {file.readlink()}, which is gone. Mend the link.") from None
+            raise InputError(f"The {what} {file} links to {file.readlink()}, which is gone. Fix the link.") from None
         raise InputError(f"The {what} {file} does not exist. Check the path.") from None
     except OSError as error:
         raise InputError(f"The {what} {file} cannot be read: {error.strerror}. Check its path and rights.") from None
@@ -93,6 +93,11 @@ def atomic_output(path: StrPath) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with atomic_output(path) as temporary:
+        temporary.write_bytes(text.encode())
 
 
 @contextlib.contextmanager
@@ -239,6 +244,6 @@ def _import_file(file: Path) -> dict[str, Any]:
             if isinstance(error, KeyboardInterrupt):
                 raise
             raise InputError(
-                f"Importing {file} failed with {describe_failure(error, file)}. Mend it so that it can be imported."
+                f"Importing {file} failed with {describe_failure(error, file)}. Fix it so that it can be imported."
             ) from error
     return vars(sys.modules[name])

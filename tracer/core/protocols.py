@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -24,6 +24,9 @@ class InputSpec:
 class Batch:
     samples: tuple[int, ...]  # positions in the data; a feed that cannot be cut is one sample
     feed: Arrays
+
+
+Runner = Callable[[Batch], Arrays]  # a whole model, from a batch to its outputs; it raises CannotRun
 
 
 class Data(Protocol):
@@ -157,8 +160,9 @@ class UnitFacts:
 class Target(Protocol):
     """The real thing. It must run a unit; by subclassing, it may leave out the rest."""
 
-    runs_whole: bool = False  # whether `run_untouched` works
+    runs_whole: bool = False  # whether `run_end_to_end` works
     is_under_test: bool = False  # its kernels are the question, so a mismatch counts however small its impact
+    is_recording: bool = False  # it holds the results of a run elsewhere, and cannot be given other inputs
     is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's
     remedies: Mapping[tuple[str, str], str] = {}  # by cause and kind: advice that names this runtime's settings
 
@@ -172,7 +176,7 @@ class Target(Protocol):
     def run_free(self, model: Model, batch: Batch) -> FreeRun:
         return model.follow(batch, self.run_unit)
 
-    def run_untouched(self, batch: Batch) -> Arrays:
+    def run_end_to_end(self, batch: Batch) -> Arrays:
         """The model's outputs as a user gets them."""
         raise CannotRun("the target only runs single units")
 
@@ -199,4 +203,3 @@ class Setup:
     runtime: str
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()
-    target_source: Any = None  # the file or model in memory that the target was read from, if there is one

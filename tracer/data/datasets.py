@@ -50,6 +50,10 @@ class Dataset:
             raise ValueError(f"A batch of this data holds {self.store.fixed_batch} samples, not {len(samples)}.")
         return Batch(samples, self.store.read([self.positions[sample] for sample in samples]))
 
+    def first_batch(self) -> Batch:
+        """The smallest that the model takes."""
+        return self.load(self.split([0], 1)[0])
+
     def subset(self, indices: Iterable[int]) -> "Dataset":
         """These samples, numbered from 0. With a fixed batch size it keeps whole batches, and a note says so."""
         positions = tuple(self.positions[index] for index in indices)

@@ -1,6 +1,5 @@
 """A small trained model with an int8 accuracy cliff. scripts/train_demo.py made it; CREDITS.md names its data."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, atomic_output
+from tracer.inputs import quantize_with_defaults
 
 __all__ = ["DemoFiles", "build"]
 
@@ -37,26 +37,5 @@ def build(folder: StrPath) -> DemoFiles:
         with atomic_output(files.labels) as temporary, temporary.open("wb") as stream:
             np.save(stream, arrays["labels"])
         with atomic_output(files.target) as temporary:
-            _quantize(files.model, temporary, {name: arrays[f"calibration_{name}"] for name in _INPUTS})
+            quantize_with_defaults(files.model, temporary, {name: arrays[f"calibration_{name}"] for name in _INPUTS})
     return files
-
-
-class _OneFeed:
-    def __init__(self, feed: dict[str, np.ndarray]) -> None:
-        self._feeds = iter([feed])
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self._feeds, None)
-
-
-def _quantize(model: Path, target: Path, calibration: dict[str, np.ndarray]) -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read at import
-    from onnxruntime.quantization import QuantType, quantize_static
-
-    from tracer.backends.onnx.quantize.builder import quiet_quantizers
-
-    # Unsigned weights: signed ones saturate on CPUs without VNNI, and the demo should be the same everywhere.
-    with quiet_quantizers():
-        quantize_static(
-            model, target, _OneFeed(calibration), activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8
-        )

@@ -1,9 +1,11 @@
 """Where the batches of an analysis run."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -31,29 +33,39 @@ class Threads:
     def __init__(self, case: Case, progress: Progress | None = None) -> None:
         self._case = case
         self._progress = progress or silent
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.count = min(cores, _MOST_THREADS) if case.model.thread_safe else 1
+        self.count = thread_count(case)
 
     def map(self, stage: str, task: Callable[[Case, Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        if not jobs:
-            return
-        self._progress(stage, 0, len(jobs))
-        with threadpool_limits(1, "blas"):
-            results = self._in_parallel(task, jobs) if self.count > 1 else (task(self._case, job) for job in jobs)
-            for done, result in enumerate(results, 1):
-                self._progress(stage, done, len(jobs))
-                yield result
+        return in_threads(stage, partial(task, self._case), jobs, self.count, self._progress)
 
-    def _in_parallel(self, task: Callable[[Case, Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        """Stays only a little ahead of the reader, so that results do not pile up."""
-        pool = ThreadPoolExecutor(self.count)
-        pending: deque[Future[Result]] = deque()
-        try:
-            for job in jobs:
-                pending.append(pool.submit(task, self._case, job))
-                if len(pending) > 2 * self.count:
-                    yield pending.popleft().result()
-            while pending:
+
+def thread_count(case: Case) -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS) if case.model.thread_safe else 1
+
+
+def in_threads(
+    stage: str, task: Callable[[Job], Result], jobs: Sequence[Job], threads: int, progress: Progress
+) -> Iterator[Result]:
+    if not jobs:
+        return
+    progress(stage, 0, len(jobs))
+    with threadpool_limits(1, "blas"):
+        for done, result in enumerate(_in_parallel(task, jobs, threads) if threads > 1 else map(task, jobs), 1):
+            progress(stage, done, len(jobs))
+            yield result
+
+
+def _in_parallel(task: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> Iterator[Result]:
+    """Stays only a little ahead of the reader, so that results do not pile up."""
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(task, job))
+            if len(pending) > 2 * threads:
                 yield pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

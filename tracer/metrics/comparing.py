@@ -1,13 +1,14 @@
 """Takes the sums of a tensor against its reference: in float32 where that is exact enough, and else in float64."""
 
 import math
+import zlib
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tracer.metrics.stats import Sums, largest_of
+from tracer.core.protocols import Arrays
+from tracer.metrics.stats import MOMENTS, Sums, largest_of, total
 
 # Outside these magnitudes, float32 squares overflow or vanish.
 _SAFE_LOW, _SAFE_HIGH = 1e-12, 1e12
@@ -17,6 +18,30 @@ _SMALL = 256
 
 def is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
+
+
+def as_array(value: object) -> np.ndarray | None:
+    """The numbers in a tensor, a sequence of tensors or a sequence of maps. Strings count by a checksum."""
+    if isinstance(value, dict):
+        return np.asarray(list(value.values()), np.float32)
+    if isinstance(value, list):
+        parts = [array for item in value if (array := as_array(item)) is not None]
+        if len({part.shape for part in parts}) == 1:
+            return np.stack(parts)
+        return np.concatenate([part.reshape(-1) for part in parts]) if parts else None
+    if not isinstance(value, np.ndarray) or is_numeric(value):
+        return value if isinstance(value, np.ndarray) else None
+    return np.array([zlib.crc32(str(item).encode()) for item in value.flat], np.int64).reshape(value.shape)
+
+
+def as_arrays(values: Arrays) -> dict[str, np.ndarray]:
+    return {name: array for name, value in values.items() if (array := as_array(value)) is not None}
+
+
+def compare_taps(expected: Arrays, got: Arrays) -> Sums:
+    """Pooled over the taps that both have."""
+    references, others = as_arrays(expected), as_arrays(got)
+    return total(Reference(value).compare(others[name]) for name, value in references.items() if name in others)
 
 
 class Reference:
@@ -38,145 +63,132 @@ class Reference:
         self.rows = self._arranged(values)
         self.extremes = (0.0, 0.0)  # NaN if any value is
         self._powers: np.ndarray | None = None
-        self.own = self._summarize()  # the reference against itself
+        self.own, self._own_moments = self._summarize()  # the reference against itself
 
     def _arranged(self, values: np.ndarray) -> np.ndarray:
         """As [sample, outer, channel, inner]."""
         if not values.size:
-            return values.reshape(0, 0, 1, 1)
+            return values.reshape(len(self.samples) or 1, 0, 1, 1)
         if self._sample_axis:
             values = np.moveaxis(values, self._sample_axis, 0)
         return values.reshape(len(self.samples) or 1, -1, *self._inner)
 
-    def _summarize(self) -> Sums:
+    def _summarize(self) -> tuple[Sums, np.ndarray]:
         """Keeps the squares by sample and channel, if float32 sums are good enough for this tensor."""
         if not self.values.size:
             return self._compare_in_float64(self.rows)
         is_quick = self.values.dtype == np.float32 and self.values.size >= _SMALL
-        ends, value_sum, powers = [], 0.0, np.zeros((len(self.rows), self._inner[0]))
+        ends, sums, powers = [], np.zeros(len(self.rows)), np.zeros((len(self.rows), self._inner[0]))
         with np.errstate(all="ignore"):
             for piece in _pieces(self.rows.shape):
                 part = self.rows[piece]
                 ends += [part.min(), part.max()]
                 if is_quick:
                     powers[piece[0], piece[2]] += _squares(part)
-                    value_sum += _sum(part)
+                    sums[piece[0]] += _sum(part.reshape(len(part), -1))
         self.extremes = float(np.min(ends)), float(np.max(ends))
         if is_quick and _SAFE_LOW < max(map(abs, self.extremes)) < _SAFE_HIGH:
-            count, power = self.values.size, float(powers.sum())
-            mean = value_sum / count
-            spread = power - count * mean * mean
-            if spread > 0.02 * power:  # else the mean is far from zero, and the difference has lost its digits
+            moments = np.zeros(len(self.rows), MOMENTS)
+            moments["count"] = self.rows[0].size
+            moments["mean"] = moments["mean_got"] = sums / self.rows[0].size
+            moments["spread"] = moments["spread_got"] = moments["cospread"] = powers.sum(1) - sums * moments["mean"]
+            own = Sums.pooled(moments, channels=np.stack([np.zeros(self._inner[0]), powers.sum(0)]))
+            if own.spread > 0.02 * own.power:  # else the mean is far from zero, and the difference has lost its digits
                 self._powers = powers
-                channels = np.stack([np.zeros(self._inner[0]), powers.sum(0)])
-                return Sums(count, mean, mean, spread, spread, spread, channels=channels)
+                return own, moments
         return self._compare_in_float64(self.rows)
 
     def compare(self, got: np.ndarray) -> Sums:
+        return self.compare_samples(got)[0]
+
+    def compare_samples(self, got: np.ndarray) -> tuple[Sums, np.ndarray]:
+        """The pooled sums, and the MOMENTS of each sample."""
         if not is_numeric(got) or got.shape != self.values.shape:
             first = self.samples[:1]
-            shapes = np.shape(got), self.values.shape
-            return Sums(
-                shapes=shapes,
+            sums = Sums(
+                shapes=(np.shape(got), self.values.shape),
                 resized=abs(np.size(got) - self.values.size) / max(self.values.size, 1),
                 first_broken=min(first, default=None),
                 worst_samples=tuple((math.inf, s) for s in first),
             )
+            return sums, np.zeros(len(self.rows), MOMENTS)
         if are_equal(got, self.values):
-            return self.own
+            return self.own, self._own_moments
         rows = self._arranged(got)
-        quick = (
-            self._compare_in_float32(rows, self._powers)
-            if self._powers is not None and got.dtype == np.float32
-            else None
-        )
-        return quick or self._compare_in_float64(rows)
+        is_quick = self._powers is not None and got.dtype == np.float32
+        return (self._compare_in_float32(rows) if is_quick else None) or self._compare_in_float64(rows)
 
-    def _compare_in_float32(self, rows: np.ndarray, powers: np.ndarray) -> Sums | None:
+    def _compare_in_float32(self, rows: np.ndarray) -> tuple[Sums, np.ndarray] | None:
         """Works from the difference, whose sums stay accurate when it is small. None where they would not."""
-        errors = np.zeros(powers.shape)
-        difference_sum = product = abs_error = max_abs = 0.0
+        assert self._powers is not None
+        errors, moments = np.zeros(self._powers.shape), self._own_moments.copy()
+        sums, dots, abs_errors, peaks = np.zeros((4, len(rows)))
         with np.errstate(all="ignore"):
             for piece in _pieces(rows.shape):
-                expected = self.rows[piece]
+                at, expected = piece[0], self.rows[piece]
                 difference = rows[piece] - expected
-                flat = difference.reshape(-1)
-                errors[piece[0], piece[2]] += _squares(difference)
-                product += float(flat @ expected.reshape(-1))
-                difference_sum += _sum(flat)
+                flat = difference.reshape(len(difference), -1)
+                errors[at, piece[2]] += _squares(difference)
+                dots[at] += np.vecdot(flat, expected.reshape(flat.shape))
+                sums[at] += _sum(flat)
                 np.abs(flat, out=flat)
-                abs_error += _sum(flat)
-                max_abs = max(max_abs, float(flat[flat.argmax()]))  # quicker than max
-        own, error = self.own, float(errors.sum())
-        shift = difference_sum / own.count
-        cross = product - own.mean * difference_sum
-        spread_got = own.spread + 2 * cross + error - own.count * shift * shift
-        if not spread_got > 0.01 * max(own.spread, error) or not math.isfinite(error) or max_abs < _SAFE_LOW**1.5:
+                abs_errors[at] += _sum(flat)
+                peaks[at] = np.maximum(peaks[at], flat.max(1))
+            shifts, cross = sums / np.maximum(moments["count"], 1), dots - moments["mean"] * sums
+            moments["error"], moments["abs_error"], moments["max_abs"] = errors.sum(1), abs_errors, peaks
+            moments["mean_got"] += shifts
+            moments["spread_got"] += 2 * cross + moments["error"] - sums * shifts
+            moments["cospread"] += cross
+        if not np.isfinite(moments["error"]).all() or peaks.max() < _SAFE_LOW**1.5:
             return None
-        return replace(
-            own,
-            mean_got=own.mean + shift,
-            spread_got=spread_got,
-            cospread=own.spread + cross,
-            error=error,
-            abs_error=abs_error,
-            max_abs=max_abs,
-            worst_samples=self._worst_samples(errors.sum(1), powers.sum(1)),
-            channels=np.stack([errors.sum(0), powers.sum(0)]),
-        )
+        pooled = self._pooled(moments, errors, self._powers)
+        return (pooled, moments) if pooled.spread_got > 0.01 * max(pooled.spread, pooled.error) else None
 
-    def _compare_in_float64(self, rows: np.ndarray) -> Sums:
-        expected, got = self.rows.astype(np.float64), rows.astype(np.float64)
-        finite = np.isfinite(expected) & np.isfinite(got)
-        count = int(np.count_nonzero(finite))
-        broken = np.zeros(len(rows), bool)
-        nan_count = inf_count = 0
-        if count < finite.size:
+    def _compare_in_float64(self, rows: np.ndarray) -> tuple[Sums, np.ndarray]:
+        expected, got = (side.astype(np.float64).reshape(len(side), -1) for side in (self.rows, rows))
+        moments = np.zeros(len(rows), MOMENTS)
+        counted = np.isfinite(expected) & np.isfinite(got)
+        moments["count"] = np.count_nonzero(counted, 1)
+        if not counted.all():
             # A mask of -inf that both have is no error.
-            strays = ~finite & (got != expected) & ~(np.isnan(got) & np.isnan(expected))
-            nan_count = int(np.count_nonzero(strays & (np.isnan(got) | np.isnan(expected))))
-            inf_count = int(np.count_nonzero(strays)) - nan_count
-            broken = strays.any((1, 2, 3))
-            expected[~finite] = got[~finite] = 0
-        difference = got - expected
-        errors, powers = _squares(difference), _squares(expected)
-        np.abs(difference, out=difference)
-        if count < finite.size:
-            expected, got = expected[finite], got[finite]
-        (mean, expected), (mean_got, got) = _centred(expected), _centred(got)
-        return Sums(
-            count=count,
-            mean=mean,
-            mean_got=mean_got,
-            spread=float(expected @ expected),
-            spread_got=float(got @ got),
-            cospread=float(expected @ got),
-            error=float(errors.sum()),
-            abs_error=float(difference.sum()),
-            max_abs=float(difference.max(initial=0)),
-            nan_count=nan_count,
-            inf_count=inf_count,
-            flips=None if self.values.dtype.kind == "f" else int(np.count_nonzero(difference)),
-            first_broken=min((self.samples[at] for at in np.flatnonzero(broken[: len(self.samples)])), default=None),
-            worst_samples=self._worst_samples(np.where(broken, np.inf, errors.sum(1)), powers.sum(1)),
+            strays = ~counted & (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+            moments["nan_count"] = np.count_nonzero(strays & (np.isnan(got) | np.isnan(expected)), 1)
+            moments["inf_count"] = np.count_nonzero(strays, 1) - moments["nan_count"]
+            expected[~counted] = got[~counted] = 0
+        difference = np.abs(got - expected)
+        errors, powers = _squares(difference.reshape(rows.shape)), _squares(expected.reshape(rows.shape))
+        moments["error"], moments["abs_error"] = errors.sum(1), difference.sum(1)
+        moments["max_abs"] = difference.max(1, initial=0)
+        if difference.size:
+            moments["mean"], moments["mean_got"] = (
+                _centre(side, counted, moments["count"]) for side in (expected, got)
+            )
+            moments["spread"], moments["spread_got"] = np.vecdot(expected, expected), np.vecdot(got, got)
+            moments["cospread"] = np.vecdot(expected, got)
+        flips = None if self.values.dtype.kind == "f" else int(np.count_nonzero(difference))
+        return self._pooled(moments, errors, powers, flips), moments
+
+    def _pooled(self, moments: np.ndarray, errors: np.ndarray, powers: np.ndarray, flips: int | None = None) -> Sums:
+        """`errors` and `powers` are sums of squares by sample and channel."""
+        is_broken = moments["nan_count"] + moments["inf_count"] > 0
+        with np.errstate(all="ignore"):
+            sizes = np.where(moments["error"] > 0, np.sqrt(moments["error"] / powers.sum(1)), 0)
+        return Sums.pooled(
+            moments,
+            flips=flips,
+            first_broken=min((self.samples[at] for at in np.flatnonzero(is_broken[: len(self.samples)])), default=None),
+            worst_samples=largest_of(np.where(is_broken, np.inf, sizes), self.samples),
             channels=np.stack([errors.sum(0), powers.sum(0)]),
         )
 
-    def _worst_samples(self, errors: np.ndarray, powers: np.ndarray) -> tuple[tuple[float, int], ...]:
-        with np.errstate(all="ignore"):
-            return largest_of(np.where(errors > 0, np.sqrt(errors / powers), 0), self.samples)
 
-
-def _centred(values: np.ndarray) -> tuple[float, np.ndarray]:
-    """Taken about the first value, so that a constant tensor has a spread of exactly zero."""
-    values = values.reshape(-1)
-    if not values.size:
-        return 0.0, values
-    first = values[0]
-    values -= first
-    mean = values.mean()
-    values -= mean
-    return float(first + mean), values
+def _centre(values: np.ndarray, counted: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Takes each row's mean out of it, and returns that. About its first value, so that a constant leaves zeros."""
+    first = values[np.arange(len(values)), counted.argmax(1)]
+    np.subtract(values, first[:, None], out=values, where=counted)
+    means = values.sum(1) / np.maximum(counts, 1)
+    np.subtract(values, means[:, None], out=values, where=counted)
+    return first + means
 
 
 def are_equal(first: Any, second: Any) -> bool:
@@ -196,14 +208,10 @@ def _squares(rows: np.ndarray) -> np.ndarray:
 _ONES = np.ones(_PIECE, np.float32)
 
 
-def _sum(values: np.ndarray) -> float:
-    """A dot product with ones is several times quicker than NumPy's sum."""
-    flat = values.reshape(-1)
-    if flat.size <= _PIECE:
-        return float(flat @ _ONES[: flat.size])
-    return sum(
-        float(flat[at : at + _PIECE] @ _ONES[: min(_PIECE, flat.size - at)]) for at in range(0, flat.size, _PIECE)
-    )
+def _sum(rows: np.ndarray) -> np.ndarray:
+    """Of each row. A dot product with ones is several times quicker than NumPy's sum."""
+    parts = (rows[:, at : at + _PIECE] for at in range(0, rows.shape[1], _PIECE))
+    return sum((np.vecdot(part, _ONES[: part.shape[1]]) for part in parts), np.zeros(len(rows)))
 
 
 def _pieces(shape: tuple[int, ...]) -> Iterable[tuple[slice, slice, slice]]:

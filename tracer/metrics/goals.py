@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tracer.core.errors import InputError
-from tracer.metrics.scores import MEASURES, RowScores
+from tracer.metrics.scores import MEASURES, Scores
 
 _AT_MOST = ("rel_l2", "max_abs", "mean_abs", "accuracy_drop", "metric_drop", "metric_rise")
 _SHARES = ("pcc", "cosine", "agreement", "top5_agreement", "accuracy", "accuracy_drop")
@@ -39,7 +39,7 @@ class Goal:
 
 @dataclass(frozen=True)
 class Standing:
-    """A run's figure for a goal, at the output where it is worst."""
+    """A run's value for a goal, at the output where it is worst."""
 
     goal: Goal
     output: str | None
@@ -87,7 +87,7 @@ def require_means(goals: Iterable[Goal], *, has_labels: bool, has_metric: bool) 
             raise InputError(f"The metric sees all outputs at once. Leave {goal.output!r} out of the goal {goal}.")
 
 
-def standing(goal: Goal, scores: RowScores) -> Standing:
+def standing(goal: Goal, scores: Scores) -> Standing:
     """Raises InputError if the goal names an output that the model lacks, or fits none of its outputs."""
     if scores.failure:
         return Standing(goal, None, None, scores.failure)
@@ -97,7 +97,7 @@ def standing(goal: Goal, scores: RowScores) -> Standing:
     for name in scores.outputs if goal.output is None else [goal.output]:
         if reason := scores.outputs[name].broken:
             return Standing(goal, name, None, reason)
-    values = {name: scores.figure(goal.measure, name) for name in judged_outputs(goal, scores)}
+    values = {name: scores.metric(goal.measure, name) for name in judged_outputs(goal, scores)}
     for output, value in values.items():
         if not math.isfinite(value):
             return Standing(goal, output, None, f"{goal.measure} is undefined for these values")
@@ -105,7 +105,7 @@ def standing(goal: Goal, scores: RowScores) -> Standing:
     return Standing(goal, worst, values[worst])
 
 
-def judged_outputs(goal: Goal, scores: RowScores) -> list[str | None]:
+def judged_outputs(goal: Goal, scores: Scores) -> list[str | None]:
     if goal.measure.startswith("metric"):
         return [None]
     names = [name for name in scores.having(goal.measure, goal.output is None) if goal.output in (None, name)]

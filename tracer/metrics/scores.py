@@ -1,73 +1,158 @@
 """A run's outputs against golden, labels and the user's metric: a few sums for each sample, which merge.
 
-Keeping the samples apart lets any figure be worked out again on a resample, which gives its interval.
+Keeping the samples apart lets any metric be worked out again on a resample, which gives its interval.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 
 import numpy as np
 
-from tracer.core.protocols import Arrays
-from tracer.metrics.outputs import as_array
-from tracer.metrics.user_metric import Metric, apply_metric
+from reports.records.measures import Missing
+from reports.records.trace import OutputReport
+from tracer.core.errors import InputError
+from tracer.metrics.channels import Channels
+from tracer.metrics.decisions import DECISIONS
+from tracer.metrics.stats import MOMENTS, Rows, Sums, joined, largest_of, powers_of
 
 MEASURES = (
     *("rel_l2", "pcc", "cosine", "max_abs", "mean_abs", "agreement", "top5_agreement"),
     *("accuracy", "accuracy_drop", "metric", "metric_drop", "metric_rise"),
 )
-# "ref" is the golden side. Spreads are sums of squares about the sample's own mean.
-_COLUMNS = (
-    *("count", "mean_ref", "mean", "spread_ref", "spread", "cospread", "error", "abs_error", "max_abs"),
-    *("nan", "inf", "decisions", "agreeing", "in_top5", "labelled", "right_ref", "right"),
-)
-_SUMS = np.dtype([(name, np.float64) for name in _COLUMNS])
+# "sample" is -1 in the one row of a batch whose output cannot be cut into samples.
+OUTPUT_ROW = np.dtype([*MOMENTS.descr, *((name, np.float64) for name in ("sample", "reshaped", *DECISIONS))])
+SAMPLE_ROW = np.dtype([("sample", np.int64), ("golden_metric", np.float64), ("metric", np.float64)])
+
+_CHANNEL_NOISE = 0.1  # a small channel always carries more of the noise; under this it counts as healthy
+_NARROWEST_KEPT = 4
+_SHARES = {
+    "agreement": ("agreeing", "decisions"),
+    "top5_agreement": ("in_top5", "decisions"),
+    "accuracy": ("right", "labelled"),
+    "golden_accuracy": ("right_golden", "labelled"),
+}
+
+Picks = np.ndarray | slice
 
 
 @dataclass(frozen=True)
 class OutputScores:
-    rows: np.ndarray  # one for each sample; one for a batch, where the output cannot be cut into samples
+    sums: Sums
+    table: Rows
+    channels: Channels = field(default_factory=Channels)
     is_classes: bool = False  # one row of scores or one class for each sample
-    mismatch: str | None = None
 
     def __add__(self, other: "OutputScores") -> "OutputScores":
-        return OutputScores(np.concatenate([self.rows, other.rows]), self.is_classes, self.mismatch or other.mismatch)
+        is_classes = self.is_classes or other.is_classes
+        return OutputScores(
+            self.sums + other.sums, self.table + other.table, self.channels + other.channels, is_classes
+        )
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.table.array
 
     def total(self, column: str) -> float:
         return float(self.rows[column].sum())
 
     @property
-    def nan_count(self) -> int:
-        return int(self.total("nan"))
-
-    @property
-    def inf_count(self) -> int:
-        return int(self.total("inf"))
+    def mismatch(self) -> str | None:
+        return self.sums.shapes and "shape {}, not {}".format(*self.sums.shapes)
 
     @property
     def broken(self) -> str | None:
-        """Why this output has no figures."""
-        counts = [f"{count} {kind}" for count, kind in ((self.nan_count, "NaN"), (self.inf_count, "infinite")) if count]
+        """Why this output meets no goal."""
+        strays = ((self.sums.nan_count, "NaN"), (self.sums.inf_count, "infinite"))
+        counts = [f"{count} {kind}" for count, kind in strays if count]
         return self.mismatch or (f"{' and '.join(counts)} values" if counts else None)
+
+    @cached_property
+    def small_channel(self) -> tuple[float, str] | None:
+        return None if self.sums.is_broken else self.channels.worst_small()
+
+    @property
+    def worst_margins(self) -> tuple[tuple[float, int], ...]:
+        """Samples with much error and a weak output. Such a one is near a decision, where every rounding tells most."""
+        rows = self.rows[self.rows["sample"] >= 0]
+        with np.errstate(all="ignore"):
+            # rel-L2 over the output's own rms, which does not depend on the length of a sample
+            sizes = np.sqrt(rows["error"] * rows["count"]) / powers_of(rows)
+        usable = np.isfinite(sizes) & (self.sums.flips is None)
+        return largest_of(np.where(usable, sizes, 0), rows["sample"].astype(int).tolist(), _NARROWEST_KEPT)
+
+    def metric(self, measure: str, picks: Picks | None = None) -> float:
+        """Over the samples that have FP32's shape. NaN where there is none."""
+        rows = self.rows if picks is None else self.rows[picks]
+        if self.sums.nan_count or self.sums.inf_count or rows["reshaped"].all():
+            return math.nan
+        with np.errstate(all="ignore"):
+            if measure == "accuracy_drop":
+                return float((rows["right_golden"].sum() - rows["right"].sum()) / rows["labelled"].sum())
+            if measure in _SHARES:
+                part, whole = _SHARES[measure]
+                return float(rows[part].sum() / rows[whole].sum())
+        return (self.sums if picks is None else Sums.pooled(rows)).metrics()[measure]
+
+    def has(self, measure: str) -> bool:
+        if measure in ("pcc", "cosine"):
+            return (self.sums.spread if measure == "pcc" else self.sums.power) > 0
+        column = "labelled" if "accuracy" in measure else "decisions" if "agreement" in measure else None
+        return column is None or self.total(column) > 0
 
 
 @dataclass(frozen=True)
-class RowScores:
-    """Add them up batch by batch, starting from `Scores()`."""
+class Scores:
+    """All outputs of one run. Add them up batch by batch, starting from `Scores()`."""
 
-    samples: tuple[int, ...] = ()
     outputs: Mapping[str, OutputScores] = field(default_factory=dict)
-    metrics: tuple[tuple[float, float], ...] = ()  # the user's metric on each sample: of FP32, and of this run
     failure: str | None = None  # the run did not reach its outputs
+    table: Rows = field(default_factory=lambda: Rows((np.zeros(0, SAMPLE_ROW),)))
+    golden_nan_count: int = 0
+    failed_node: str | None = None
 
-    def __add__(self, other: "RowScores") -> "RowScores":
-        both = {name: ours + other.outputs[name] for name, ours in self.outputs.items() if name in other.outputs}
-        outputs = {**self.outputs, **other.outputs, **both}
-        return RowScores(
-            self.samples + other.samples, outputs, self.metrics + other.metrics, self.failure or other.failure
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(
+            {
+                name: joined(self.outputs.get(name), other.outputs.get(name))
+                for name in {**self.outputs, **other.outputs}
+            },
+            self.failure or other.failure,
+            self.table + other.table,
+            self.golden_nan_count + other.golden_nan_count,
+            self.failed_node or other.failed_node,
         )
+
+    @property
+    def samples(self) -> np.ndarray:
+        return self.table.array["sample"]
+
+    @cached_property
+    def worst(self) -> tuple[float, str | None]:
+        """The largest error of any output or small channel, and where that is."""
+        if self.failure:
+            return math.inf, None
+        found: list[tuple[float, str | None]] = [(output.sums.size, name) for name, output in self.outputs.items()]
+        for name, output in self.outputs.items():
+            if output.small_channel and output.small_channel[0] >= _CHANNEL_NOISE:
+                found.append((output.small_channel[0], f"{name} ({output.small_channel[1]})"))
+        return max(found, key=lambda entry: entry[0], default=(0.0, None))
+
+    @property
+    def size(self) -> float:
+        return self.worst[0]
+
+    @property
+    def resized(self) -> float:
+        """Tells apart runs that all change an output's shape."""
+        return sum(output.sums.resized for output in self.outputs.values())
+
+    @property
+    def missing(self) -> Missing | None:
+        if math.isfinite(self.size):
+            return None
+        return "shape_mismatch" if self.failure or any(o.sums.shapes for o in self.outputs.values()) else "not_finite"
 
     def having(self, measure: str, preferred: bool = True) -> list[str]:
         """The outputs for which a measure means something.
@@ -75,132 +160,56 @@ class RowScores:
         With `preferred`, class scores put hidden states and maps out of the count of decisions, and only the first
         output that fits the labels has an accuracy.
         """
-        if measure in ("pcc", "cosine"):
-            return [name for name, output in self.outputs.items() if _is_defined(measure, output)]
-        column = "labelled" if "accuracy" in measure else "decisions" if "agreement" in measure else None
-        names = [name for name, output in self.outputs.items() if column is None or output.total(column) > 0]
-        if not preferred or column is None:
+        names = [name for name, output in self.outputs.items() if output.has(measure)]
+        if not preferred or not ("accuracy" in measure or "agreement" in measure):
             return names
         names = [name for name in names if self.outputs[name].is_classes] or names
-        return names[:1] if column == "labelled" else names
+        return names[:1] if "accuracy" in measure else names
+
+    def require_accuracy(self) -> None:
+        """Labels that nothing can use are a mistake, and an empty column would not say which."""
+        if not self.having("accuracy") and not any(output.mismatch for output in self.outputs.values()):
+            raise InputError(
+                "No output of the model holds scores or classes that fit the labels. "
+                "Give each sample's class as its index in the output, counted from 0, or your own --metric."
+            )
 
     def count(self, output: str | None) -> int:
-        """The independent rows behind a figure."""
-        return len(self.metrics if output is None else self.outputs[output].rows)
+        """The independent rows behind a metric."""
+        return len(self.samples if output is None else self.outputs[output].rows)
 
-    def figure(self, measure: str, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
+    def metric(self, measure: str, output: str | None, picks: Picks | None = None) -> float:
         """One of MEASURES, `golden_accuracy` or `golden_metric`, over the rows picked. NaN where there is none."""
         if "metric" in measure:
-            if not self.metrics:
-                return math.nan
-            golden, got = map(float, np.array(self.metrics)[picks].mean(0))
+            rows = self.table.array if picks is None else self.table.array[picks]
+            golden, got = (float(rows[name].mean()) if len(rows) else math.nan for name in ("golden_metric", "metric"))
             return {"metric": got, "golden_metric": golden, "metric_drop": golden - got}.get(measure, got - golden)
         scores = self.outputs.get(output or "")
-        if scores is None or self.failure or scores.broken:
-            return math.nan
-        with np.errstate(all="ignore"):
-            return float(_figure(measure, scores.rows[picks]))
+        return math.nan if scores is None or self.failure or scores.broken else scores.metric(measure, picks)
 
+    def worst_first(self) -> list[int]:
+        """The samples, by the rel-L2 of their worst output."""
+        errors = dict.fromkeys(self.samples.tolist(), 0.0)
+        for output in self.outputs.values():
+            rows = output.rows[output.rows["sample"] >= 0]
+            is_broken = rows["nan_count"] + rows["inf_count"] + rows["reshaped"] > 0
+            sizes = np.where(is_broken, math.inf, rows["error"] / np.maximum(powers_of(rows), 1e-300))
+            for sample, size in zip(rows["sample"].astype(int).tolist(), sizes.tolist(), strict=True):
+                errors[sample] = max(errors[sample], size)
+        return sorted(errors, key=lambda sample: -errors[sample])
 
-def _is_defined(measure: str, output: OutputScores) -> bool:
-    rows = output.rows[output.rows["count"] > 0]
-    if measure == "cosine":
-        return bool(rows["spread_ref"].any() or rows["mean_ref"].any())
-    return bool(rows["spread_ref"].any() or len(set(rows["mean_ref"])) > 1)
-
-
-def _figure(measure: str, rows: np.ndarray) -> float:
-    count = rows["count"]
-    shares = {
-        "agreement": (rows["agreeing"], "decisions"),
-        "top5_agreement": (rows["in_top5"], "decisions"),
-        "accuracy": (rows["right"], "labelled"),
-        "golden_accuracy": (rows["right_ref"], "labelled"),
-        "accuracy_drop": (rows["right_ref"] - rows["right"], "labelled"),
-    }
-    if measure in shares:
-        return shares[measure][0].sum() / rows[shares[measure][1]].sum()
-    if measure == "max_abs":
-        return rows["max_abs"].max(initial=0)
-    if measure == "mean_abs":
-        return rows["abs_error"].sum() / max(count.sum(), 1)
-    reference, got = rows["mean_ref"], rows["mean"]
-    if measure == "pcc":
-        reference, got = reference - count @ reference / count.sum(), got - count @ got / count.sum()
-    power = rows["spread_ref"].sum() + count @ reference**2
-    if measure == "rel_l2":
-        return np.sqrt(rows["error"].sum() / power) if rows["error"].any() else 0.0
-    product = rows["cospread"].sum() + count @ (reference * got)
-    return np.clip(product / np.sqrt(power) / np.sqrt(rows["spread"].sum() + count @ got**2), -1, 1)
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """`labels` has a row for each sample of the data."""
-
-    labels: np.ndarray | None = None
-    metric: Metric | None = None
-
-    def score(self, samples: tuple[int, ...], golden: Arrays, got: Arrays) -> RowScores:
-        labels = None if self.labels is None else self.labels[list(samples)]
-        outputs = {
-            name: _score_output(expected, as_array(got.get(name)), len(samples), labels)
-            for name, value in golden.items()
-            if (expected := as_array(value)) is not None
-        }
-        if self.metric is None:
-            return RowScores(samples, outputs)
-        is_broken = any(output.nan_count or output.inf_count for output in outputs.values())
-        return RowScores(
-            samples, outputs, apply_metric(self.metric, samples, golden, None if is_broken else got, labels)
-        )
-
-
-def _score_output(expected: np.ndarray, got: np.ndarray | None, count: int, labels: np.ndarray | None) -> OutputScores:
-    rows = np.zeros(count if expected.shape[:1] == (count,) else 1, _SUMS)
-    if got is None or got.shape != expected.shape:
-        return OutputScores(rows, mismatch="missing" if got is None else f"shape {got.shape}, not {expected.shape}")
-    if not expected.size:
-        return OutputScores(rows)
-    for row, reference, values in zip(rows, expected.reshape(len(rows), -1), got.reshape(len(rows), -1), strict=True):
-        _compare(row, reference.astype(np.float64), values.astype(np.float64))
-    if expected.dtype.kind in "iub":
-        wanted, chosen, classes, in_top5 = expected, got, math.inf, expected == got
-    else:
-        axis = 1 if expected.ndim >= 4 and expected.shape[1] > 1 else -1
-        if expected.ndim == 0 or expected.shape[axis] < 2 or expected.shape == (len(rows),):
-            return OutputScores(rows)
-        wanted, chosen, classes = expected.argmax(axis), got.argmax(axis), expected.shape[axis]
-        # A tie counts against the run, or a constant output would hold every class in its top five.
-        level = np.take_along_axis(got, np.expand_dims(wanted, axis), axis)
-        in_top5 = ((got >= level).sum(axis) <= 5) | (wanted == chosen)
-    wanted, chosen, in_top5 = (np.reshape(array, (len(rows), -1)) for array in (wanted, chosen, in_top5))
-    rows["decisions"], rows["agreeing"], rows["in_top5"] = wanted.shape[1], (wanted == chosen).sum(1), in_top5.sum(1)
-    if labels is not None and labels.shape == expected.shape and expected.dtype.kind == "f" and expected.ndim == 2:
-        labels = labels.argmax(1)  # one-hot
-    if labels is not None and labels.dtype.kind in "iu" and labels.size == wanted.size:
-        truth = labels.reshape(wanted.shape)
-        if truth.max() < classes:
-            known = truth >= 0 if expected.dtype.kind == "f" else np.ones(truth.shape, bool)  # -100 marks padding
-            rows["labelled"], rows["right_ref"] = known.sum(1), (wanted == truth).sum(1)
-            rows["right"] = (chosen == truth).sum(1)
-        else:
-            rows["labelled"] = math.nan  # a label past the last class: these labels are not for this output
-    return OutputScores(rows, wanted.size == count)
-
-
-def _compare(row: Any, reference: np.ndarray, values: np.ndarray) -> None:
-    finite = np.isfinite(reference) & np.isfinite(values)
-    if not finite.all():
-        # An infinity that FP32 has too, as in masked logits, is no fault.
-        differs = ~finite & (reference != values) & ~(np.isnan(reference) & np.isnan(values))
-        row["nan"] = np.isnan(values[differs]).sum()
-        row["inf"] = differs.sum() - row["nan"]
-        reference, values = reference[finite], values[finite]
-    if not reference.size:
-        return
-    difference = np.abs(values - reference)
-    row["count"], row["mean_ref"], row["mean"] = reference.size, reference.mean(), values.mean()
-    row["error"], row["abs_error"], row["max_abs"] = difference @ difference, difference.sum(), difference.max()
-    reference, values = reference - row["mean_ref"], values - row["mean"]
-    row["spread_ref"], row["spread"], row["cospread"] = reference @ reference, values @ values, reference @ values
+    def figures(self) -> tuple[OutputReport, ...]:
+        deciding, reports = self.having("agreement"), []
+        for name, output in self.outputs.items():
+            comparison, agreement = output.sums.figures(), self.metric("agreement", name)
+            size, where = output.small_channel or (None, None)
+            reports.append(
+                OutputReport(
+                    name=name,
+                    agreement=agreement if name in deciding and not math.isnan(agreement) else None,
+                    small_channel=where,
+                    small_channel_rel_l2=size,
+                    **{item.name: getattr(comparison, item.name) for item in fields(comparison)},
+                )
+            )
+        return tuple(reports)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,12 @@ import numpy as np
 from reports.records.measures import Comparison, Missing, Worst
 
 WORST_KEPT = 8
+
+# What is kept of one sample of a tensor. The names are those of `Sums`.
+_MEANS_AND_SPREADS = ("count", "mean", "mean_got", "spread", "spread_got", "cospread")
+MOMENTS = np.dtype(
+    [(name, np.float64) for name in (*_MEANS_AND_SPREADS, "error", "abs_error", "max_abs", "nan_count", "inf_count")]
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,32 @@ class Sums:
     first_broken: int | None = None  # the first sample with a NaN or an infinity of its own
     worst_samples: tuple[tuple[float, int], ...] = ()
     channels: np.ndarray | None = field(default=None, compare=False)  # [2, C]: squared errors, squared reference
+
+    @staticmethod
+    def pooled(rows: np.ndarray, **others: Any) -> "Sums":
+        """Of samples that each have a row of MOMENTS."""
+        counts = rows["count"]
+        count = float(counts.sum())
+        # About the first mean, so that a constant tensor has a spread of exactly zero.
+        first = rows[counts.argmax()] if count else np.zeros((), rows.dtype)
+        offsets, offsets_got = rows["mean"] - first["mean"], rows["mean_got"] - first["mean_got"]
+        shift, shift_got = (float(counts @ side) / max(count, 1) for side in (offsets, offsets_got))
+        offsets, offsets_got = offsets - shift, offsets_got - shift_got
+        weighted = counts * offsets
+        return Sums(
+            count=int(count),
+            mean=float(first["mean"]) + shift,
+            mean_got=float(first["mean_got"]) + shift_got,
+            spread=float(rows["spread"].sum() + weighted @ offsets),
+            spread_got=float(rows["spread_got"].sum() + (counts * offsets_got) @ offsets_got),
+            cospread=float(rows["cospread"].sum() + weighted @ offsets_got),
+            error=float(rows["error"].sum()),
+            abs_error=float(rows["abs_error"].sum()),
+            max_abs=float(rows["max_abs"].max(initial=0)),
+            nan_count=int(rows["nan_count"].sum()),
+            inf_count=int(rows["inf_count"].sum()),
+            **others,
+        )
 
     @property
     def power(self) -> float:
@@ -92,19 +125,23 @@ class Sums:
         channels = None if self.channels is None else self.channels * [[0], [1]]
         return Sums(self.count, mean, mean, spread, spread, spread, flips=self.flips and 0, channels=channels)
 
-    def figures(self) -> Comparison:
+    def metrics(self) -> dict[str, float]:
+        """NaN for one that is undefined."""
         power_got = self.spread_got + self.count * self.mean_got**2
-        product = self.cospread + self.count * self.mean * self.mean_got
+        dot = self.cospread + self.count * self.mean * self.mean_got
         rel_l2 = ratio_of_norms(self.error, self.power)
-        values = {
+        return {
             "rel_l2": rel_l2,
             "pcc": _correlation(self.cospread, self.spread, self.spread_got),
-            "cosine": _correlation(product, self.power, power_got),
+            "cosine": _correlation(dot, self.power, power_got),
             "sqnr_db": -20 * math.log10(rel_l2) if 0 < rel_l2 < math.inf else math.inf,
-            "gain": product / self.power if self.power else math.nan,
+            "gain": dot / self.power if self.power else math.nan,
             "max_abs": self.max_abs,
             "mean_abs": self.abs_error / max(self.count, 1),
         }
+
+    def figures(self) -> Comparison:
+        values = self.metrics()
         missing: dict[str, Missing]
         if self.is_broken:
             missing = dict.fromkeys(values, "shape_mismatch" if self.shapes else "not_finite")
@@ -131,6 +168,28 @@ class Sums:
         )
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A structured array that grows batch by batch. Its parts double in size, so no row is copied often."""
+
+    parts: tuple[np.ndarray, ...] = ()
+
+    def __add__(self, other: "Rows") -> "Rows":
+        parts = [*self.parts, *other.parts]
+        while len(parts) > 1 and len(parts[-2]) <= 2 * len(parts[-1]):
+            parts[-2:] = [np.concatenate(parts[-2:])]
+        return Rows(tuple(parts))
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return np.concatenate(self.parts)
+
+
+def powers_of(rows: np.ndarray) -> np.ndarray:
+    """The squared norm of each sample's reference."""
+    return rows["spread"] + rows["count"] * rows["mean"] ** 2
+
+
 def total(parts: Iterable[Sums]) -> Sums:
     result = None
     for part in parts:
@@ -151,10 +210,10 @@ def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _correlation(product: float, first: float, second: float) -> float:
+def _correlation(dot: float, first: float, second: float) -> float:
     if first <= 0 or second <= 0:
         return math.nan
-    return max(-1.0, min(1.0, product / math.sqrt(first) / math.sqrt(second)))
+    return max(-1.0, min(1.0, dot / math.sqrt(first) / math.sqrt(second)))
 
 
 def largest(entries: Iterable[tuple[float, int]], count: int = WORST_KEPT) -> tuple[tuple[float, int], ...]:

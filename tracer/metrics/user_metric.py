@@ -1,7 +1,7 @@
 """The user's own metric.
 
 It is called for each sample as `metric(outputs, labels, golden)`, or with as many of these as it takes: arrays by
-output name and the labels, all as a batch of one. It returns a number, and the figure is their mean.
+output name and the labels, all as a batch of one. It returns a number, and the metric is their mean.
 """
 
 import inspect
@@ -29,17 +29,17 @@ def load_metric(source: Any) -> Metric | None:
 
 def apply_metric(
     metric: Metric, samples: tuple[int, ...], golden: Arrays, got: Arrays | None, labels: np.ndarray | None
-) -> tuple[tuple[float, float], ...]:
-    """For each sample, the figure of FP32 and that of the run. `got` is None for a run that is broken."""
-    figures = []
+) -> np.ndarray:
+    """Its values for FP32 and for the run, as [2, samples]. `got` is None for a run that is broken."""
+    values = []
     for at, sample in enumerate(samples):
         reference, label = _sample(golden, at, len(samples)), None if labels is None else labels[at : at + 1]
         best = _call(metric, reference, label, reference)
         ours = math.nan if got is None else _call(metric, _sample(got, at, len(samples)), label, reference)
         if got is not None and math.isnan(best) and math.isnan(ours):
             raise InputError(f"The metric gives no number for sample {sample}, even in FP32. Make it return one.")
-        figures.append((best, ours))
-    return tuple(figures)
+        values.append((best, ours))
+    return np.array(values).T
 
 
 def _sample(outputs: Arrays, at: int, count: int) -> Arrays:

@@ -6,10 +6,9 @@ from typing import Protocol
 
 from emulators.recipes import Recipe
 from reports.records.plan import Footprint, Judged, Settings
-from tracer.core.protocols import Batch, Step
+from tracer.core.protocols import Batch, Runner, Step
 from tracer.planning.costs import Shapes
 from tracer.planning.groups import Fix, Layout
-from tracer.planning.trials import Runner
 
 
 @dataclass(frozen=True)

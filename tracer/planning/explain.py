@@ -15,7 +15,7 @@ from tracer.metrics.goals import Goal, judged_outputs, standing
 from tracer.planning.costs import Costs
 from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
 from tracer.planning.margins import ideal
-from tracer.planning.trials import Bench, Outcome, Samples
+from tracer.planning.trials import DataSplit, Outcome, Samples
 
 _NAMED = 3
 
@@ -105,7 +105,7 @@ class Ending:
 
 
 def obstacles(
-    ending: Ending, bench: Bench, search: PartResult, holdout: PartResult, layout: Layout, plan: Plan
+    ending: Ending, bench: DataSplit, search: PartResult, holdout: PartResult, layout: Layout, plan: Plan
 ) -> list[str]:
     found = beyond_fp32(bench, holdout, bench.holdout, "held-out")
     found = found or beyond_fp32(bench, search, bench.search, "search's")
@@ -138,7 +138,7 @@ def obstacles(
     ]
 
 
-def beyond_fp32(bench: Bench, part: PartResult, batches: Sequence[Samples], name: str) -> list[str]:
+def beyond_fp32(bench: DataSplit, part: PartResult, batches: Sequence[Samples], name: str) -> list[str]:
     """The goals that the FP32 model itself misses on this part of the data."""
     found = []
     for goal, result in zip(bench.goals, part.goals, strict=False):

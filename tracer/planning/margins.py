@@ -1,4 +1,4 @@
-"""How sure a figure is, and how far inside a goal to aim so that it holds on samples yet unseen."""
+"""How sure a value is, and how far inside a goal to aim so that it holds on samples yet unseen."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 from tracer.metrics.goals import Goal, judged_outputs, standing
-from tracer.metrics.scores import RowScores
+from tracer.metrics.scores import Scores
 
 # Flips are rare, so counting them is noisy. With each error reversed and doubled as well there are six times as
 # many, and that near their rate grows about in step with the error.
@@ -22,18 +22,18 @@ _DEVIATIONS = 2
 _UNSEEN_PEAK = 1.25  # other samples have other extremes, which no resample shows
 
 
-def ideal(goal: Goal, scores: RowScores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
-    """The FP32 model's own figure."""
+def ideal(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | None = None) -> float:
+    """The FP32 model's own value."""
     if goal.measure not in ("accuracy", "metric"):
         return float(goal.sign == ">=")
-    figure = scores.figure(f"golden_{goal.measure}", output, picks)
-    if goal.measure == "accuracy" or math.isfinite(figure):
-        return figure
-    # A metric such as PSNR has no figure for FP32 against itself, so one well inside the goal stands in.
+    value = scores.metric(f"golden_{goal.measure}", output, picks)
+    if goal.measure == "accuracy" or math.isfinite(value):
+        return value
+    # A metric such as PSNR has no value for FP32 against itself, so one well inside the goal stands in.
     return goal.limit + (abs(goal.limit) or 1) * (1 if goal.sign == ">=" else -1)
 
 
-def allowance(goal: Goal, scores: RowScores) -> float:
+def allowance(goal: Goal, scores: Scores) -> float:
     """How much worse than FP32 a model may be. If FP32 itself misses the goal, by about one sample."""
     gap = goal.limit - ideal(goal, scores, judged_outputs(goal, scores)[0])
     gap = gap if goal.sign == "<=" else -gap
@@ -41,7 +41,7 @@ def allowance(goal: Goal, scores: RowScores) -> float:
 
 
 def budget_used(
-    goal: Goal, allowed: float, scores: RowScores, stressed: Mapping[float, RowScores], unseen: int, thin: bool
+    goal: Goal, allowed: float, scores: Scores, stressed: Mapping[float, Scores], unseen: int, thin: bool
 ) -> float:
     """The loss to expect on `unseen` other samples, as a multiple of what is aimed at. It grows with the error.
 
@@ -63,16 +63,16 @@ def budget_used(
     return max(budgets_used)
 
 
-def _loss(goal: Goal, scores: RowScores, output: str | None, picks: np.ndarray | slice = slice(None)) -> float:
-    value = scores.figure(goal.measure, output, picks) - ideal(goal, scores, output, picks)
+def _loss(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | None = None) -> float:
+    value = scores.metric(goal.measure, output, picks) - ideal(goal, scores, output, picks)
     return value if goal.sign == "<=" else -value
 
 
-def _expected_flips(goal: Goal, scores: RowScores, stressed: Mapping[float, RowScores], output: str | None) -> float:
+def _expected_flips(goal: Goal, scores: Scores, stressed: Mapping[float, Scores], output: str | None) -> float:
     runs = {1.0: scores} | {size: run for size, run in stressed.items() if output in run.outputs}
     measure = "top5_agreement" if goal.measure == "top5_agreement" else "agreement"
-    flips = sum(1 - run.figure(measure, output) for run in runs.values()) / sum(map(abs, runs))
-    # Some flips mend a wrong answer, and some go from one wrong answer to another.
+    flips = sum(1 - run.metric(measure, output) for run in runs.values()) / sum(map(abs, runs))
+    # Some flips fix a wrong answer, and some go from one wrong answer to another.
     return math.inf if math.isnan(flips) else flips / 2 if goal.measure.startswith("accuracy") else flips
 
 
@@ -86,7 +86,7 @@ def _aim(allowed: float, unseen: int) -> float:
     return min(max(mean / unseen, _LEAST_AIM * allowed), allowed)
 
 
-def _spread(goal: Goal, scores: RowScores, output: str | None, unseen: int) -> float:
+def _spread(goal: Goal, scores: Scores, output: str | None, unseen: int) -> float:
     if goal.measure == "max_abs":
         return (_UNSEEN_PEAK - 1) * _loss(goal, scores, output) if unseen else 0.0
     losses = np.array([_loss(goal, scores, output, picks) for picks in _resamples(scores, output, _ROUGH_RESAMPLES)])
@@ -96,14 +96,14 @@ def _spread(goal: Goal, scores: RowScores, output: str | None, unseen: int) -> f
     return _DEVIATIONS * float(losses.std()) * math.sqrt(1 + len(scores.samples) / unseen)
 
 
-def _resamples(scores: RowScores, output: str | None, count: int) -> np.ndarray:
+def _resamples(scores: Scores, output: str | None, count: int) -> np.ndarray:
     rows = scores.count(output)
     return np.random.default_rng(0).integers(rows, size=(count, rows), dtype=np.int32)
 
 
-def interval(goal: Goal, scores: RowScores, output: str | None, looks: int = 1) -> tuple[float | None, float | None]:
+def interval(goal: Goal, scores: Scores, output: str | None, looks: int = 1) -> tuple[float | None, float | None]:
     """95%, shared out among the `looks` that were taken at these samples."""
-    tail, value, count = 0.025 / looks, scores.figure(goal.measure, output), scores.count(output)
+    tail, value, count = 0.025 / looks, scores.metric(goal.measure, output), scores.count(output)
     if goal.measure == "max_abs":
         return value, None
     if goal.measure in DECISIONS and output is not None:
@@ -112,13 +112,13 @@ def interval(goal: Goal, scores: RowScores, output: str | None, looks: int = 1) 
         if rows["decisions"].max() == 1 or value in (0, 1):
             if goal.measure != "accuracy_drop":
                 return _wilson(value, count, tail)
-            lost, won = (float(np.mean(sign * (rows["right_ref"] - rows["right"]) > 0)) for sign in (1, -1))
+            lost, won = (float(np.mean(sign * (rows["right_golden"] - rows["right"]) > 0)) for sign in (1, -1))
             (lost_low, lost_high), (won_low, won_high) = _wilson(lost, count, tail), _wilson(won, count, tail)
             below, above = math.hypot(lost - lost_low, won_high - won), math.hypot(lost_high - lost, won - won_low)
             return value - below, value + above
     if count < 4:
         return None, None
-    values = [scores.figure(goal.measure, output, picks) for picks in _resamples(scores, output, _RESAMPLES)]
+    values = [scores.metric(goal.measure, output, picks) for picks in _resamples(scores, output, _RESAMPLES)]
     low, high = np.nanquantile([value, *values], [tail, 1 - tail])
     return min(float(low), value), max(float(high), value)
 

@@ -4,20 +4,24 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from emulators.recipes import Recipe
 from reports.records.plan import CostKind, Footprint, PartResult, PlanReport, Remedy
 from reports.records.provenance import Provenance
 from tracer.analysis.shape_probe import probe_shapes
-from tracer.analysis.trials import TrialRunner
+from tracer.analysis.trials import TrialRunner, golden_outputs
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.progress import Progress, silent
+from tracer.core.protocols import Runner
 from tracer.data import Dataset
+from tracer.execution.evaluator import Evaluator
 from tracer.execution.workers import Threads
 from tracer.metrics.goals import Goal
-from tracer.metrics.scores import RowScores, Scorer
+from tracer.metrics.outputs import Scorer
+from tracer.metrics.scores import Scores
 from tracer.planning import explain, proof
 from tracer.planning.backend import Delivery, PlanBackend
 from tracer.planning.costs import Costs, measure_sizes
@@ -26,7 +30,7 @@ from tracer.planning.greedy_order import Estimates, with_fixes
 from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
 from tracer.planning.pins import kept_by, matching_units
 from tracer.planning.search import Search
-from tracer.planning.trials import Bench, Outcome, Runner
+from tracer.planning.trials import DataSplit, Outcome
 
 # How many plans to run is worked out from the model's size and not from a clock, so that a plan can be repeated.
 _EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1e7
@@ -39,14 +43,13 @@ _POOLED = ("rel_l2", "pcc", "cosine", "max_abs", "mean_abs")
 @dataclass(frozen=True)
 class Wishes:
     goals: Sequence[Goal]
-    scorer: Scorer
     remedies: Sequence[Remedy] = ("float",)
     cost: CostKind = "macs"
     keep: Sequence[str] = ()
     keep_low: Sequence[str] = ()
-    start: Recipe | None = None  # its own rules are pins
     deadline: float | None = None  # on time.monotonic
     batch_size: int | None = None
+    start: Recipe | None = None  # its own rules are pins
 
 
 class _OutOfTime(Exception):
@@ -54,7 +57,9 @@ class _OutOfTime(Exception):
 
 
 class Planner:
-    def __init__(self, case: Case, backend: PlanBackend, wishes: Wishes, progress: Progress | None = None) -> None:
+    def __init__(
+        self, case: Case, backend: PlanBackend, wishes: Wishes, scorer: Scorer, progress: Progress | None = None
+    ) -> None:
         self._case, self._backend, self._wishes = case, backend, wishes
         self._progress = progress or silent
         self._deadline: float | None = None
@@ -70,8 +75,8 @@ class Planner:
         (shape_probe,) = workers.map("First look", probe_shapes, [self._probe])
         self._batch_size = wishes.batch_size or shape_probe.batch_size
         self.costs = Costs(self.layout, measure_sizes(case, self._probe, backend.weight_shapes), wishes.cost)
-        self.bench = Bench(case, workers, wishes.goals, wishes.scorer, self._batch_size, self._runner(frozenset()))
-
+        evaluator = Evaluator(case.data, partial(golden_outputs, case), scorer, self._tick, workers.count)
+        self.bench = DataSplit(evaluator, wishes.goals, self._batch_size, self._runner(frozenset()))
         # The impacts get a case of their own, which holds no held-out sample at all.
         self._samples = [sample for batch in self.bench.search for sample in batch]
         assert isinstance(case.data, Dataset)
@@ -134,7 +139,7 @@ class Planner:
             return self.bench.try_out(stage, self._runner(plan), self._is_expensive)
         except CannotRun as error:
             refused = frozenset(self._find_refused(self.in_order(plan - self._pinned), error))
-            return Outcome(RowScores(failure=str(error)), math.inf, math.inf, tuple(self._samples), refused=refused)
+            return Outcome(Scores(failure=str(error)), math.inf, math.inf, tuple(self._samples), refused=refused)
 
     def _find_refused(self, fixes: list[Fix], error: CannotRun) -> Iterator[Fix]:
         """By halves. One fix that cannot be made would spoil every longer plan."""
@@ -242,7 +247,7 @@ class Planner:
             plans_tried=len(self.search.tried) - 1,
             stopped=self._stopped,
             obstacles=() if met else (*misses, *explain.obstacles(state, bench, search, holdout, self.layout, plan)),
-            warnings=(*delivery.warnings, *proof.hidden_channels(self._case, bench, delivery.runner)),
+            warnings=(*delivery.warnings, *proof.hidden_channels(searched)),
             notes=(*self._case.setup.notes, *delivery.notes),
             recipe=explain.recipe_text(delivery.recipe),
             settings=delivery.settings,

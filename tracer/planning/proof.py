@@ -1,22 +1,18 @@
-"""The goals' figures for the written model, with their intervals."""
+"""The goals' values for the written model, with their intervals."""
 
 from collections.abc import Sequence
 
 from reports.records.plan import Figure, GoalResult, PartResult
-from tracer.core.case import Case
-from tracer.core.errors import CannotRun
 from tracer.metrics.goals import Goal, standing
-from tracer.metrics.outputs import GoldenOutputs, Scores
-from tracer.metrics.scores import RowScores
+from tracer.metrics.scores import Scores
 from tracer.planning.backend import Delivery
 from tracer.planning.margins import interval
-from tracer.planning.trials import Bench, Runner, Samples
+from tracer.planning.trials import DataSplit, Samples
 
-_CHANNEL_SAMPLES = 16
 _RUINED = 0.3
 
 
-def judge(bench: Bench, batches: Sequence[Samples], scores: RowScores, looks: int) -> PartResult:
+def judge(bench: DataSplit, batches: Sequence[Samples], scores: Scores, looks: int) -> PartResult:
     if not batches:
         return PartResult(samples=0, met=None)
     results = []
@@ -32,14 +28,14 @@ def judge(bench: Bench, batches: Sequence[Samples], scores: RowScores, looks: in
     return PartResult(samples=len(indices), met=all(one.met for one in results), goals=tuple(results), indices=indices)
 
 
-def _figure(goal: Goal, scores: RowScores, looks: int) -> Figure:
+def _figure(goal: Goal, scores: Scores, looks: int) -> Figure:
     found = standing(goal, scores)
     low, high = (None, None) if found.value is None else interval(goal, scores, found.output, looks)
     return Figure(value=found.value, missing=found.missing, output=found.output, low=low, high=high)
 
 
-def misses_as_users_run_it(bench: Bench, delivery: Delivery) -> list[str]:
-    """A plan that was judged with forced roundings must hold in a default session as well."""
+def misses_as_users_run_it(bench: DataSplit, delivery: Delivery) -> list[str]:
+    """A plan that was judged in strict fp16 must hold in a default session as well."""
     if delivery.as_users_run_it is None:
         return []
     scores = bench.score("Proof in a default session", delivery.as_users_run_it, bench.holdout or bench.search)
@@ -51,20 +47,11 @@ def misses_as_users_run_it(bench: Bench, delivery: Delivery) -> list[str]:
     ]
 
 
-def hidden_channels(case: Case, bench: Bench, runner: Runner) -> list[str]:
+def hidden_channels(scores: Scores) -> list[str]:
     """A goal on a whole output can hold while its small channels are dead, as scores are beside box coordinates."""
-    harm, seen = Scores(), 0
-    for samples in bench.search:
-        if seen >= _CHANNEL_SAMPLES:
-            break
-        batch, seen = case.data.load(samples), seen + len(samples)
-        try:
-            harm += GoldenOutputs(bench.golden_of(batch), samples).judge(runner(batch))
-        except CannotRun:
-            return []
     return [
         f"Output {name} is still off by rel-L2 {small[0]:.2g} at {small[1]}, whose values are too small for the goal "
         "to notice. If they matter, judge them with --metric, or --keep the units that `tracer trace` names."
-        for name, output in harm.outputs.items()
+        for name, output in scores.outputs.items()
         if (small := output.small_channel) and small[0] >= _RUINED > output.sums.size
     ]

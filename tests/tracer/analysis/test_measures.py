@@ -85,9 +85,9 @@ def test_screening_finds_what_the_exact_scan_finds(name, monkeypatch):
 
 def test_a_fault_of_the_optimizer_is_called_that(monkeypatch):
     model, data = mlp()
-    untouched = OnnxTarget.run_untouched
+    untouched = OnnxTarget.run_end_to_end
     monkeypatch.setattr(
-        OnnxTarget, "run_untouched", lambda self, batch: {k: v * 1.2 for k, v in untouched(self, batch).items()}
+        OnnxTarget, "run_end_to_end", lambda self, batch: {k: v * 1.2 for k, v in untouched(self, batch).items()}
     )
     (finding,) = tracer.trace(model, data, target=dynamic(model)).findings
     assert finding.cause == "runtime"

@@ -10,15 +10,15 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tracer.backends.onnx.files import Running, open_file
+from tracer.backends.onnx.profiling import profile, slow_kernels
 
 import tracer
 from reports.records.sweep import SweepRow
 from tests.support import onnx_models as models
 from tests.support.commands import save_pair, tracer_command
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
-from tracer.backends.onnx.files import Running, open_file
-from tracer.backends.onnx.opening.file import open_onnx
-from tracer.backends.onnx.profiling import profile, slow_kernels
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.commands.sweeping import choosing
 from tracer.data import load_data
 from tracer.execution import timing

@@ -5,13 +5,13 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
+from tracer.backends.onnx.edit.running import forced
 
 import tracer
 from tests.support import onnx_models as models
 from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
-from tracer.backends.onnx.edit.running import forced
-from tracer.backends.onnx.opening.file import open_onnx
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.commands.apply_plan import apply_plan
 
 GOAL = "rel_l2<=0.05"

@@ -18,7 +18,7 @@ from tracer.backends.onnx.edit.editor import edit
 from tracer.cli import main
 from tracer.commands.suggestions import with_commands
 from tracer.core.errors import CannotRun
-from tracer.inputs import Request
+from tracer.core.request import Request
 
 GOAL = "rel_l2<=0.05"
 

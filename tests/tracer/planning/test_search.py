@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+from tracer.commands.plan_opening import open_plan_backend
 
 from tests.support import onnx_models as models
-from tracer.commands.plan_opening import open_plan_backend
-from tracer.inputs import Request
+from tracer.core.request import Request
 from tracer.metrics.goals import parse_goal
 from tracer.metrics.scores import Scorer
 from tracer.planning.planner import Planner, Wishes

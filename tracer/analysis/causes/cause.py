@@ -11,7 +11,7 @@ from tracer.analysis.causes.values import PointValues
 from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Region
 from tracer.core.protocols import Point, Target, Unit
-from tracer.metrics.outputs import Scores
+from tracer.metrics.scores import Scores
 from tracer.metrics.stats import finite_or_none
 
 

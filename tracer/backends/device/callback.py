@@ -9,12 +9,11 @@ from typing import Any
 
 from tracer.backends.device.calls import OpenStep
 from tracer.backends.device.masks import with_golden_masks
-from tracer.core.errors import CannotRun, InputError
+from tracer.core.errors import CannotRun, InputError, Skipped
 from tracer.core.files import describe_failure, is_function_reference, load_function
 from tracer.core.protocols import Arrays, Step, Target
 
 _LONGEST_REASON = 300
-SKIPPED = "the callback skips it"
 
 
 class CallbackTarget(Target):
@@ -46,7 +45,7 @@ class CallbackTarget(Target):
             text = " ".join(describe_failure(error, self._file).split()).rstrip(".: ")
             raise CannotRun(f"the callback fails with {text[:_LONGEST_REASON]}") from None
         if taps is None:
-            raise CannotRun(SKIPPED)
+            raise Skipped("the callback skips it")
         if not taps:
             raise CannotRun("the callback returns no tensor for it; to skip a unit, return NotImplemented")
         return with_golden_masks(step, taps)

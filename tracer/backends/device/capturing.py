@@ -8,14 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from tracer.analysis.shape_probe import unusable_data
+from reports.records.provenance import Provenance
 from tracer.backends.device.calls import OpenStep
 from tracer.backends.device.dumps import sample_folder
-from tracer.backends.device.manifest import EMULATED, GOLDEN, CapturedUnit
+from tracer.backends.device.manifest import EMULATED, GOLDEN, CapturedUnit, Manifest, write_manifest
 from tracer.backends.device.naming import file_stems, tap_stems
-from tracer.core.errors import CannotRun
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.progress import Progress
 from tracer.core.protocols import Arrays, Data, Model, Point, Step
+
+
+def write_capture(case: Case, made: Provenance, is_emulated: bool, folder: Path, progress: Progress) -> None:
+    capturer = Capturer(case.model, case.setup.points if is_emulated else None, folder)
+    capturer.run(case.data, progress)
+    manifest = Manifest(
+        model=made.model,
+        data=made.data,
+        recipe=made.recipe if is_emulated else None,
+        samples=tuple(map(sample_folder, range(len(case.data)))),
+        model_inputs=capturer.model_inputs,
+        model_outputs=capturer.model_outputs,
+        units=capturer.units,
+        versions=made.versions,
+    )
+    write_manifest(manifest, folder)
 
 
 class Capturer:

@@ -2,18 +2,62 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from emulators.floats import BF16, FP16, FloatRounder
-from emulators.recipes import NAMED_RECIPES, Recipe
-from tracer.backends.device.callback import SKIPPED
-from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, Batch, Model, Step
+from emulators.recipes import NAMED_RECIPES, ROLES, Recipe, Rule
+from reports.records.provenance import TargetKind
+from tracer.backends.device.callback import CallbackTarget
+from tracer.backends.device.dump_target import DumpTarget
+from tracer.backends.device.dumps import Dump, is_dump, is_free_running
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun, InputError, Skipped
+from tracer.core.protocols import Arrays, Batch, Model, Setup, Step
+from tracer.data import Dataset
+from tracer.execution.candidates import Candidate
 
-FP32 = Recipe("fp32", ())
+FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
 _MOST_REASONS = 4
 _FEWEST_VALUES = 8  # fewer may lie on a grid by chance
+
+
+def open_device(
+    source: Any,
+    dump_mode: str | None,
+    recipe: Recipe | None,
+    emulating: Callable[[Recipe], tuple[Model, Setup]],
+    data: Dataset,
+) -> Candidate:
+    """A callback or a dump says nothing of its formats. Without a recipe, it is held to the one that it writes."""
+    model, setup = emulating(recipe or FP32)
+    device = Dump(source, model.units) if is_dump(source) else CallbackTarget(source)
+    look = FirstLook(
+        model, data.first_batch(), device.taps if isinstance(device, Dump) else device.run_unit, device.label
+    )
+    notes = look.notes()
+    if recipe is None:
+        model, setup = emulating(recipe := look.recipe)
+        notes.append(
+            f"No recipe was given. The target's results are {recipe.name} values, so it is held to "
+            f"{recipe.name}. Say what the device should compute with --recipe."
+        )
+    kind: TargetKind = "dump" if isinstance(device, Dump) else "callback"
+    if isinstance(device, Dump):
+        target = DumpTarget(device, is_free_running(dump_mode), model, setup.points, data)
+        notes += target.notes
+    case = Case(model, replace(setup, target=target if isinstance(device, Dump) else device, runtime=f"a {kind}"), data)
+    return Candidate(
+        kind=kind,
+        label=device.label,
+        runtime=case.setup.runtime,
+        data=data,
+        open_case=lambda: case,
+        recipe=recipe,
+        notes=tuple(notes),
+    )
 
 
 class FirstLook:
@@ -28,11 +72,11 @@ class FirstLook:
         def visit(step: Step) -> None:
             try:
                 taps = run_unit(step)
+            except Skipped:
+                self._skipped += 1
+                return
             except CannotRun as error:
-                if str(error) == SKIPPED:
-                    self._skipped += 1
-                else:
-                    self._failures[step.unit.name] = str(error)
+                self._failures[step.unit.name] = str(error)
                 return
             self._ran.append(step.unit.name)
             for name, values in taps.items():
@@ -45,7 +89,7 @@ class FirstLook:
             raise InputError(f"The model does not run on the first sample: {error}. Check the data.") from None
         if not self._ran:
             name, reason = next(iter(self._failures.items()), (model.units[0].name, "the callback skips them all"))
-            raise InputError(f"The target ({label}) runs none of the units, such as {name}: {reason}. Mend that.")
+            raise InputError(f"The target ({label}) runs none of the units, such as {name}: {reason}. Fix that.")
 
     @property
     def recipe(self) -> Recipe:

@@ -14,7 +14,7 @@ from tracer.analysis.kernel_mismatch import is_mismatch, output_step
 from tracer.backends.device.dumps import ABSENT, Dump
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Step, Target
-from tracer.metrics.outputs import compare_taps
+from tracer.metrics.comparing import compare_taps
 
 _TEACHER_FORCED = (
     "The dump is teacher-forced, so the target never ran freely. Its outputs, cumulative errors and blocks are "
@@ -29,7 +29,7 @@ _FREE_RUNNING = (
 
 
 class DumpTarget(Target):
-    is_under_test = True
+    is_under_test = is_recording = True
 
     def __init__(
         self, dump: Dump, is_free: bool, model: Model, points: Mapping[str, Sequence[Point]], data: Data

@@ -136,14 +136,12 @@ def open_capture(capture: Any, target: Any, mode: str | None, samples: int | Non
         notes.append("The capture holds no emulation, so no kernel was judged. Capture with --recipe for that.")
     points = {unit.name: () for unit in stored.units if manifest.recipe}
     setup = Setup(points, _Dumped(dump, is_free, stored), manifest.recipe or "none", "a dump", notes=tuple(notes))
-    provenance = Provenance(
+    provenance = environment.provenance(
         model=os.fspath(capture),
         data=stored.label,
         target=dump.label,
         target_kind="dump",
         recipe=setup.recipe,
         runtime=setup.runtime,
-        cpu=environment.cpu(),
-        versions=environment.versions(),
     )
     return Case(cast(Model, stored), setup, stored), provenance

@@ -18,7 +18,7 @@ from tracer.backends.onnx.runtimes.sessions import make_model
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Step
-from tracer.metrics.outputs import compare_taps
+from tracer.metrics.comparing import compare_taps
 
 _SCRIPT = """import numpy as np
 import onnxruntime

@@ -1,55 +1,152 @@
-"""An ONNX model as the FP32 side of a case."""
+"""The FP32 side of a comparison, and the ONNX model as one."""
 
 import os
+from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from emulators.recipes import Recipe
+from reports.records.provenance import TargetKind
 from tracer.backends.onnx.align.aligning import with_recipe, with_target
+from tracer.backends.onnx.align.boundary import Boundary, pair_boundary
+from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.recipe_points import recipe_points
-from tracer.backends.onnx.opening.file import OnnxFile, OnnxSource
+from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.protocols import Runtime
-from tracer.core.errors import InputError
-from tracer.core.protocols import Setup
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
+from tracer.core.case import Case
+from tracer.core.errors import BrokenModel, CannotRun, InputError
+from tracer.core.files import require_file
+from tracer.core.protocols import Model, Runner, Setup
 from tracer.data import Dataset
+from tracer.execution.candidates import Candidate
+
+_NOISE = "The model has random nodes. Every run, the target's too, got the same fixed noise in their place."
 
 
-def onnx_source(source: Any, what: str) -> OnnxSource:
-    if isinstance(source, str | os.PathLike | onnx.ModelProto):
-        return source
-    other = "a torch.nn.Module" if what == "model" else "a dump folder or a callback"
-    raise InputError(
-        f"The {what} is a {type(source).__name__}. Give the path of an .onnx file, an onnx.ModelProto, or {other}."
-    )
+def open_model_file(source: Any, what: str) -> OnnxFile:
+    """A path that leads nowhere is bad input. A file that is there and broken raises BrokenModel."""
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        other = "a torch.nn.Module" if what == "model" else "a dump folder or a callback"
+        raise InputError(
+            f"The {what} is a {type(source).__name__}. Give the path of an .onnx file, an onnx.ModelProto, or {other}."
+        )
+    if not isinstance(source, onnx.ModelProto) and not os.path.isfile(os.path.expanduser(source)):
+        require_file(source, what)
+    try:
+        return open_onnx(source, what)
+    except InputError as error:
+        raise BrokenModel(str(error)) from None
 
 
-class OnnxReference:
-    def __init__(self, given: OnnxSource, source: OnnxFile, data: Dataset) -> None:
-        self.label, self.data, self._given, self._source = source.label, data, given, source
+class Reference(ABC):
+    """An FP32 model with its data, in any framework. Every one can take an ONNX target."""
+
+    kind: TargetKind
+    label: str
+    data: Dataset
+    notes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def golden(self) -> Runner:
+        """Runs it whole. Raises BrokenModel."""
+
+    @abstractmethod
+    def names(self) -> list[tuple[str, str]]:
+        """The names and operations that a recipe's rules can match."""
+
+    @abstractmethod
+    def emulating(self, recipe: Recipe) -> tuple[Model, Setup]: ...
+
+    def is_cast(self, recipe: Recipe) -> bool:
+        """Whether the framework itself runs this recipe."""
+        return False
+
+    def natively(self, recipe: Recipe | None) -> Candidate:
+        """In its own framework: cast to the recipe, or as it is. Raises CannotRun."""
+        raise CannotRun("it has no casts of its own")
+
+    @abstractmethod
+    def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
+        """The model as ONNX, and the data fitted to that."""
+
+    @abstractmethod
+    def boundary(self, target: OnnxFile, runtime: Runtime, data: Dataset) -> Boundary: ...
+
+    @abstractmethod
+    def align(self, target: OnnxCandidate) -> tuple[Model, Setup]: ...
+
+    def data_for(self, target: OnnxFile) -> Dataset:
+        return self.data
+
+    def with_onnx(self, target: OnnxFile, runtime: Runtime, names: OnnxFile | None = None) -> OnnxCandidate:
+        def open_case() -> Case:
+            return Case(*self.align(candidate), data)
+
+        data = self.data_for(target)
+        candidate = OnnxCandidate(
+            kind="onnx",
+            label=target.label,
+            runtime=runtime.label,
+            data=data,
+            open_case=open_case,
+            files=() if target.path is None else (target.path, *target.weight_files),
+            size_bytes=target.size_bytes,
+            inputs=target.inputs,
+            hides_fp16=target.has_half and runtime.widens_fp16,
+            file=target,
+            runs_on=runtime,
+            pair=partial(self.boundary, target, runtime, data),
+            model=names or target,
+        )
+        return candidate
+
+
+class OnnxReference(Reference):
+    kind = "onnx"
+
+    def __init__(self, file: OnnxFile, data: Dataset) -> None:
+        self.label, self.data, self.file = file.label, data, file
+        self.notes = (_NOISE,) if file.has_noise else ()
         self._node_by_node: tuple[OnnxModel, Setup] | None = None
 
+    def golden(self) -> Runner:
+        return self._golden
+
+    @cached_property
+    def _golden(self) -> Runner:
+        try:
+            session = OnnxRuntime().load(self.file.runnable, folder=self.file.folder, deployed=True)
+        except CannotRun as error:
+            raise BrokenModel(f"The model ({self.label}) does not load: {error}. Fix or export it again.") from None
+        return lambda batch: session.run(batch.feed)
+
     def names(self) -> list[tuple[str, str]]:
-        graph = self._source.graph
+        graph = self.file.graph
         idle = (node for nodes in graph.passed_on.values() for node in nodes)
         return [(node.name, node.op) for node in (*graph.nodes, *idle)]
 
     def emulating(self, recipe: Recipe) -> tuple[OnnxModel, Setup]:
         """Every recipe gets the same model, so that they can share a golden run."""
         if self._node_by_node is None:
-            self._node_by_node = with_recipe(self._source, recipe)
+            self._node_by_node = with_recipe(self.file, recipe)
             return self._node_by_node
         model, setup = self._node_by_node
         return model, replace(setup, points=recipe_points(model.graph, model.parts, recipe), recipe=recipe.name)
 
-    def casting(self, recipe: Recipe) -> None:
-        return None
+    def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
+        return self.file, self.data
 
-    def exported(self, folder: Path) -> tuple[OnnxSource, Dataset]:
-        return self._given, self.data
+    def boundary(self, target: OnnxFile, runtime: Runtime, data: Dataset) -> Boundary:
+        return pair_boundary(target, self.file.inputs, self.file.outputs)
 
-    def against(self, target: OnnxFile, runtime: Runtime) -> tuple[OnnxModel, Setup]:
-        return with_target(self._source, target, self.data.load(self.data.split([0], 1)[0]), runtime)
+    def align(self, target: OnnxCandidate) -> tuple[OnnxModel, Setup]:
+        return with_target(self.file, target.file, self.data.first_batch(), target.runs_on)
+
+    def with_onnx(self, target: OnnxFile, runtime: Runtime, names: OnnxFile | None = None) -> OnnxCandidate:
+        return super().with_onnx(target, runtime, self.file)

@@ -1,29 +1,25 @@
 """Fills in the state of each step, such as a key-value cache, by running the FP32 model through the steps."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 
-from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
+from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.files import is_function_reference
 from tracer.core.protocols import Arrays, InputSpec
 from tracer.data import Dataset, load_data
 
 
-def roll_out(model: Any, data: Any, patterns: Mapping[str, str], samples: int | None) -> tuple[Dataset, dict[str, str]]:
+def roll_out(
+    model: OnnxFile, data: Any, patterns: Mapping[str, str], samples: int | None
+) -> tuple[Dataset, dict[str, str]]:
     """The whole feed of each step, and the input that each output feeds."""
-    if not isinstance(model, str | os.PathLike | onnx.ModelProto) or is_function_reference(model):
-        raise InputError("--state is for ONNX models. For a PyTorch module, pass the cache among its inputs.")
-    loaded = open_onnx(model, "model")
-    state = _pair_state(loaded, patterns)
-    return _with_golden_state(loaded, data, state, samples), state
+    state = _pair_state(model, patterns)
+    return _with_golden_state(model, data, state, samples), state
 
 
 def _pair_state(model: OnnxFile, patterns: Mapping[str, str]) -> dict[str, str]:

@@ -129,10 +129,10 @@ class CastTarget(Target):
             self._latest = batch, outputs
         return _CastRun(self, FinishedRun(taps, outputs))
 
-    def run_untouched(self, batch: Batch) -> Arrays:
+    def run_end_to_end(self, batch: Batch) -> Arrays:
         if self._latest is not None and self._latest[0] is batch:  # that run was only watched
             return self._latest[1]
-        return output_arrays(self._runner.run(self._runner.arguments(batch)))
+        return self._runner.outputs(batch)
 
 
 class _CastRun:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracer.analysis.shape_probe import ShapeProbe, unusable_data
-from tracer.backends.torch.binding import bind, output_arrays, outputs_of, unused_arrays
+from tracer.analysis.shape_probe import ShapeProbe
+from tracer.backends.torch.binding import output_arrays, outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry, Explorer, Source
 from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.intercept import Call
@@ -16,7 +16,7 @@ from tracer.backends.torch.loading import LoadedModule
 from tracer.backends.torch.runner import Runner, outside_model
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import is_float, tensors_in, to_array, version_of
-from tracer.core.errors import CannotRun, InputError
+from tracer.core.errors import CannotRun, InputError, unusable_data
 from tracer.core.protocols import Arrays, Batch, Change, Data, Step
 
 MAX_UNITS = 200_000
@@ -27,12 +27,10 @@ class TorchModel:
     thread_safe = False
     can_rerun = True
 
-    def __init__(self, source: LoadedModule, data: Data, batch_size: int | None = None) -> None:
+    def __init__(self, source: LoadedModule, runner: Runner, data: Data, batch_size: int | None = None) -> None:
         """Runs all the data once, since other samples may take other branches of the code."""
         first = data.load(data.split([0], 1)[0])
-        self.source = source
-        self.runner = Runner(source.module, bind(source.module, first.feed), source.device)
-        self.notes = (*source.notes, *unused_arrays(source.module, first.feed, self.runner.binding))
+        self.source, self.runner = source, runner
         self.catalog = Catalog()
         self.probes: list[tuple[int, ...]] = []  # batches that together reach every unit
         self._parameters = dict(source.module.named_parameters())

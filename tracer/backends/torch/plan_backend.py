@@ -4,19 +4,13 @@ import torch
 from torch import nn
 
 from emulators.recipes import Recipe
-from tracer.backends.torch.binding import output_arrays
-from tracer.backends.torch.casting import apply_recipe, cast_dtype
+from tracer.backends.torch.casting import apply_recipe
 from tracer.backends.torch.model import TorchModel
-from tracer.backends.torch.runner import Runner
+from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.steps import TorchStep
 from tracer.core.errors import InputError
-from tracer.core.protocols import Model, Step
-from tracer.planning import trials as bench
+from tracer.core.protocols import Model, Runner, Step
 from tracer.planning.costs import Shapes
-
-
-def is_cast(recipe: Recipe) -> bool:
-    return cast_dtype(recipe) is not None
 
 
 def weight_shapes(step: Step) -> Shapes:
@@ -41,7 +35,8 @@ def apply_checked(module: nn.Module, recipe: Recipe) -> nn.Module:
     return apply_recipe(module, recipe)
 
 
-def cast_runner(model: Model, recipe: Recipe) -> bench.Runner:
+def cast_runner(model: Model, recipe: Recipe) -> Runner:
     assert isinstance(model, TorchModel)
-    runner = Runner(apply_recipe(model.source.module, recipe).eval(), model.runner.binding, model.source.device)
-    return lambda batch: output_arrays(runner.run(runner.arguments(batch)))
+    return ModuleRunner(
+        apply_recipe(model.source.module, recipe).eval(), model.runner.binding, model.source.device
+    ).outputs

@@ -1,29 +1,53 @@
-"""A PyTorch module as the FP32 side of a case."""
+"""A PyTorch module as the FP32 side of a comparison."""
 
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from emulators.recipes import NAMED_RECIPES, Recipe
-from tracer.backends.onnx.opening.file import OnnxFile
+from tracer.backends.onnx.align.boundary import Boundary
+from tracer.backends.onnx.candidate import OnnxCandidate
+from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.reference import OnnxReference, Reference
 from tracer.backends.onnx.runtimes.protocols import Runtime
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
+from tracer.backends.torch.binding import bind, unused_arrays
 from tracer.backends.torch.cast_target import CastTarget
 from tracer.backends.torch.casting import cast_dtype
-from tracer.backends.torch.exports import fitted_to, with_export
-from tracer.backends.torch.loading import LoadedModule
+from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
+from tracer.backends.torch.exports.checked import export_model
+from tracer.backends.torch.loading import LoadedModule, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import CastTypes, lay_points
+from tracer.backends.torch.runner import Runner as ModuleRunner
+from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Model, Setup
+from tracer.core.protocols import Model, Runner, Setup
 from tracer.data import Dataset
+from tracer.execution.candidates import Candidate
 
 
-class TorchReference:
+class TorchReference(Reference):
+    kind = "module"
+
     def __init__(self, source: LoadedModule, data: Dataset, batch_size: int | None) -> None:
-        self.label, self.data, self._source = source.label, data, source
-        self.model = TorchModel(source, data, batch_size)
+        self.label, self.data, self._source, self._batch_size = source.label, data, source, batch_size
+        feed = data.first_batch().feed
+        self._runner = ModuleRunner(source.module, bind(source.module, feed), source.device)
+        self.notes = (*source.notes, *unused_arrays(source.module, feed, self._runner.binding))
+        self._export: tuple[OnnxFile, Dataset] | None = None
+
+    @cached_property
+    def model(self) -> TorchModel:
+        return TorchModel(self._source, self._runner, self.data, self._batch_size)
+
+    def golden(self) -> Runner:
+        if self._export is not None and self._export[0].has_noise:  # only the export's noise can be shared
+            export = OnnxReference(*self._export)
+            return export.with_onnx(export.file, OnnxRuntime()).runner()
+        return self._runner.outputs
 
     def names(self) -> list[tuple[str, str]]:
         """Each unit under every operation that a rule may know it by."""
@@ -44,35 +68,48 @@ class TorchReference:
     def emulating(self, recipe: Recipe) -> tuple[TorchModel, Setup]:
         is_blanket = any(rule.name == "*" and not rule.ops and not rule.units for rule in recipe.rules)
         points = lay_points(self.model.catalog, recipe, self._own_types if is_blanket else CastTypes())
-        return self.model, Setup(points, None, recipe.name, "none: emulated only", notes=self.model.notes)
+        return self.model, Setup(points, None, recipe.name, "none: emulated only")
 
-    def casting(self, recipe: Recipe) -> tuple[TorchModel, Setup] | str | None:
-        """The really cast module as the target. Or why it does not run; None for a recipe that is no cast."""
-        if cast_dtype(recipe) is None:
-            return None
-        try:
-            target = CastTarget(self.model, recipe, self.data)
-        except CannotRun as error:
-            return f"The module does not run when it is cast, so {recipe.name} is only emulated: {error}."
-        points = lay_points(self.model.catalog, None, target.types)
-        runtime = f"torch {torch.__version__}, {self._device_name}"
-        return self.model, Setup(
-            points, target, recipe.name, runtime, notes=self.model.notes, target_source=target.module
+    def is_cast(self, recipe: Recipe) -> bool:
+        return cast_dtype(recipe) is not None
+
+    def natively(self, recipe: Recipe | None) -> Candidate:
+        device = self._source.device
+        runtime = (
+            f"torch {torch.__version__}, {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
+        )
+        target = None if recipe is None else CastTarget(self.model, recipe, self.data)
+        name = "fp32" if recipe is None else recipe.name
+
+        def open_case() -> Case:
+            points = lay_points(self.model.catalog, None, CastTypes() if target is None else target.types)
+            return Case(self.model, Setup(points, target, name, runtime), self.data)
+
+        return Candidate(
+            kind="module",
+            label=f"the module cast to {name}",
+            runtime=runtime,
+            data=self.data,
+            open_case=open_case,
+            size_bytes=_size(self._source.module if target is None else target.module),
+            whole=self._runner.outputs if target is None else target.run_end_to_end,
         )
 
-    @property
-    def _device_name(self) -> str:
-        device = self._source.device
-        return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+    def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
+        if self._export is None:
+            file, data, note = export_model(self._source.module, self.data, folder)
+            self._export, self.notes = (file, data), (*self.notes, note)
+        return self._export
 
-    def exported(self, folder: Path) -> tuple[Path, Dataset]:
-        """The module as an ONNX file, and the data fitted to that."""
-        from tracer.backends.torch.checked_export import export_model
+    def data_for(self, target: OnnxFile) -> Dataset:
+        return fitted_to(self.data, target)
 
-        file, data, _ = export_model(self._source.module, self.data, None, folder)
-        return file.path, data
+    def boundary(self, target: OnnxFile, runtime: Runtime, data: Dataset) -> Boundary:
+        return export_boundary(self._runner, target, data.first_batch(), runtime)
 
-    def against(self, target: OnnxFile, runtime: Runtime) -> tuple[Model, Setup]:
-        self.data = fitted_to(self.data, target)
-        model, setup = with_export(self.model, target, self.data.load(self.data.split([0], 1)[0]), runtime)
-        return model, replace(setup, notes=(*self.model.notes, *setup.notes))
+    def align(self, target: OnnxCandidate) -> tuple[Model, Setup]:
+        return with_export(self.model, target.file, target.boundary, target.data.first_batch(), target.runs_on)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in own_tensors(module))

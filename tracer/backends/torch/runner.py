@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracer.backends.torch.binding import Binding
+from tracer.backends.torch.binding import Binding, output_arrays
 from tracer.backends.torch.intercept import Bystander, Call, Handler, Layout, intercepting
 from tracer.backends.torch.state import Snapshot, inference
 from tracer.backends.torch.structure import Arguments
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Batch
+from tracer.core.protocols import Arrays, Batch
 
 _LONGEST_REASON = 300
 
@@ -41,6 +41,10 @@ class Runner:
 
     def arguments(self, batch: Batch) -> Arguments:
         return self.binding.arguments(batch.feed, self.device)
+
+    def outputs(self, batch: Batch) -> Arrays:
+        """Of a run that nobody watches."""
+        return output_arrays(self.run(self.arguments(batch)))
 
     def run(self, arguments: Arguments, handle: Handler | None = None, bystander: Bystander | None = None) -> Any:
         """What the module returns. Raises CannotRun."""

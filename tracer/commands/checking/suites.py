@@ -2,28 +2,28 @@
 
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from emulators.options import Options, RecipeError, quoted
-from tracer.backends.onnx.quantize import read_recipe
 from tracer.commands.checking.checker import Check
-from tracer.commands.sweeping.bench import Given
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, require_file
+from tracer.core.request import Request
+from tracer.inputs import read_recipe
 from tracer.metrics.goals import Goal, parse_goals, require_means
 
 VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20
 MAX_CHECKS = 10_000
+_PLACEMENT = ("dump_mode", "provider", "device", "runtime", "precision_hint")
 
 
 @dataclass(frozen=True)
 class SuiteModel:
     name: str
-    given: Given
     checks: tuple[Check, ...]
 
 
@@ -34,19 +34,14 @@ class Suite:
 
     @property
     def paths(self) -> list[str]:
-        sources = [s for m in self.models for s in (*vars(m.given).values(), *_sources(m.checks))]
-        return [source for source in sources if isinstance(source, str)]
-
-
-def _sources(checks: tuple[Check, ...]) -> Iterator[Any]:
-    return (source for check in checks for source in (check.target, check.recipe))
+        return [os.fspath(path) for model in self.models for check in model.checks for path in check.request.paths]
 
 
 def is_suite(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".toml"
 
 
-def read_suite(path: StrPath) -> Suite:
+def read_suite(path: StrPath, custom_ops: Sequence[StrPath] = (), strict_fp16: bool = True) -> Suite:
     """All that can be known without running a model is checked here, before the first one runs."""
     file, where = require_file(path, "suite"), f"Suite {os.fspath(path)!r}"
     if file.stat().st_size > MAX_FILE_BYTES:
@@ -60,7 +55,9 @@ def read_suite(path: StrPath) -> Suite:
     except RecursionError:
         raise InputError(f"{where} is nested too deeply. A suite needs only [[models]] and their checks.") from None
     try:
-        return _Reader(file.parent).suite(Options(where, document.items()))
+        return _Reader(file.parent, Request(None, None, custom_ops=custom_ops), strict_fp16).suite(
+            Options(where, document.items())
+        )
     except RecipeError as error:
         raise InputError(str(error)) from None
 
@@ -68,6 +65,8 @@ def read_suite(path: StrPath) -> Suite:
 @dataclass(frozen=True)
 class _Reader:
     folder: Path  # paths in a suite start from its own folder
+    common: Request
+    strict_fp16: bool
 
     def suite(self, table: Options) -> Suite:
         if (version := table.whole("version", VERSION, 1, 10**6)) > VERSION:
@@ -106,28 +105,33 @@ class _Reader:
             require_means(asked, has_labels=bool(paths["labels"]), has_metric=bool(paths["metric"]))
         except InputError as error:
             raise table.error(str(error).replace("--", "")) from None
-        return SuiteModel(name, Given(**paths, **counts), checks)  # type: ignore[arg-type]
+        given: dict[str, Any] = paths | counts
+        return SuiteModel(name, tuple(replace(check, request=replace(check.request, **given)) for check in checks))
 
     def _checks(self, table: Options, header: str) -> list[Check]:
         checks = [self._recipe_check(text, table) for text in table.texts("recipes")]
         for entry in _tables(table, "checks", header, "check"):
             recipe, target, name = entry.text("recipe"), self._path(entry, "target"), entry.text("name")
             goals, limit = _goals(entry), _known_limit(entry)
-            placement: dict[str, Any] = {key: entry.text(key) or None for key in ("dump_mode", "provider", "device")}
+            strict_fp16 = entry.flag("strict_fp16", self.strict_fp16)
+            placement: dict[str, Any] = {key: entry.text(key) or None for key in _PLACEMENT}
             placement["session_options"] = _session_options(entry)
             entry.finish()
             if not recipe and not target:
                 raise entry.error('add recipe = "int8" or target = "int8.onnx".')
-            check = self._recipe_check(recipe, entry) if recipe else Check(name="")
+            check = self._recipe_check(recipe, entry) if recipe else Check(name="", request=self.common)
             name = name or entry.text("target") or check.name
-            checks.append(replace(check, name=name, target=target, goals=goals, known_limit=limit, **placement))
+            request = replace(check.request, target=target, **placement)
+            checks.append(Check(name=name, request=request, goals=goals, known_limit=limit, strict_fp16=strict_fp16))
         _refuse_twins([check.name for check in checks], table, "checks")
         return checks
 
     def _recipe_check(self, text: str, table: Options) -> Check:
         source = self._beside(text) if text.strip().lower().endswith(".toml") else text
         try:
-            return Check(name=read_recipe(source).name, recipe=source)
+            return Check(
+                name=read_recipe(source).name, request=replace(self.common, recipe=source), strict_fp16=self.strict_fp16
+            )
         except InputError as error:
             raise table.error(str(error)) from None
 

@@ -1,8 +1,7 @@
-"""A model's audio as WAV files, with figures for each sample."""
+"""A model's audio as WAV files, with metrics for each sample."""
 
 import math
 import wave
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from reports.records.sweep import Clip
-from tracer.commands.sweeping.bench import Pair
 from tracer.core.errors import InputError
 from tracer.core.files import atomic_output
 from tracer.core.protocols import Arrays
@@ -25,19 +23,15 @@ class Recorder:
     folder: Path
     sample_rate: int
 
-    def record(self, pairs: Iterable[Pair], stem: str, clips: list[Clip]) -> Iterator[Pair]:
-        """Passes `pairs` on, writing each sample's file and adding its figures to `clips`."""
-        for samples, golden, got in pairs:
-            name = _audio_output(golden, len(samples))
-            sounds = _sounds(got.get(name), len(samples)) or []
-            for sample, expected, sound in zip(
-                samples, _sounds(golden[name], len(samples)) or [], sounds, strict=False
-            ):
-                path = self.folder / f"{sample:03d}-{stem}.wav"
-                # Both sides get FP32's gain, so that a louder target sounds louder.
-                self._write(path, sound / max(1.0, float(np.abs(expected[np.isfinite(expected)]).max(initial=0))))
-                clips.append(_clip(sample, path, expected, sound))
-            yield samples, golden, got
+    def record(self, stem: str, clips: list[Clip], samples: tuple[int, ...], golden: Arrays, got: Arrays) -> None:
+        """Writes each sample's file, and adds its metrics to `clips`."""
+        name = _audio_output(golden, len(samples))
+        wanted, sounds = (_sounds(side.get(name), len(samples)) or [] for side in (golden, got))
+        for sample, expected, sound in zip(samples, wanted, sounds, strict=False):
+            path = self.folder / f"{sample:03d}-{stem}.wav"
+            # Both sides get FP32's gain, so that a louder target sounds louder.
+            self._write(path, sound / max(1.0, float(np.abs(expected[np.isfinite(expected)]).max(initial=0))))
+            clips.append(_clip(sample, path, expected, sound))
 
     def _write(self, path: Path, sound: np.ndarray) -> None:
         codes = np.rint(np.clip(np.nan_to_num(sound), -1, 1) * _FULL_SCALE).astype(np.int16)

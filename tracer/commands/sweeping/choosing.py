@@ -12,8 +12,7 @@ def unbeaten(rows: Sequence[SweepRow]) -> set[str]:
     whole = [row for row in rows if _is_whole(row)]
     by_accuracy = all(row.accuracy is not None for row in whole)
     costs = {
-        row.name: (row.size_bytes or 0, _latency(row), -(row.accuracy or 0) if by_accuracy else _error(row))
-        for row in whole
+        row.name: (_size(row), _latency(row), -(row.accuracy or 0) if by_accuracy else _error(row)) for row in whole
     }
     return {
         name
@@ -31,12 +30,16 @@ def recommend(rows: Sequence[SweepRow]) -> str | None:
         return None
     fastest = min(map(_latency, able))
     able = [row for row in able if _latency(row) <= fastest * (1 + TIMING_NOISE)]
-    smallest = min(row.size_bytes or 0 for row in able)
-    return min((row for row in able if (row.size_bytes or 0) <= smallest * (1 + _SAME_SIZE)), key=_error).name
+    smallest = min(map(_size, able))
+    return min((row for row in able if _size(row) <= smallest * (1 + _SAME_SIZE)), key=_error).name
 
 
 def _is_whole(row: SweepRow) -> bool:
     return not row.is_broken and not row.emulated
+
+
+def _size(row: SweepRow) -> float:
+    return row.size_bytes or float("inf")
 
 
 def _latency(row: SweepRow) -> float:

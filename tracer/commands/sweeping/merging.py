@@ -7,7 +7,7 @@ from typing import Any
 from reports.records.record import Report
 from reports.stored import is_report
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, atomic_output
+from tracer.core.files import StrPath, write_text
 
 _MOST_BYTES = 512 << 20
 
@@ -33,12 +33,11 @@ def check_merge(path: StrPath, key: str) -> dict[str, Any]:
 
 def merge_report(report: Report, path: StrPath, key: str) -> None:
     entries = check_merge(path, key) | {key: json.loads(report.to_json())}
-    with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps(entries, indent=1) + "\n", "utf-8")
+    write_text(path, json.dumps(entries, indent=1) + "\n")
 
 
 def _read(path: StrPath) -> dict[str, Any]:
-    advice = "Mend it, or give --json another file."
+    advice = "Fix it, or give --json another file."
     try:
         with open(os.path.expanduser(path), "rb") as file:
             content = file.read(_MOST_BYTES + 1)

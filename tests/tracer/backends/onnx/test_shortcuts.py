@@ -9,7 +9,8 @@ from tests.support.onnx_models import Net, convnet, mlp, node_named, static
 from tracer.backends.onnx.align.cutouts import Cutout
 from tracer.backends.onnx.golden import model as onnx_model
 from tracer.backends.onnx.golden.segments import RowSegment
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import open_case
 
 FIGURES = ("rel_l2_emu", "rel_l2_target", "rel_l2_target_vs_emu", "pcc_emu", "rel_l2_cumulative", "impact")
 

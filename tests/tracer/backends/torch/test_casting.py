@@ -10,7 +10,8 @@ from emulators.recipes import NAMED_RECIPES
 from tracer.analysis.measure import MeasureJob, measure_batch
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.core.errors import InputError
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402

@@ -9,7 +9,8 @@ from emulators.arithmetic import Arithmetic
 from emulators.summing import Summing
 from tracer.core.errors import InputError
 from tracer.core.protocols import Point
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402

@@ -6,7 +6,8 @@ import pytest
 
 import tracer
 from tracer.core.errors import InputError
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402

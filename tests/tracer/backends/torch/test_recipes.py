@@ -6,7 +6,8 @@ import pytest
 import tracer
 from emulators.blocks import BlockFloat, Microscaled
 from emulators.floats import BF16, E2M1, FloatRounder
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402

@@ -14,7 +14,7 @@ from tracer.backends.onnx.align.placement import Counterpart
 from tracer.backends.onnx.golden.program import Program
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
-from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime
+from tracer.backends.onnx.runtimes.protocols import Runtime, Session
 from tracer.backends.onnx.runtimes.sessions import CPU, OnnxRuntime, make_model
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays
@@ -57,7 +57,7 @@ class Cutout:
         self._taps = counterpart.inputs
         self._run: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
         self._lock = threading.Lock()
-        self._inspected: Compiled | None = None
+        self._inspected: Session | None = None
         self.core = [node for node in self.nodes if node.op not in ("QuantizeLinear", "DequantizeLinear")]
 
     @property

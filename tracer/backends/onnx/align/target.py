@@ -1,14 +1,15 @@
 """A low-precision ONNX model on ONNX Runtime, behind the Target protocol."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
 from emulators.affine import INT8, Affine
-from tracer.backends.onnx.align.cutouts import Cutout, decode, encode
+from tracer.backends.onnx.align.boundary import Boundary
+from tracer.backends.onnx.align.cutouts import Cutout
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
 from tracer.backends.onnx.graph.graph import Node
@@ -16,7 +17,7 @@ from tracer.backends.onnx.graph.ops import op_set
 from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.remedies import REMEDIES
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
-from tracer.backends.onnx.runtimes.protocols import Compiled, Runtime
+from tracer.backends.onnx.runtimes.protocols import Runtime, Session
 from tracer.backends.onnx.runtimes.sessions import CPU
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Point, Step, Target, Unit, UnitFacts
@@ -50,20 +51,18 @@ class OnnxTarget(Target):
         self,
         runner: LiftedRunner,
         counterparts: Mapping[str, Counterpart],
-        whole: Compiled,
-        inputs: Mapping[str, str],
-        outputs: Mapping[str, str],
+        whole: Session,
+        boundary: Boundary,
         runtime: Runtime,
         source: OnnxFile | None = None,
     ) -> None:
-        """`inputs` and `outputs` give the model's name for each of the target's."""
         self.lifted = runner.lifted
         self.counterparts = counterparts
-        self._runner, self._whole, self._inputs, self._outputs, self._runtime = runner, whole, inputs, outputs, runtime
+        self._runner, self._whole, self.boundary, self._runtime = runner, whole, boundary, runtime
         self._source = source
         self._saturable: dict[str, bool] = {}
         self._replicas: set[str] = set()
-        self._unoptimized: Compiled | None = None
+        self._unoptimized: Session | None = None
         self._interpreter = Interpreter(self.lifted.real.opsets)
         tensors = defaultdict(list)
         for name, view in self.lifted.views.items():
@@ -105,28 +104,15 @@ class OnnxTarget(Target):
             raise CannotRun(f"{missing[0]!r} was not computed")
         return {tap: round_through(values[name], piece.output_chains[name]) for name, tap in piece.outputs.items()}
 
-    def run_untouched(self, batch: Batch) -> Arrays:
-        return self.run_like_it(self._whole.run, batch)
+    def run_end_to_end(self, batch: Batch) -> Arrays:
+        return self.boundary.run(self._whole.run, batch)
 
     def run_unoptimized(self, batch: Batch) -> Arrays:
         if self._source is None:
             return super().run_unoptimized(batch)
         if self._unoptimized is None:
             self._unoptimized = self._runtime.load(self._source.runnable, optimize=False, folder=self._source.folder)
-        return self.run_like_it(self._unoptimized.run, batch)
-
-    def run_like_it(self, run: Callable[[Arrays], Arrays], batch: Batch) -> Arrays:
-        """Runs any model with the target's inputs and outputs, in the FP32 model's names and types."""
-        real, views = self.lifted.real, self.lifted.views
-        feed = {
-            name: encode(batch.feed[partner], real.dtypes.get(name), views[name].rounder)
-            for name, partner in self._inputs.items()
-        }
-        results = run(feed)
-        return {
-            partner: decode(results[name], self.lifted.output_view(name).rounder)
-            for name, partner in self._outputs.items()
-        }
+        return self.boundary.run(self._unoptimized.run, batch)
 
     def describe(self, unit: Unit) -> UnitFacts:
         if unit.name not in self.counterparts:

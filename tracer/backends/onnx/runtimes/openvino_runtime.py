@@ -3,15 +3,16 @@
 import sys
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
 
+from tracer.backends.onnx.runtimes.protocols import Runnable, Runtime, RuntimeOptions, Session
 from tracer.core.errors import CannotRun, InputError
 
 PRECISIONS = ("f32", "bf16", "f16")
@@ -35,10 +36,23 @@ def _core() -> Any:
 
 
 @dataclass(frozen=True)
-class OpenVino:
+class OpenVino(Runtime):
     # OpenVINO's own default is bf16 wherever the CPU has it, which would round where the graph does not.
     precision: str = "f32"
+    name = "openvino"
     provider = "OpenVINO CPU"
+
+    @classmethod
+    def choose(cls, options: RuntimeOptions) -> Self:
+        super().choose(replace(options, precision_hint=None))
+        precision = (options.precision_hint or "f32").strip().casefold().replace("fp", "f")
+        if precision not in PRECISIONS:
+            raise InputError(f"--precision-hint is {options.precision_hint!r}. Give one of {', '.join(PRECISIONS)}.")
+        return cls(precision)
+
+    @property
+    def widens_fp16(self) -> bool:
+        return self.precision == "f32"
 
     @property
     def label(self) -> str:
@@ -47,11 +61,13 @@ class OpenVino:
 
     def load(
         self,
-        model: onnx.ModelProto | Path | bytes,
+        model: Runnable,
+        *,
+        folder: Path | None = None,
         optimize: bool = True,
         inspect: bool = False,
-        folder: Path | None = None,
-    ) -> "_Compiled":
+        deployed: bool = False,
+    ) -> Session:
         if not optimize:
             raise CannotRun("OpenVINO always optimizes a graph")
         if isinstance(model, bytes) and folder is not None:
@@ -61,7 +77,9 @@ class OpenVino:
             read = _core().read_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
         except RuntimeError as error:
             raise CannotRun(_reason(error)) from None
-        return _Compiled(read, {"INFERENCE_PRECISION_HINT": self.precision, "INFERENCE_NUM_THREADS": 1})
+        threads = {} if deployed else {"INFERENCE_NUM_THREADS": 1}
+        compiled = _Compiled(read, {"INFERENCE_PRECISION_HINT": self.precision, **threads})
+        return Session(compiled.run, compiled.kernels)
 
 
 class _Compiled:
@@ -91,7 +109,7 @@ class _Compiled:
                 model = self._model.clone()
                 model.reshape({name: import_module("openvino").PartialShape(shape) for name, shape in shapes.items()})
                 self._compiled, self._shapes = _core().compile_model(model, "CPU", self._settings), shapes
-                self.kernels = _kernels(self._compiled)
+                self.kernels |= _kernels(self._compiled)
             return self._compiled
 
 

@@ -1,37 +1,75 @@
-"""What the ONNX target asks of a runtime. A new runtime is these two protocols, and no change to the analysis."""
+"""What is asked of a runtime for ONNX models. A new one is a subclass of Runtime, given to `register_runtime`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Self
 
 import onnx
 
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays
+from tracer.execution.profiles import Profile
 
-class Compiled(Protocol):
+Runnable = onnx.ModelProto | Path | bytes
+
+
+@dataclass(frozen=True)
+class Session:
+    # Outputs by name. Raises CannotRun. Safe to call from several threads.
+    run: Callable[[Mapping[str, Any]], dict[str, Any]]
+    # What really runs for each node name, where that was asked for. Complete after the first run.
+    kernels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    provider: str | None = None
+    session_options: Mapping[str, Any] | None = None
+    precision_hint: str | None = None
+
+
+class Runtime:
+    name: ClassVar[str]  # for --runtime
+    provider = ""  # where it computes; what is known of one provider's kernels is not assumed of another's
+
+    @classmethod
+    def choose(cls, options: RuntimeOptions) -> Self:
+        if options.provider is not None or options.session_options:
+            raise InputError(
+                f"--provider and --session-option are ONNX Runtime's. Leave them out with --runtime {cls.name}."
+            )
+        if options.precision_hint is not None:
+            raise InputError("--precision-hint is OpenVINO's. Add --runtime openvino, or leave it out.")
+        return cls()
+
     @property
-    def kernels(self) -> Mapping[str, str]:
-        """What really runs for each node name, where that was asked for. Complete after the first run."""
-
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """Outputs by name. Raises CannotRun. Safe to call from several threads."""
-
-
-class Runtime(Protocol):
-    @property
-    def label(self) -> str: ...
+    def label(self) -> str:
+        return self.name
 
     @property
-    def provider(self) -> str:
-        """Where it computes. What is known of one provider's kernels is not assumed of another's."""
+    def widens_fp16(self) -> bool:
+        """Whether it computes fp16 nodes in FP32, and so hides faults that a GPU shows."""
+        return False
 
     def load(
         self,
-        model: onnx.ModelProto | Path | bytes,
+        model: Runnable,
+        *,
+        folder: Path | None = None,
         optimize: bool = True,
         inspect: bool = False,
-        folder: Path | None = None,
-    ) -> Compiled:
-        """`inspect` asks for the kernels. `folder` holds the external weights of a model in memory.
+        deployed: bool = False,
+    ) -> Session:
+        """`folder` holds the external weights of a model in memory, and `inspect` asks for the kernels.
 
-        Raises CannotRun.
+        A `deployed` model has the runtime's usual threads. Any other has one. Raises CannotRun.
         """
+        raise NotImplementedError
+
+    def profile(self, model: Runnable, folder: Path, feed: Arrays, names: Mapping[str, str]) -> Profile:
+        """`names` gives the node to report for each name of a node or tensor."""
+        return {}
+
+    def release_memory(self) -> None:
+        """Gives back what deployed models have left in a shared pool."""

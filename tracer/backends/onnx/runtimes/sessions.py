@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -15,13 +16,21 @@ import onnxruntime as ort
 from tracer.backends.onnx.graph.graph import Node, nested_nodes
 from tracer.backends.onnx.graph.weight_reader import release_pages
 from tracer.backends.onnx.internals import drop_model_bytes
+from tracer.backends.onnx.runtimes.profiling import read_profile
+from tracer.backends.onnx.runtimes.protocols import Runnable, Runtime, RuntimeOptions, Session
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath, require_file, scratch_folder
+from tracer.core.protocols import Arrays
+from tracer.execution.profiles import Profile
 
 CPU = "CPUExecutionProvider"
 _IR_VERSION = 10  # the first with 4-bit types
 _FATAL_ONLY = 4
 _LARGE_BYTES = 2**20
+# The runtime's errors carry the node only in their text.
+_NODE_IN_MESSAGE = re.compile(
+    r"""[Nn]ame[: ]\s*'([^']+)'|In Node, \("([^"]+)"|[Nn]ode ?\(([^)]+)\)|[Nn]ode[: ]\s*'([^']+)'|Node:(\S+)"""
+)
 
 
 def make_model(
@@ -60,20 +69,14 @@ def _value_info(name: str, value: Any, ranks: bool) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, code, [None] * value.ndim if ranks else None)
 
 
-@dataclass(frozen=True)
-class Session:
-    _session: ort.InferenceSession
-    output_names: tuple[str, ...]
-    kernels: Mapping[str, str]  # the operator that really runs for each node name, where that was asked for
-
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return dict(zip(self.output_names, self._session.run(self.output_names, feed, _QUIET), strict=True))
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise CannotRun(reason_of(error)) from None
-        finally:
-            if any(getattr(value, "nbytes", 0) >= _LARGE_BYTES for value in feed.values()):
-                release_pages()
+def _run(session: ort.InferenceSession, names: Sequence[str], feed: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(zip(names, session.run(names, feed, _QUIET), strict=True))
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise _failure(error) from None
+    finally:
+        if any(isinstance(value, np.ndarray) and value.nbytes >= _LARGE_BYTES for value in feed.values()):
+            release_pages()
 
 
 _QUIET = ort.RunOptions()
@@ -108,38 +111,69 @@ def use_custom_ops(paths: StrPath | Iterable[StrPath]) -> None:
 
 
 @dataclass(frozen=True)
-class OnnxRuntime:
+class OnnxRuntime(Runtime):
     """How sessions are made. There are hundreds, so they share an arena, and each has one thread."""
 
+    name = "onnxruntime"
     provider: str = CPU
     config: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def choose(cls, options: RuntimeOptions) -> Self:
+        """A provider may be named without "ExecutionProvider", in any letter case."""
+        super().choose(RuntimeOptions(precision_hint=options.precision_hint))
+        available = {_short(name): name for name in ort.get_available_providers()}
+        if _short(options.provider or CPU) not in available:
+            raise InputError(
+                f"This ONNX Runtime has no provider {options.provider!r}. It has {', '.join(available.values())}. "
+                "Install the package that brings yours, such as onnxruntime-gpu for CUDA."
+            )
+        entries = (options.session_options or {}).items()
+        config = {key.strip(): str(int(v) if isinstance(v, bool) else v).strip() for key, v in entries}
+        for key, value in config.items():
+            # The runtime takes any key, and ignores those that it does not know.
+            if "." not in key or not value or len(key) > 128 or len(value) > 2048:
+                raise InputError(
+                    f"{key}={value} is not a session entry of ONNX Runtime. Write it as in session.x64quantprecision=1."
+                )
+        return cls(available[_short(options.provider or CPU)], config)
 
     @property
     def label(self) -> str:
         return f"onnxruntime {ort.__version__}, {self.provider}"
 
-    def options(self) -> ort.SessionOptions:
-        """What every session has, also one of a user's kind."""
+    @property
+    def widens_fp16(self) -> bool:
+        return self.provider == CPU
+
+    def _options(self, model: Runnable, folder: Path | None = None, deployed: bool = False) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        for key, value in self.config.items():
+        # Threads that spin on after a run would take the cores of the next model's. Neither entry changes a result.
+        entries = {"session.use_env_allocators": "1", "session.force_spinning_stop": "1", **self.config}
+        if folder is not None and not isinstance(model, Path):
+            entries["session.model_external_initializers_file_folder_path"] = str(folder)
+        for key, value in entries.items():
             options.add_session_config_entry(key, value)
         for library in _LIBRARIES:
             options.register_custom_ops_library(library)
+        if not deployed:
+            options.intra_op_num_threads = options.inter_op_num_threads = 1
+            options.enable_mem_pattern = False
         return options
 
     def load(
         self,
-        model: onnx.ModelProto | Path | bytes,
+        model: Runnable,
+        *,
+        folder: Path | None = None,
         optimize: bool = True,
         inspect: bool = False,
-        folder: Path | None = None,
+        deployed: bool = False,
     ) -> Session:
-        options = self._light_options()
+        options = self._options(model, folder, deployed)
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if folder is not None and not isinstance(model, Path):
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         if not inspect:
             return self._open(model, options, None)
         with scratch_folder() as scratch:
@@ -161,30 +195,55 @@ class OnnxRuntime:
             tensor = model.graph.initializer.add(name=name, data_type=code, dims=array.shape)
             tensor.data_location = onnx.TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value="memory")
-        options, values = self._light_options(), list(map(ort.OrtValue.ortvalue_from_numpy, weights.values()))
+        options, values = self._options(model), list(map(ort.OrtValue.ortvalue_from_numpy, weights.values()))
         if weights:
             options.add_external_initializers(list(weights), values)
         return self._open(model, options, None)
 
-    def _light_options(self) -> ort.SessionOptions:
-        options = self.options()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        return options
+    def profile(self, model: Runnable, folder: Path, feed: Arrays, names: Mapping[str, str]) -> Profile:
+        with scratch_folder() as scratch:
+            options = self._options(model, folder, deployed=True)
+            options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
+            try:
+                session = self._session(model, options)
+                for _ in range(2):
+                    _run(session, [output.name for output in session.get_outputs()], feed)
+            except CannotRun:
+                return {}
+            return read_profile(Path(session.end_profiling()), names)
 
-    def _open(
-        self, model: onnx.ModelProto | Path | bytes, options: ort.SessionOptions, optimized: Path | None
-    ) -> Session:
+    def release_memory(self) -> None:
+        """The shared arena outlives the sessions, and gives memory back only at the end of a run."""
+        feed, options = {"x": np.zeros(1, np.float32)}, ort.RunOptions()
+        model = make_model([Node("neg", "Neg", ("x",), ("y",))], {}, feed, ["y"], {"": 13})
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        with suppress(Exception):  # the program's own allocator may be no arena
+            OnnxRuntime()._session(model, self._options(model)).run(None, feed, options)
+
+    def _session(self, model: Runnable, options: ort.SessionOptions) -> ort.InferenceSession:
         release_pages()
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         try:
             session = ort.InferenceSession(source, options, [self.provider], enable_fallback=False)
         except Exception as error:
-            raise CannotRun(reason_of(error)) from None
+            raise _failure(error) from None
         drop_model_bytes(session)
-        kernels = {} if optimized is None else _kernels(optimized)
-        return Session(session, tuple(output.name for output in session.get_outputs()), kernels)
+        return session
+
+    def _open(self, model: Runnable, options: ort.SessionOptions, optimized: Path | None) -> Session:
+        session = self._session(model, options)
+        run = partial(_run, session, [output.name for output in session.get_outputs()])
+        return Session(run, {} if optimized is None else _kernels(optimized))
+
+
+def _short(provider: str) -> str:
+    return provider.strip().casefold().removesuffix("executionprovider")
+
+
+def _failure(error: Exception) -> CannotRun:
+    reason = re.sub(r"^Load model from .*? failed: ?", "", reason_of(error))
+    found = _NODE_IN_MESSAGE.search(reason)
+    return CannotRun(reason, found[found.lastindex or 0] if found else None)
 
 
 def _kernels(optimized: Path) -> dict[str, str]:

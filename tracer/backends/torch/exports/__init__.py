@@ -1,5 +1,5 @@
 """An ONNX export, float or quantized, as the target of its PyTorch source."""
 
-from tracer.backends.torch.exports.aligning import fitted_to, with_export
+from tracer.backends.torch.exports.aligning import export_boundary, fitted_to, with_export
 
-__all__ = ["fitted_to", "with_export"]
+__all__ = ["export_boundary", "fitted_to", "with_export"]

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from reports.records.trace import Unaligned
-from tracer.backends.onnx.align.aligning import load_whole, pair_names, summarize_formats
+from tracer.backends.onnx.align.aligning import summarize_formats
+from tracer.backends.onnx.align.boundary import Boundary, Port, pair_boundary, partners
 from tracer.backends.onnx.align.differences import distance
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.align.lifting import lift
 from tracer.backends.onnx.align.placement import Counterpart, Placer
 from tracer.backends.onnx.align.target import OnnxTarget
+from tracer.backends.onnx.align.whole import load_whole
 from tracer.backends.onnx.golden.model import OnnxStep
 from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import Program
@@ -28,8 +30,9 @@ from tracer.backends.torch.catalog import Entry
 from tracer.backends.torch.exports.model import Group, GroupStep, Regrouped
 from tracer.backends.torch.exports.value_matching import ValueMatcher
 from tracer.backends.torch.model import TorchModel
-from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, Batch, Point, Setup, Step, Unit
+from tracer.backends.torch.runner import Runner
+from tracer.core.errors import BrokenModel, CannotRun, InputError, unusable_data
+from tracer.core.protocols import Arrays, Batch, InputSpec, Point, Setup, Step, Unit
 from tracer.data import Dataset
 from tracer.data.datasets import Store
 
@@ -55,7 +58,7 @@ class _Batched:
 
 def fitted_to(data: Dataset, target: OnnxFile) -> Dataset:
     """An export without dynamic axes takes batches of one size."""
-    sizes = [spec.shape[0] for spec in target.graph.inputs[:1] if spec.shape]
+    sizes = [spec.shape[0] for spec in target.inputs[:1] if spec.shape]
     if data.store.fixed_batch or not sizes or sizes[0] is None:
         return data
     return replace(data, store=_Batched(data.store, sizes[0])).subset(range(len(data)))
@@ -68,18 +71,44 @@ class _ExportTarget(OnnxTarget):
         return super().run_unit(step)
 
 
-def with_export(model: TorchModel, target: OnnxFile, probe: Batch, runtime: Runtime) -> tuple[Regrouped, Setup]:
-    whole = load_whole(target, runtime)
+def export_boundary(module: Runner, target: OnnxFile, probe: Batch, runtime: Runtime) -> Boundary:
+    """An exporter names outputs as it likes, so they are paired on a run of both."""
+    inputs = [InputSpec(name, probe.feed[name].dtype) for name in module.binding.names]
+    try:
+        golden = module.outputs(probe)
+    except CannotRun as error:
+        raise unusable_data(probe.samples, error) from None
+    boundary = pair_boundary(target, inputs, [InputSpec(spec.name, np.dtype(np.float32)) for spec in target.outputs])
+    ports = boundary.outputs
+    if not all(name in golden for name in ports):
+        try:
+            results = boundary.run(load_whole(target, runtime).run, probe)
+        except CannotRun as error:
+            message = f"The target ({target.label}) does not run on the data: {error}. {_SAME_MODULE}"
+            raise BrokenModel(message, "run", error) from None
+        ports = {
+            name: replace(ports[name], partner=ours)
+            for name, ours in _pair_outputs(results, golden, target.label).items()
+        }
+    # An exporter's wrapper often drops outputs, so a missing one is no fault here.
+    return Boundary(
+        boundary.inputs,
+        {name: port if golden[port.partner].dtype.kind == "f" else Port(port.partner) for name, port in ports.items()},
+    )
+
+
+def with_export(
+    model: TorchModel, target: OnnxFile, boundary: Boundary, probe: Batch, runtime: Runtime
+) -> tuple[Regrouped, Setup]:
+    whole = load_whole(target, runtime, inspect=True)
     taps: dict[str, Any] = dict(probe.feed)
     golden = model.golden(probe, lambda step: taps.update(step.outputs))
-    inputs = pair_names("input", [spec.name for spec in target.graph.inputs], model.runner.binding.names, target)
+    inputs, outputs = partners(boundary.inputs), partners(boundary.outputs)
     runner = LiftedRunner(lift(target.graph, {n for n in inputs if taps[inputs[n]].dtype.kind == "f"}), WeightCache())
-    every_output = {name: name for name in target.graph.outputs}
     try:
-        results = OnnxTarget(runner, {}, whole, inputs, every_output, runtime).run_untouched(probe)
+        boundary.run(whole.run, probe)
     except CannotRun as error:
         raise InputError(f"The target ({target.label}) does not run on the data: {error}. {_SAME_MODULE}") from None
-    outputs = _pair_outputs(results, golden, target.label)
     lifted = runner.lifted.graph
     ends = {lifted.outputs[name]: tap for name, ours in outputs.items() if (tap := model.catalog.outputs.get(ours))}
     weights = {entry.unit.name: model.weights_of(entry) for entry in model.catalog}
@@ -88,7 +117,7 @@ def with_export(model: TorchModel, target: OnnxFile, probe: Batch, runtime: Runt
     groups, counterparts = _Grouper(model.units, matcher, runner, taps, weights).run()
     if not counterparts:
         raise InputError(f"The target ({target.label}) has no tensor of the module, nor its outputs. {_SAME_MODULE}")
-    onnx_target = _ExportTarget(runner, counterparts, whole, inputs, outputs, runtime)
+    onnx_target = _ExportTarget(runner, counterparts, whole, boundary, runtime)
     # A wrong weight or a missing operation is a fault even on data that hardly shows it.
     onnx_target.is_under_test = any(piece.differences for piece in counterparts.values())
     points = {g.unit.name: counterparts[g.unit.name].points if g.shadow else () for g in groups}

@@ -10,14 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.quantization import QuantFormat, QuantType
+from tracer.backends.onnx.edit.running import forced
 
 from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, rel_l2, run
 from tracer.backends.onnx.edit.editor import Pairing, edit
-from tracer.backends.onnx.edit.running import forced
-from tracer.backends.onnx.opening.file import open_onnx
+from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
-from tracer.inputs import Request, open_case
+from tracer.core.request import Request
+from tracer.inputs import open_case
 from tracer.planning.arguments import REMEDIES
 from tracer.planning.greedy_order import with_fixes
 from tracer.planning.groups import Layout

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 _LAST = ("int8-weights", "int4-weights", "fp16")
 # Dynamic int8 has no fast Conv. reduce_range and uint8 weights are the two ways round CPUs whose int8 sums saturate.
 _CONVOLUTIONAL = ("int8", "int8:reduce_range=true", "int8:weights=uint8", "int8:ops=Conv+MatMul,reduce_range=true")
-# Static scales suffer from masks and outliers, which rounding only the products leaves alone.
+# Static scales suffer from masks and outliers, which rounding only the MatMuls leaves alone.
 _OTHER = ("int8-dynamic", "int8-dynamic:per=channel,reduce_range=true", "int8", "int8:ops=MatMul,reduce_range=true")
 
 

@@ -3,18 +3,26 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from reports.text import error
-from tracer.backends.onnx.files import ModelFile, Running, open_file
+from tracer.backends.onnx.align.boundary import pair_boundary
+from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
+from tracer.backends.torch.binding import bind
+from tracer.backends.torch.export import export_onnx
+from tracer.backends.torch.loading import copy_of, own_tensors
+from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, InputSpec
-from tracer.data import Dataset, load_data
+from tracer.core.protocols import Arrays, Batch, InputSpec, Runner
+from tracer.data import Dataset
 from tracer.data.datasets import Store
-from tracer.metrics.scores import Scorer
+from tracer.metrics.outputs import GoldenOutputs
 
 PARITY_BATCHES = (1, 2, 64)
 _PARITY_LIMIT = 1e-3  # two FP32 runtimes stay far below this rel-L2
@@ -41,16 +49,10 @@ class _Fitted:
         return {spec.name: np.asarray(feed[spec.name], spec.dtype) for spec in self.specs}
 
 
-def export_model(source: Any, data: Any, samples: int | None, folder: Path) -> tuple[ModelFile, Dataset, str]:
+def export_model(module: nn.Module, raw: Dataset, folder: Path) -> tuple[OnnxFile, Dataset, str]:
     """The file, the data fitted to it, and a note on the export's parity."""
-    try:
-        from tracer.backends.torch.export import export_onnx
-        from tracer.backends.torch.loading import load_module
-    except ModuleNotFoundError as problem:
-        raise InputError(
-            f"A model that is no ONNX file needs {problem.name}. Run: pip install torch onnxscript"
-        ) from None
-    loaded, raw = load_module(source, "cpu"), load_data(data, (), samples=samples)
+    if any(tensor.device.type != "cpu" for tensor in own_tensors(module)):
+        module = copy_of(module).cpu()
     shapes = {
         tuple(value.shape for value in feed.values()): feed
         for feed in (raw.load(group).feed for group in raw.split(range(len(raw) if raw.store.fixed_batch else 1), 1))
@@ -64,20 +66,20 @@ def export_model(source: Any, data: Any, samples: int | None, folder: Path) -> t
     }
     feeds = {f"batch {size}": _batch_of(raw, first, size) for size in PARITY_BATCHES}
     feeds |= {"a feed of another shape": others[0]} if others else {}
-    wanted = {where: outputs for where, feed in feeds.items() if (outputs := _run(loaded.module, feed)) is not None}
-    export_onnx(loaded.module, feeds["batch 2"] if "batch 2" in wanted else first, folder / "fp32.onnx", varying)
-    file = open_file(folder / "fp32.onnx", "model", folder)
-    wanted = wanted or {"the first feed": _run(loaded.module, feeds.setdefault("the first feed", first)) or {}}
+    wanted = {where: outputs for where, feed in feeds.items() if (outputs := _run(module, feed)) is not None}
+    export_onnx(module, feeds["batch 2"] if "batch 2" in wanted else first, folder / "fp32.onnx", varying)
+    file = open_onnx(folder / "fp32.onnx", "model")
+    wanted = wanted or {"the first feed": _run(module, feeds.setdefault("the first feed", first)) or {}}
     try:
-        running = Running(file, file)
+        session = OnnxRuntime().load(file.runnable, folder=file.folder, deployed=True)
     except CannotRun as problem:
         raise InputError(f"The module's ONNX export does not load: {problem}. {_EXPORT_IT}") from None
+    running = partial(pair_boundary(file, file.inputs, file.outputs).run, session.run)
     if file.has_noise:
         parity = "Its parity with PyTorch cannot be checked, since it draws random numbers."
     else:
         worst = max(_distance(running, feeds[where], outputs, where) for where, outputs in wanted.items())
         parity = f"It matches PyTorch at {', '.join(wanted)}, within rel-L2 {error(worst)}."
-    # Data that can be read only once is in `raw` by now.
     return file, replace(raw, store=_Fitted(raw.store, file.inputs)), f"The module was exported to ONNX. {parity}"
 
 
@@ -91,28 +93,20 @@ def _batch_of(data: Dataset, first: Arrays, size: int) -> Arrays:
     return {name: value[np.arange(size) % len(value)] if value.ndim else value for name, value in first.items()}
 
 
-def _run(module: Any, feed: Arrays) -> Arrays | None:
+def _run(module: nn.Module, feed: Arrays) -> Arrays | None:
     """None where the module itself refuses the feed, as one with a fixed batch size does."""
-    import torch
-
-    from tracer.backends.torch.binding import bind, output_arrays
-    from tracer.backends.torch.state import inference, undone
-
-    device = torch.device("cpu")
-    arguments = bind(module, feed).arguments(feed, device)
     try:
-        with undone(module, device), inference(list(module.modules()), device):
-            return output_arrays(module(*arguments.args, **arguments.kwargs))
-    except Exception:
+        return ModuleRunner(module, bind(module, feed), torch.device("cpu")).outputs(Batch((0,), feed))
+    except CannotRun:
         return None
 
 
-def _distance(running: Running, feed: Arrays, wanted: Arrays, where: str) -> float:
+def _distance(running: Runner, feed: Arrays, wanted: Arrays, where: str) -> float:
     try:
-        scores = Scorer().score((0,), wanted, running.run(feed))
+        scores = GoldenOutputs(wanted, (0,)).judge(running(Batch((0,), feed)))
     except CannotRun as problem:
         raise InputError(f"The module's ONNX export does not run at {where}: {problem}. {_EXPORT_IT}") from None
-    sizes = {name: scores.figure("rel_l2", name) for name in scores.outputs}
+    sizes = {name: scores.metric("rel_l2", name) for name in scores.outputs}
     for name, size in sizes.items():
         if math.isnan(size) or size > _PARITY_LIMIT:
             raise InputError(

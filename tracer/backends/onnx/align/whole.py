@@ -1,0 +1,48 @@
+"""Loads a whole ONNX model on a runtime, and says where it fails if it does."""
+
+import numpy as np
+
+from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.runtimes.crashes import refuse_fp16_crash
+from tracer.backends.onnx.runtimes.protocols import Runtime, Session
+from tracer.backends.onnx.runtimes.sessions import make_model
+from tracer.core.errors import BrokenModel, CannotRun, InputError
+
+
+def load_whole(target: OnnxFile, runtime: Runtime, *, inspect: bool = False, deployed: bool = False) -> Session:
+    """Raises BrokenModel."""
+    runnable = target.runnable
+    try:
+        if target.has_half:
+            refuse_fp16_crash(runnable, target.ops, runtime, target.folder)
+        return runtime.load(runnable, folder=target.folder, inspect=inspect, deployed=deployed)
+    except CannotRun as error:
+        is_named = error.node is not None
+        reason = error if is_named else CannotRun(str(error), _failing_node(target, runtime))
+        where = "" if is_named or reason.node is None else f" at node {reason.node!r}"
+        raise BrokenModel(
+            f"The target ({target.label}) does not load{where}: {error}. "
+            "Fix or convert it again; a format that this runtime lacks, such as bf16, can be emulated with --recipe.",
+            reason=reason,
+        ) from None
+
+
+def _failing_node(target: OnnxFile, runtime: Runtime) -> str | None:
+    """The first node that does not load by itself."""
+    try:
+        graph = target.graph
+    except InputError:
+        return None
+    tried = set()
+    for node in graph.nodes:
+        if node.is_merge or not all(name in graph.dtypes for name in node.reads):
+            continue
+        kind = node.op, node.settings, tuple(graph.dtypes[name] for name in node.reads)
+        if kind not in tried:
+            tried.add(kind)
+            examples = {name: np.empty(0, graph.dtypes[name]) for name in node.reads}
+            try:
+                runtime.load(make_model([node], {}, examples, node.writes, graph.opsets, ranks=False))
+            except CannotRun:
+                return node.name
+    return None
