@@ -1,6 +1,7 @@
 """Which package may import which, and what stays unloaded until it is needed."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -9,54 +10,90 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-FRAMEWORKS = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "torch")
-FRONT_ENDS = ("tracer.backends.onnx", "tracer.backends.torch")
-FORBIDDEN = {
-    "emulators": ("tracer", "reports", *FRAMEWORKS),
-    "reports": ("tracer", "emulators", *FRAMEWORKS),
-    "tracer/analysis": (*FRAMEWORKS, *FRONT_ENDS),
-    "tracer/planning": (*FRAMEWORKS, *FRONT_ENDS, "tracer.backends.onnx.edit"),
+FRAMEWORKS = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "torch", "google")
+# Each imports only those before it.
+LAYERS = [
+    *("tracer.core", "tracer.data", "tracer.metrics", "tracer.execution", "tracer.analysis", "tracer.planning"),
+    *("tracer.backends.device", "tracer.backends.onnx", "tracer.backends.torch"),
+    *("tracer.inputs", "tracer.demo_model", "tracer.commands", "tracer.testing", "tracer.cli", "tracer.__main__"),
+]
+
+
+def imports_of(source: str, package: str) -> set[str]:
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names |= {f"{module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def module_name(file: Path) -> str:
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+IMPORTS = {
+    module_name(file): imports_of(file.read_text("utf-8"), ".".join(file.parent.relative_to(ROOT).parts))
+    for folder in ("tracer", "reports", "emulators")
+    for file in sorted((ROOT / folder).rglob("*.py"))
 }
 
 
-def forbidden_imports(source: str, package: str, forbidden: tuple[str, ...]) -> list[str]:
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names += [f"{module}.{alias.name}" for alias in node.names]
-    return [name for name in names if any(f"{name}.".startswith(f"{banned}.") for banned in forbidden)]
+def is_in(name: str, *packages: str) -> bool:
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-def modules_in(folder: str) -> list[str]:
-    files = sorted((ROOT / folder).rglob("*.py"))
-    return [".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for file in files]
+def offences(package: str, *forbidden: str) -> list[tuple[str, str]]:
+    modules = [module for module in IMPORTS if is_in(module, package)]
+    assert modules
+    return [(module, name) for module in modules for name in IMPORTS[module] if is_in(name, *forbidden)]
 
 
-@pytest.mark.parametrize("folder", FORBIDDEN)
-def test_the_import_rule_holds(folder):
-    files = sorted((ROOT / folder).rglob("*.py"))
-    assert files
-    for file in files:
-        package = ".".join(file.parent.relative_to(ROOT).parts)
-        assert forbidden_imports(file.read_text(encoding="utf-8"), package, FORBIDDEN[folder]) == [], file
+def test_every_module_is_in_a_layer():
+    assert [name for name in IMPORTS if name.startswith("tracer.") and not is_in(name, *LAYERS)] == ["tracer.backends"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below_it(layer):
+    assert offences(layer, *LAYERS[LAYERS.index(layer) + 1 :]) == []
+
+
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if not is_in(layer, "tracer.backends")])
+def test_only_the_opener_knows_the_backends_and_only_they_know_a_framework(layer):
+    assert offences(layer, *FRAMEWORKS, *([] if layer == "tracer.inputs" else ["tracer.backends"])) == []
+
+
+@pytest.mark.parametrize(("package", "other"), [("emulators", "reports"), ("reports", "emulators")])
+def test_numbers_and_reports_stand_alone(package, other):
+    assert offences(package, "tracer", other, *FRAMEWORKS) == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def module_of(name):
+        return name if name in IMPORTS else name.rpartition(".")[0]
+
+    needs = {module: {module_of(name) for name in names} - {module} for module, names in IMPORTS.items()}
+    del needs["tracer"]  # it loads the commands on first use
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("tracer.core.errors") < order.index("tracer.inputs") < order.index("tracer.commands.trace")
 
 
 @pytest.mark.parametrize(
-    "source", ["import torch.nn", "def f():\n  from onnx import helper", "from .. import backends"]
+    ("source", "name"),
+    [
+        ("import torch.nn", "torch"),
+        ("def f():\n  from onnx import helper", "onnx"),
+        ("from .. import backends", "tracer.backends"),
+    ],
 )
-def test_the_check_sees_late_and_relative_imports(source):
-    assert forbidden_imports(source, "tracer.analysis", FORBIDDEN["tracer/analysis"])
+def test_the_check_sees_late_and_relative_imports(source, name):
+    assert any(is_in(found, name) for found in imports_of(source, "tracer.analysis"))
 
 
-@pytest.mark.parametrize(
-    "modules",
-    [["tracer.cli"], modules_in("tracer/data"), modules_in("tracer/analysis")],
-    ids=["command line", "data", "analysis"],
-)
-def test_no_framework_is_loaded_by_importing(modules):
+def test_no_framework_is_loaded_by_the_command_line_or_the_engine():
+    modules = [name for name in IMPORTS if is_in(name, "tracer.cli", *LAYERS[:6])]
     script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -8,6 +8,7 @@ from typing import Any
 
 from emulators.floats import FloatRounder
 from reports.records.trace import RUN, Finding, TraceReport
+from tracer.analysis.causes import CAUSES
 from tracer.core.request import Request
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
@@ -17,7 +18,6 @@ _SHARED_OPTIONS = (
     *("target", "recipe", "data", "calibration_data", "samples", "custom_ops", "dump_mode"),
     *("provider", "session_options", "device", "runtime", "precision_hint"),
 )
-_WITH_CHEAPER_REMEDIES = ("weight_range", "clipping", "outliers", "runtime")
 _AGREEMENT = 0.97
 _MOST_PINS = 8
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
@@ -62,7 +62,7 @@ def with_commands(report: TraceReport, request: Request, candidate: Candidate) -
     rounders = (point.rounder for points in candidate.case.setup.points.values() for point in points)
     is_edited = candidate.kind == "onnx" and model_kind(request.model) == "onnx"
     has_integers = is_edited and not all(isinstance(rounder, FloatRounder) for rounder in rounders)
-    remedies = "all" if has_integers and any(f.cause in _WITH_CHEAPER_REMEDIES for f in report.findings) else None
+    remedies = "all" if has_integers and any(CAUSES[f.cause].has_cheaper_remedies for f in report.findings) else None
 
     def with_command(finding: Finding) -> Finding:
         goal, keep = _goal(report, finding)

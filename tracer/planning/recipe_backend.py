@@ -46,7 +46,7 @@ class RecipeBackend:
     def runner(self, layout: Layout, fixes: Sequence[Fix]) -> Runner:
         if self._make_real is not None:
             return self._make_real(as_recipe(self._recipe, layout, fixes))
-        return partial(run_end_to_end, self._case, in_float={fix.spot.unit for fix in fixes})
+        return partial(run_end_to_end, self._case, in_float={fix.group.unit for fix in fixes})
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         try:

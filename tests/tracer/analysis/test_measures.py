@@ -11,6 +11,7 @@ import tracer
 from tests.support.onnx_models import Net, dynamic, half, mlp, rel_l2, run, static, with_weight
 from tests.support.planted_faults import FAULTS
 from tracer.analysis import thresholds
+from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.align.target import OnnxTarget
 
 
@@ -96,8 +97,8 @@ def test_a_fault_of_the_optimizer_is_called_that(monkeypatch):
 
 def test_a_loss_that_no_unit_shows_is_not_blamed_on_rounding(monkeypatch):
     model, data = mlp()
-    whole = OnnxTarget.run_like_it
-    monkeypatch.setattr(OnnxTarget, "run_like_it", lambda *given: {k: v * 1.2 for k, v in whole(*given).items()})
+    whole = Boundary.run
+    monkeypatch.setattr(Boundary, "run", lambda *given: {k: v * 1.2 for k, v in whole(*given).items()})
     report = tracer.trace(model, data, target=dynamic(model))
     assert report.findings == ()
     assert any("do not explain" in note for note in report.notes)

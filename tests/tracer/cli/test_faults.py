@@ -38,7 +38,7 @@ GIVEN = "float.onnx --data inputs.npz --json out/report.json"
 PLAN = f"plan {GIVEN} --target int4.onnx --goal rel_l2<=0.1 --output out/int8.onnx"
 SWEEP = f"sweep {GIVEN} --recipe int8 --no-latency --keep out"
 CHECK = f"check {GIVEN} --recipe int8 --junit out/junit.xml"
-SCORING, SYNCING = "tracer.metrics.scores:Scorer.score", "os.fsync"
+SCORING, SYNCING = "tracer.metrics.outputs:GoldenOutputs.judge", "os.fsync"
 EARLIER = {"int8.onnx": b"an earlier model", "int8.onnx.data": b"its weights", "report.json": b"an earlier report"}
 
 

@@ -10,8 +10,6 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tracer.backends.onnx.files import Running, open_file
-from tracer.backends.onnx.profiling import profile, slow_kernels
 
 import tracer
 from reports.records.sweep import SweepRow
@@ -20,8 +18,11 @@ from tests.support.commands import save_pair, tracer_command
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer.backends.onnx.graph.file import open_onnx
 from tracer.commands.sweeping import choosing
+from tracer.core.request import Request
 from tracer.data import load_data
 from tracer.execution import timing
+from tracer.execution.profiles import slow_kernels
+from tracer.inputs import Opener
 
 SWEEP = ("sweep", "float.onnx", "--data", "inputs.npz")
 QUICK = (*SWEEP, "--recipe", "fp16", "--no-latency")
@@ -76,7 +77,7 @@ def test_every_figure_is_that_of_a_plain_run_of_the_kept_model(folder):
     assert "Accuracy against latency" in (folder / "s.html").read_text()
 
 
-def test_with_no_recipe_a_ladder_runs_and_one_row_is_recommended():
+def test_with_no_recipe_the_default_ones_run_and_one_row_is_recommended():
     report = tracer.sweep("float.onnx", "inputs.npz", goal="rel_l2<=0.002", latency_batches=[2])
     assert len(report.rows) == 8 and not any(row.error for row in report.rows)
     assert [row.meets_goal for row in report.rows] == [row.rel_l2 <= 0.002 for row in report.rows]
@@ -160,17 +161,14 @@ def test_latency_is_timed_at_the_batches_that_the_model_allows(fixed, lengths, a
         first.dim_value = fixed
     specs = open_onnx(model, "model").inputs
     data = load_data([{"x": np.ones((1, length))} for length in lengths] if lengths else net.data, specs)
-    feeds, _ = timing.timing_feeds(data, specs, asked)
-    assert {size: len(feed["x"]) for size, feed in feeds.items()} == {size: size for size in timed}
+    feeds, _ = timing.timing_batches(data, specs, asked)
+    assert {size: len(batch.feed["x"]) for size, batch in feeds.items()} == {size: size for size in timed}
 
 
-def test_models_take_turns_and_the_warm_up_does_not_count(folder, monkeypatch):
+def test_models_take_turns_and_the_warm_up_does_not_count(monkeypatch):
     turns = []
-    monkeypatch.setattr(timing, "_take_turn", lambda running, feed: turns.append(running) or [float(len(turns))])
-    file = open_file("float.onnx", "model", folder)
-    first, second = timing.time_models([file, file], {1: {"x": np.zeros((1, 3, 8, 8), np.float32)}}, lambda *_: None)
-    assert (first.seconds, second.seconds) == ({1: [4, 5, 8]}, {1: [3, 6, 7]})
-    assert all(isinstance(turn, Running) for turn in turns)
+    monkeypatch.setattr(timing, "_take_turn", lambda call: turns.append(call) or [float(len(turns))])
+    assert timing.time_calls(["first", "second"], "Timing") == [[4, 5, 8], [3, 6, 7]]
 
 
 def test_the_profile_names_the_nodes_that_run_in_float(folder):
@@ -178,9 +176,8 @@ def test_the_profile_names_the_nodes_that_run_in_float(folder):
     model = net.model(
         net.conv(net.conv(net.input("x", net.normal(4, 32, 32, 32)), 32, 32, name="quick"), 32, 32, name="left")
     )
-    report = tracer.sweep(model, net.data, recipe="int8:keep=left", keep="kept", latency=False)
-    fp32, file = open_file(model, "model", folder), open_file(report.rows[1].path, "target", folder)
-    times = profile(file, fp32, net.data, folder)
+    with Opener(request := Request(model, net.data, recipe="int8:keep=left")) as opener:
+        times = opener.open(request).profile(opener.reference.data.load((0, 1, 2, 3)))
     assert list(times["Conv", "float"]) == ["left"] and list(times["QLinearConv", "slow"]) == ["quick"]
     even = {key: type(nodes)(dict.fromkeys(nodes, 1)) for key, nodes in times.items() if "Conv" in key[0]}
     assert [entry.kernel for entry in slow_kernels(even, {("QLinearConv", "slow"): None})] == ["Conv"]

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from tracer.core.errors import InputError
 from tracer.metrics.goals import Goal, parse_goal, standing
-from tracer.metrics.scores import RowScores, Scorer
+from tracer.metrics.outputs import GoldenOutputs, Scorer
+from tracer.metrics.scores import Scores
 
 
 def scores(golden, got, **means):
     count = len(next(iter(golden.values())))
-    return Scorer(**means).score(tuple(range(count)), golden, got)
+    return GoldenOutputs(golden, tuple(range(count)), Scorer(**means)).judge(got)
 
 
 @pytest.mark.parametrize(
@@ -50,9 +51,9 @@ def test_figures_merge_to_what_numpy_gives_for_the_whole(seed, cut, offset):
     golden = (offset + generator.normal(size=(12, 7))).astype(np.float32)
     got, labels = golden + generator.normal(size=(12, 7)).astype(np.float32), generator.integers(7, size=12)
     scorer = Scorer(labels, lambda outputs, label: outputs["y"][0, label[0]])
-    merged = RowScores()
+    merged = Scores()
     for part in (range(cut), range(cut, 12)):
-        merged += scorer.score(tuple(part), {"y": golden[part]}, {"y": got[part]})
+        merged += GoldenOutputs({"y": golden[part]}, tuple(part), scorer).judge({"y": got[part]})
     ours, theirs = got.astype(float), golden.astype(float)
     expected = {
         "rel_l2": np.linalg.norm(ours - theirs) / np.linalg.norm(theirs),
@@ -64,7 +65,7 @@ def test_figures_merge_to_what_numpy_gives_for_the_whole(seed, cut, offset):
         "accuracy_drop": np.mean(golden.argmax(1) == labels) - np.mean(got.argmax(1) == labels),
         "metric_drop": np.mean((theirs - ours)[range(12), labels]),
     }
-    assert {name: merged.figure(name, "y") for name in expected} == pytest.approx(expected, rel=1e-7, abs=1e-9)
+    assert {name: merged.metric(name, "y") for name in expected} == pytest.approx(expected, rel=1e-7, abs=1e-9)
 
 
 def test_a_goal_is_judged_at_its_worst_output_unless_it_names_one():
@@ -88,7 +89,7 @@ def test_an_infinity_that_fp32_has_too_is_no_fault():
 def test_tokens_are_counted_one_by_one_and_padding_is_not():
     golden = {"y": np.eye(3)[None]}
     found = scores(golden, {"y": np.eye(3)[None, [0, 0, 2]]}, labels=np.array([[0, 1, -100]]))
-    assert (found.figure("agreement", "y"), found.figure("accuracy", "y")) == (2 / 3, 1 / 2)
+    assert (found.metric("agreement", "y"), found.metric("accuracy", "y")) == (2 / 3, 1 / 2)
 
 
 def test_labels_that_count_from_one_are_refused():

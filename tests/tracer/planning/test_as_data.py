@@ -5,12 +5,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
-from tracer.backends.onnx.edit.running import forced
 
 import tracer
 from tests.support import onnx_models as models
 from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
+from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.graph.file import open_onnx
 from tracer.commands.apply_plan import apply_plan
 
@@ -72,7 +72,7 @@ def test_the_other_quantizers_make_the_very_same_model(convert, tmp_path):
 def test_the_fp16_converter_is_said_to_fall_short_where_it_does():
     model, data = float_model("square_overflows")
     report = tracer.plan(model, data, target=models.half(model), goal="rel_l2<=0.01")
-    again = forced(open_onnx(models.half(model, **settings_of(report)), "model").graph)(data)
+    again = strict_run(open_onnx(models.half(model, **settings_of(report)), "model").graph)(data)
     assert not rel_l2(*again.values(), run(model, data)[0]) < 0.01
     assert report.met and "casts to fp16 and back" in report.settings.gaps[0]
 

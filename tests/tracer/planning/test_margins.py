@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from tracer.metrics.goals import parse_goal
-from tracer.metrics.scores import Scorer
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.planning.margins import interval
 
 
 def scores(golden, got, labels=None):
-    return Scorer(labels).score(tuple(range(len(golden))), {"y": golden}, {"y": got})
+    return GoldenOutputs({"y": golden}, tuple(range(len(golden))), Scorer(labels)).judge({"y": got})
 
 
 def test_a_count_gets_wilsons_interval():

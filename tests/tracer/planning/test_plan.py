@@ -16,9 +16,7 @@ from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
 from tracer.backends.onnx.edit.editor import edit
 from tracer.cli import main
-from tracer.commands.suggestions import with_commands
 from tracer.core.errors import CannotRun
-from tracer.core.request import Request
 
 GOAL = "rel_l2<=0.05"
 
@@ -312,7 +310,7 @@ def test_the_command_line(classifier, folder, tmp_path, capsys):
 @pytest.mark.parametrize("fault", ["uneven_filters", "boxes_beside_scores_in_one_output", "square_overflows"])
 def test_the_command_that_a_finding_ends_with_mends_it(fault, folder):
     name, _, target, _, data = folder(*planted(fault)[:3])
-    traced = with_commands(tracer.trace(name, data, target=target), Request(name, data, target))
+    traced = tracer.trace(name, data, target=target)
     assert status_of(*shlex.split(traced.findings[0].remedy.rpartition(RUN)[2])[1:]) == 0
     assert not tracer.trace(name, data, target="fixed.onnx").findings
 

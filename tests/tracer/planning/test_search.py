@@ -4,12 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-from tracer.commands.plan_opening import open_plan_backend
 
 from tests.support import onnx_models as models
+from tracer.backends.onnx.edit.plan_backend import OnnxPlanBackend
 from tracer.core.request import Request
+from tracer.inputs import Opener
 from tracer.metrics.goals import parse_goal
-from tracer.metrics.scores import Scorer
+from tracer.metrics.outputs import Scorer
 from tracer.planning.planner import Planner, Wishes
 
 
@@ -28,10 +29,12 @@ def uneven_chain(seed, layers):
 def compare(seed, layers, convert, cost, scratch):
     """For goals at several shares of the target's error: the plan's cost, and the least of any plan that holds."""
     model, data = uneven_chain(seed, layers)
-    opened = open_plan_backend(Request(model, data, convert(model, data)), scratch, None)
+    opener = Opener(request := Request(model, data, convert(model, data)))
+    candidate = opener.open_units(request)
+    backend = OnnxPlanBackend(candidate, scratch, None)
 
     def planner(limit):
-        return Planner(opened.case, opened.backend, Wishes([parse_goal(f"rel_l2<={limit}")], Scorer(), cost=cost))
+        return Planner(candidate.case, backend, Wishes([parse_goal(f"rel_l2<={limit}")], cost=cost), Scorer())
 
     every = planner(1)  # with a limit of 1, a strain is the error itself, with its margin
     fixes = [fix for fix in every.layout.in_float(every.layout.units) if fix.group.positions]
@@ -40,7 +43,7 @@ def compare(seed, layers, convert, cost, scratch):
         every.search.holds(plan)
     for share in (0.8, 0.6, 0.35):
         limit = share * every.search.budget_used(frozenset())
-        report = planner(limit).run(opened.provenance, None)
+        report = planner(limit).run(opener.provenance(candidate), None)
         assert report.search.met
         optimum = min(every.costs.of(plan) for plan in plans if every.search.budget_used(plan) <= limit)
         yield next(point.cost for point in report.curve if point.chosen), optimum, report.holdout_looks

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.quantization import QuantFormat, QuantType
-from tracer.backends.onnx.edit.running import forced
 
 from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, rel_l2, run
+from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.graph.file import open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
@@ -150,7 +150,7 @@ def test_any_plan_computes_what_its_rounding_points_say(form, choices):
     fixes = with_fixes(frozenset(), picked)
     model = one.edited(fixes)
     if form.startswith("fp16"):
-        got = list(forced(open_onnx(model, "model").graph)(one.data).values())
+        got = list(strict_run(open_onnx(model, "model").graph)(one.data).values())
     else:
         # The optimizer has roundings of its own: it gives a MatMul on 16-bit inputs a kernel with 8-bit ones.
         got = list(OnnxRuntime().load(model, optimize=False).run(one.data).values())
