@@ -14,7 +14,7 @@ FRAMEWORKS = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "torch
 # Each imports only those before it.
 LAYERS = [
     *("tracer.core", "tracer.data", "tracer.metrics", "tracer.execution", "tracer.analysis", "tracer.planning"),
-    *("tracer.backends.device", "tracer.backends.onnx", "tracer.backends.torch"),
+    *("tracer.backends.tensor_files", "tracer.backends.device", "tracer.backends.onnx", "tracer.backends.torch"),
     *("tracer.inputs", "tracer.demo_model", "tracer.commands", "tracer.testing", "tracer.cli", "tracer.__main__"),
 ]
 

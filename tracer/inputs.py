@@ -17,6 +17,7 @@ from typing import Any
 
 from emulators.recipes import Recipe
 from reports.records.provenance import Provenance, TargetKind
+from tracer.backends import tensor_files
 from tracer.backends.device.capturing import write_capture as write_capture
 from tracer.backends.device.devices import FP32, open_device
 from tracer.backends.device.dumps import is_dump, is_free_running, samples_in, singly
@@ -49,12 +50,15 @@ from tracer.core.progress import Progress, silent
 from tracer.core.protocols import InputSpec, Model, Setup
 from tracer.core.request import Request, listed
 from tracer.data import Dataset, labels_for, load_data
+from tracer.data.readers import DECODERS
 from tracer.execution.candidates import Candidate
 from tracer.execution.evaluator import Evaluator
 from tracer.metrics.outputs import Scorer
 from tracer.metrics.user_metric import load_metric
 from tracer.planning.backend import PlanBackend
 from tracer.planning.recipe_backend import RecipeBackend
+
+DECODERS.update({"torch": tensor_files.read_torch, "onnx": tensor_files.read_onnx_tensor})
 
 _CALIBRATED = (
     "Static int8 was calibrated on all of the samples that judge it, which hides clipping. "

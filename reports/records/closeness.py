@@ -47,6 +47,8 @@ class Closeness(Figures):
     reshaped: int = 0  # samples with an output of another shape than in FP32, which the metrics leave out
     reshaped_example: str | None = None
     outputs: tuple[OutputFigures, ...] = ()
+    strict_outputs: tuple[OutputFigures, ...] = ()  # in strict fp16, where the runtime computes fp16 in FP32
+    is_strict: bool = False  # all metrics are those of strict fp16, which is what fails
     goals: tuple[GoalResult, ...] = ()
     error: str | None = None  # why there are no metrics
     error_stage: Stage | None = None

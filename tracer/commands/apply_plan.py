@@ -2,18 +2,17 @@
 
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from reports.records.plan import PlanReport
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, is_function_reference
 from tracer.inputs import apply_recipe, model_kind, read_recipe
 
-if TYPE_CHECKING:
-    from torch import nn
+Module = TypeVar("Module")  # a torch.nn.Module
 
 
-def apply_plan(module: "nn.Module", plan: PlanReport | StrPath) -> "nn.Module":
+def apply_plan(module: Module, plan: PlanReport | StrPath) -> Module:
     """A copy of an FP32 module, cast to the plan's fp16 or bf16, with the kept units left in FP32.
 
     Args:

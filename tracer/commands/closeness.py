@@ -1,10 +1,11 @@
 """Scores one candidate end to end, as a row of a sweep and a check both record it."""
 
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from reports.records.closeness import GoalResult, OutputFigures
+from reports.records.trace import runtime_hides_fault
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.protocols import Arrays
 from tracer.core.request import Request
@@ -15,11 +16,14 @@ from tracer.metrics.goals import Goal, standing
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import finite_or_none
 
-STRICT_FP16 = (
-    "This runtime computes most fp16 nodes in FP32, and so hides faults that a GPU shows. The metrics are those of "
-    "strict fp16, with the result of every node rounded. --no-strict-fp16 judges the model as this runtime runs it."
+_WIDENS = "This runtime computes most fp16 nodes in FP32, and so hides faults that a GPU shows."
+_STRICT = (
+    f"{_WIDENS} Where strict fp16, with every node's result rounded, misses a goal or is much worse, its metrics are "
+    "shown. --no-strict-fp16 judges a model only as this runtime runs it."
 )
-_NOT_STRICT = "This runtime computes most fp16 nodes in FP32, so it hides overflows that a GPU will show."
+_HOLDS_STRICTLY = "fp16 was judged strictly too, with every node's result rounded as on a GPU."
+_NOT_STRICT = f"{_WIDENS} Strict fp16 was not checked."
+_USUAL_FP16_ERROR = 0.01
 
 _ERRORS = ("rel_l2", "mean_abs", "max_abs")
 _LIKENESSES = ("pcc", "cosine", "agreement", "top5_agreement", "accuracy")
@@ -33,25 +37,40 @@ def require_whole_run(request: Request) -> None:
         )
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores  # that it is judged by
+    strict: Scores | None = None
+    notes: tuple[str, ...] = ()
+
+    def fields(self, goals: Sequence[Goal]) -> dict[str, Any]:
+        """Those of a `Closeness`."""
+        strict_outputs = () if self.strict is None else _fields(self.strict, ())["outputs"]
+        return _fields(self.scores, goals) | {"strict_outputs": strict_outputs, "is_strict": self.scores is self.strict}
+
+
 def evaluate(
     opener: Opener,
     candidate: Candidate,
     name: str,
+    goals: Callable[[Scores], Sequence[Goal]],
     strict_fp16: bool,
     watch: Callable[[Samples, Arrays, Arrays], None] | None = None,
-) -> tuple[Scores, tuple[str, ...]]:
-    """The scores, and a note on how they were taken. Raises BrokenModel."""
+) -> Evaluation:
+    """The goals must hold as the runtime runs it, and in strict fp16. Raises BrokenModel."""
     evaluator, batch_size = opener.evaluator(candidate.data), opener.request.batch_size
-    strict = candidate.strict_runner() if strict_fp16 else None
-    # A model must also load and run as its user runs it, and give no NaN there.
-    scores = evaluator.score(f"Running {name}", candidate.runner(), batch_size, None if strict else watch)
-    if strict is None or not math.isfinite(scores.size):
-        return scores, (_NOT_STRICT,) if candidate.hides_fp16 else ()
-    return evaluator.score(f"Running {name} in strict fp16", strict, batch_size, watch), (STRICT_FP16,)
+    scores = evaluator.score(f"Running {name}", candidate.runner(), batch_size, watch)
+    runner = candidate.strict_runner() if strict_fp16 else None
+    if runner is None:
+        return Evaluation(scores, notes=(_NOT_STRICT,) if candidate.hides_fp16 else ())
+    strict = evaluator.score(f"Running {name} in strict fp16", runner, batch_size)
+    is_missed = any(standing(goal, scores).met and not standing(goal, strict).met for goal in goals(scores))
+    if is_missed or runtime_hides_fault(scores.size, strict.size, _USUAL_FP16_ERROR):
+        return Evaluation(strict, strict, (_STRICT,))
+    return Evaluation(scores, strict, (_HOLDS_STRICTLY,))
 
 
-def closeness_fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
-    """Those of a `Closeness`."""
+def _fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
     having = {measure: scores.having(measure) for measure in (*_ERRORS, *_LIKENESSES)}
     outputs = [
         OutputFigures(

@@ -5,7 +5,6 @@ import contextlib
 import io
 import json
 import math
-import pickle
 import struct
 import tokenize
 import zipfile
@@ -22,6 +21,9 @@ from tracer.core.files import require_file
 from tracer.data.arrays import Array, RawFeed, StoredArray, format_shape
 
 MAX_UNPACKED_BYTES = 8 << 30  # of what must be held in memory: a compressed .npz, a JSON file
+
+# For the files of a framework. `tracer.inputs` brings them.
+DECODERS: dict[Literal["torch", "onnx"], Callable[..., Any]] = {}
 
 _DAMAGE = (
     ValueError,
@@ -72,7 +74,7 @@ def read_tensor_folder(folder: Path) -> RawFeed:
     tensors = []
     for file in files:
         with _reading(require_file(file, "data file")):
-            tensors.append(_read_tensor(file))
+            tensors.append(DECODERS["onnx"](file))
     named = dict(tensors)
     return named if all(named) and len(named) == len(tensors) else tuple(array for _, array in tensors)
 
@@ -184,40 +186,8 @@ def _decode_polygraphy(entry: dict[str, Any], file: Path) -> Any:
         _read_header(io.BytesIO(content), len(content), f"An array in {file}")
         return np.load(io.BytesIO(content), allow_pickle=False)
     if kind == "Tensor":
-        return _load_torch(io.BytesIO(base64.b64decode(entry["tensor"], validate=True)), file)
+        return DECODERS["torch"](io.BytesIO(base64.b64decode(entry["tensor"], validate=True)), file)
     raise InputError(f"{file} holds a Polygraphy {kind}, not inputs. Give the file that --save-inputs wrote.")
-
-
-def _read_torch(file: Path) -> Any:
-    return _load_torch(file, file)
-
-
-def _load_torch(source: Path | IO[bytes], file: Path) -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise InputError(f"Reading {file} needs PyTorch. Run `pip install torch`, or save it as .npz.") from None
-    mappable = isinstance(source, Path) and zipfile.is_zipfile(source)
-    try:
-        return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
-    except (pickle.UnpicklingError, IndexError):
-        raise InputError(
-            f"{file} is damaged or holds Python objects, which are never loaded because they can run code. "
-            "Save a plain dict of tensors: torch.save(dict(inputs), file)."
-        ) from None
-
-
-def _read_tensor(file: Path) -> tuple[str, np.ndarray]:
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        tensor = onnx.load_tensor(file)
-    except DecodeError as error:
-        raise ValueError(error) from None
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise InputError(f"{file} keeps its values in another file. Save the tensor with its values inside.")
-    return tensor.name, onnx.numpy_helper.to_array(tensor)
 
 
 READERS: dict[str, Callable[[Path], Any]] = {
@@ -225,7 +195,7 @@ READERS: dict[str, Callable[[Path], Any]] = {
     ".npy": _read_numpy,
     ".safetensors": _read_safetensors,
     ".json": _read_json,
-    ".pt": _read_torch,
-    ".pth": _read_torch,
-    ".pb": lambda file: _read_tensor(file)[1],
+    ".pt": lambda file: DECODERS["torch"](file, file),
+    ".pth": lambda file: DECODERS["torch"](file, file),
+    ".pb": lambda file: DECODERS["onnx"](file)[1],
 }

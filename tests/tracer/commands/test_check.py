@@ -141,7 +141,7 @@ def test_the_nearest_goals_hold_and_paths_start_at_the_suite(folder):
     )
     suite = read_suite("ci/s.toml")
     assert [[check.goals[0].limit for check in model.checks] for model in suite.models] == [[1, 2], [4, 3]]
-    assert Path(suite.models[0].given.data) == Path("ci/inputs.npz")
+    assert Path(suite.models[0].checks[0].request.data) == Path("ci/inputs.npz")
 
 
 @pytest.mark.parametrize(

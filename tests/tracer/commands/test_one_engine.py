@@ -66,15 +66,28 @@ def test_an_integer_target_has_the_metrics_of_a_plain_run_in_every_command(form)
     assert others == [pytest.approx(metrics_of(traced.outputs[0]), rel=1e-3)] * 3
 
 
-def test_fp16_is_strict_in_every_command_unless_that_is_turned_off():
+def test_fp16_has_the_same_metrics_as_it_runs_and_strictly():
     model, data = mlp()
     target = models.half(model)
-    traced, others = all_commands(model, data, target=target)
-    assert others == [pytest.approx(metrics_of(traced.traced_outputs[0]), rel=1e-2)] * 3
-    (checked,) = tracer.check(model, [data], target=target, strict_fp16=False).results
-    swept = tracer.sweep(model, [data], target=target, recipe="bf16", latency=False, strict_fp16=False).rows[1]
-    assert [metrics_of(checked), metrics_of(swept)] == [pytest.approx(metrics_of(traced.outputs[0]), rel=1e-2)] * 2
-    assert checked.rel_l2 != pytest.approx(others[0]["rel_l2"], rel=1e-2)
+    traced, (*others, planned) = all_commands(model, data, target=target)
+    assert others == [pytest.approx(metrics_of(traced.outputs[0]), rel=1e-2)] * 2
+    (checked,) = tracer.check(model, [data], target=target).results
+    swept = tracer.sweep(model, [data], target=target, recipe="bf16", latency=False).rows[1]
+    strict = [planned, metrics_of(checked.strict_outputs[0]), metrics_of(swept.strict_outputs[0])]
+    assert strict == [pytest.approx(metrics_of(traced.traced_outputs[0]), rel=1e-2)] * 3
+
+
+def test_a_goal_that_only_strict_fp16_misses_fails_unless_that_is_turned_off():
+    model, data = mlp()
+    target = models.half(model)
+    (lenient,) = tracer.check(model, data, target=target).results
+    pair = {"target": target, "goal": f"rel_l2<={(lenient.rel_l2 + lenient.strict_outputs[0].rel_l2) / 2}"}
+    (strict,) = tracer.check(model, data, **pair, explain=False).results
+    assert (strict.status, strict.is_strict, strict.rel_l2) == ("FAIL", True, lenient.strict_outputs[0].rel_l2)
+    assert tracer.check(model, data, **pair, strict_fp16=False).passed
+    for strict_fp16 in (True, False):
+        swept = tracer.sweep(model, data, **pair, recipe="bf16", latency=False, strict_fp16=strict_fp16)
+        assert swept.met != strict_fp16
 
 
 @pytest.mark.parametrize("form", ["bf16", "fp16", "callback"])
@@ -100,7 +113,7 @@ def test_a_module_has_the_metrics_of_pytorch_in_every_command(form):
 def test_a_model_with_integer_ends_equals_itself():
     model, data = mlp()
     codes = with_integer_ends(model, data)
-    feed = {codes.graph.input[0].name: np.random.default_rng(0).integers(256, size=(8, 32), dtype=np.uint8)}
+    feed = {codes.graph.input[0].name: np.random.default_rng(0).integers(256, size=(8, 4, 32), dtype=np.uint8)}
     traced = tracer.trace(codes, feed, target=codes)
     assert (traced.outputs[0].max_abs, traced.findings) == (0, ())
     assert {unit.target.max_abs for unit in traced.units if unit.target} == {0}

@@ -98,7 +98,7 @@ class TorchReference(Reference):
     def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
         if self._export is None:
             file, data, note = export_model(self._source.module, self.data, folder)
-            self._export, self.notes = (file, data), (*self.notes, note)
+            self._export, self.notes = (file, data), (note, *self.notes)
         return self._export
 
     def data_for(self, target: OnnxFile) -> Dataset:

@@ -10,7 +10,7 @@ from reports.records.check import CheckResult, Status
 from reports.records.trace import Finding
 from reports.layouts.closeness import faults, goal_line
 from tracer.analysis.tracing import Options, run_traces
-from tracer.commands.closeness import closeness_fields, evaluate, failure_fields, require_whole_run
+from tracer.commands.closeness import evaluate, failure_fields, require_whole_run
 from tracer.commands.suggestions import command_line
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
@@ -76,14 +76,19 @@ class Checker(ExitStack):
         require_whole_run(check.request)
         opener.evaluator(opener.reference.data)
         candidate = opener.open(check.request)
-        scores, notes = evaluate(opener, candidate, check.name, check.strict_fp16)
+
+        def goals_for(scores: Scores) -> Sequence[Goal]:
+            return check.goals or default_goals(scores)
+
+        evaluation = evaluate(opener, candidate, check.name, goals_for, check.strict_fp16)
+        scores = evaluation.scores
         result = replace(
             result,
             samples=len(candidate.data),
-            notes=(*opener.notes, *candidate.notes, *notes),
+            notes=(*opener.notes, *candidate.notes, *evaluation.notes),
             emulated=candidate.kind is None,
             runtime=candidate.runtime,
-            **closeness_fields(scores, check.goals or default_goals(scores)),
+            **evaluation.fields(goals_for(scores)),
         )
         reasons = [*faults(result), *(goal_line(g) for g in result.goals if not g.met and not result.is_broken)]
         reasons += () if check.goals else default_faults(scores)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from reports.records.sweep import Clip, SweepReport, SweepRow
-from tracer.commands.closeness import closeness_fields, evaluate, failure_fields
+from tracer.commands.closeness import Evaluation, evaluate, failure_fields
 from tracer.commands.suggestions import command_line, plan_command
 from tracer.commands.sweeping import choosing
 from tracer.commands.sweeping.audio import Recorder
@@ -89,21 +89,20 @@ class Sweeper:
             row = replace(row, size_bytes=candidate.size_bytes, path=self._lasting_path(candidate))
             if fp32:
                 evaluator = opener.evaluator(opener.reference.data)
-                scores = evaluator.score("Running FP32", evaluator.golden, request.batch_size, watch)
+                evaluation = Evaluation(evaluator.score("Running FP32", evaluator.golden, request.batch_size, watch))
             else:
-                scores, how = evaluate(opener, candidate, entry.name, self.strict_fp16, watch)
-                notes += how
+                evaluation = evaluate(opener, candidate, entry.name, lambda _: self.goals, self.strict_fp16, watch)
         except BrokenModel as failure:
             return replace(row, **failure_fields(failure)), None
-        if scores.golden_nan_count:
-            notes.append(f"FP32 itself gives {scores.golden_nan_count:,} NaN values, which no metric counts.")
+        if nan_count := evaluation.scores.golden_nan_count:
+            notes.append(f"FP32 itself gives {nan_count:,} NaN values, which no metric counts.")
         notes += candidate.notes if candidate.is_built else ()
         row = replace(
             row,
             emulated=candidate.kind is None,
             clips=tuple(clips),
-            notes=() if candidate.is_built else candidate.notes,
-            **closeness_fields(scores, self.goals),
+            notes=(*(() if candidate.is_built else candidate.notes), *evaluation.notes),
+            **evaluation.fields(self.goals),
         )
         is_met = all(goal.met for goal in row.goals)
         if not is_met and not fp32 and candidate.kind is not None:

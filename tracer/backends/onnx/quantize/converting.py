@@ -11,7 +11,7 @@ from tracer.backends.onnx.quantize.ranges import Ranges
 from tracer.backends.onnx.quantize.recipes import settings_of
 from tracer.backends.onnx.quantize.selecting import Selection, check_rules
 from tracer.backends.onnx.quantize.weights import quantize_weights
-from tracer.core.errors import CannotRun, InputError
+from tracer.core.errors import BrokenModel, CannotRun, InputError
 
 
 def converted(model: ir.Model, recipe: Recipe, calibration: Ranges) -> ir.Model:
@@ -28,7 +28,7 @@ def converted(model: ir.Model, recipe: Recipe, calibration: Ranges) -> ir.Model:
         reason = " ".join(str(error).split()).rstrip(".")
         if not isinstance(error, CannotRun):
             reason = f"the quantizer failed with {type(error).__name__}: {reason}"
-        raise InputError(f"The recipe {recipe.name} cannot be built: {reason}.") from error
+        raise BrokenModel(f"The recipe {recipe.name} cannot be built: {reason}.", "build", reason) from error
     if _count_roundings(model) == before:
         raise InputError(
             f"The recipe {recipe.name} changes nothing in this model: it has no FP32 node that the recipe takes. "
