@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+from reports.layouts.closeness import faults, goal_line
 from reports.records.check import CheckResult, Status
 from reports.records.trace import Finding
-from reports.layouts.closeness import faults, goal_line
 from tracer.analysis.tracing import Options, run_traces
 from tracer.commands.closeness import evaluate, failure_fields, require_whole_run
 from tracer.commands.suggestions import command_line

@@ -48,7 +48,7 @@ def with_target(model: OnnxFile, target: OnnxFile, probe: Batch, runtime: Runtim
         whole = helper.submit(load_whole, target, runtime, inspect=True)
         taps = _probe_taps(model, interpreter, probe)
         try:
-            runner = LiftedRunner(lift(target.graph, {n for n in inputs if golden.is_float(inputs[n])}), cache)
+            runner = LiftedRunner(lift(target.graph, {n for n in inputs if golden.is_float(inputs[n])}, golden), cache)
             pairs = match_tensors(golden, runner, taps, inputs, outputs)
         finally:
             session = whole.result()  # why a target does not load says more than why it cannot be read

@@ -24,9 +24,23 @@ class _NotUnderstood(Exception):
     """A quantized operator in a form that has no float reading, such as one with computed scales."""
 
 
-def lift(target: Graph, float_inputs: set[str]) -> Lifted:
-    """`float_inputs` are the target's inputs that the FP32 model takes as floats."""
-    return _Lifter(target, float_inputs).run()
+def lift(target: Graph, float_inputs: set[str], model: Graph | None = None) -> Lifted:
+    """`float_inputs` are the target's inputs that the FP32 model takes as floats.
+
+    A quantizing node that the `model` has too is a part of the function, and no rounding of it.
+    """
+    shared = {node for node in target.nodes if model and ops.is_quantizing(node.op) and _is_in(model, node, target)}
+    return _Lifter(target, float_inputs, shared).run()
+
+
+def _is_in(model: Graph, node: Node, target: Graph) -> bool:
+    twin = model.producers.get(node.writes[0])
+    if twin is None or (twin.op, twin.inputs, twin.settings) != (node.op, node.inputs, node.settings):
+        return False
+    constants = (name for name in node.reads if name in target.constants)
+    return all(
+        name in model.constants and np.array_equal(target.constants[name], model.constants[name]) for name in constants
+    )
 
 
 # The float operator, the slots of its quantized inputs (each followed by a scale and a zero point), the slot of
@@ -50,8 +64,9 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
 
 
 class _Lifter:
-    def __init__(self, target: Graph, float_inputs: set[str]) -> None:
+    def __init__(self, target: Graph, float_inputs: set[str], shared: set[Node]) -> None:
         self.real = target
+        self.shared = shared
         self.float_inputs = float_inputs
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
@@ -82,7 +97,9 @@ class _Lifter:
             "Transpose": self._transpose,
         }
         for node in self.real.nodes:
-            if node not in self.absorbed:
+            if node in self.shared:
+                self._emit(node, [self._view(name) for name in node.inputs])
+            elif node not in self.absorbed:
                 try:
                     readers.get(node.op, self._plain)(node)
                 except _NotUnderstood:
