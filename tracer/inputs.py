@@ -27,8 +27,8 @@ from tracer.backends.device.stored import open_capture as open_capture
 from tracer.backends.onnx.annotate import write_annotated as write_annotated
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.extraction import extract_unit as extract_unit
-from tracer.backends.onnx.graph.file import OnnxFile
-from tracer.backends.onnx.graph.file import OnnxSource as OnnxSource
+from tracer.backends.onnx.opening.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxSource as OnnxSource
 from tracer.backends.onnx.quantize import BUILDERS as BUILDERS
 from tracer.backends.onnx.quantize import Builder, is_buildable, needs_calibration, read_recipe
 from tracer.backends.onnx.quantize.builder import file_stem

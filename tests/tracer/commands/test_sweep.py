@@ -16,7 +16,7 @@ from reports.records.sweep import SweepRow
 from tests.support import onnx_models as models
 from tests.support.commands import save_pair, tracer_command
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
-from tracer.backends.onnx.graph.file import open_onnx
+from tracer.backends.onnx.opening.file import open_onnx
 from tracer.commands.sweeping import choosing
 from tracer.core.request import Request
 from tracer.data import load_data

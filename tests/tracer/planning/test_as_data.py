@@ -11,7 +11,7 @@ from tests.support import onnx_models as models
 from tests.support.onnx_models import rel_l2, run
 from tests.support.planted_faults import FAULTS
 from tracer.backends.onnx.align.strict import strict_run
-from tracer.backends.onnx.graph.file import open_onnx
+from tracer.backends.onnx.opening.file import open_onnx
 from tracer.commands.apply_plan import apply_plan
 
 GOAL = "rel_l2<=0.05"

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.align.whole import load_whole
-from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.core.errors import BrokenModel
 from tracer.core.protocols import Batch, Runner

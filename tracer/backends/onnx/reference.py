@@ -16,7 +16,7 @@ from tracer.backends.onnx.align.boundary import Boundary, pair_boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.recipe_points import recipe_points
-from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
+from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.case import Case

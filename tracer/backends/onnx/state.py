@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, InputSpec

@@ -9,7 +9,7 @@ from torch import nn
 from emulators.recipes import NAMED_RECIPES, Recipe
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
-from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.reference import OnnxReference, Reference
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime

@@ -23,8 +23,8 @@ from tracer.backends.onnx.golden.program import Program
 from tracer.backends.onnx.golden.recipe_points import recipe_points
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph import ops
-from tracer.backends.onnx.graph.file import OnnxFile
 from tracer.backends.onnx.graph.graph import Graph
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.core.errors import CannotRun, InputError

@@ -10,7 +10,7 @@ import numpy as np
 from emulators.rounder import Rounder
 from tracer.backends.onnx.align.cutouts import decode, encode
 from tracer.backends.onnx.align.lifting import lift
-from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.core.errors import BrokenModel, CannotRun
 from tracer.core.protocols import Arrays, Batch, InputSpec
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracer.backends.onnx.graph.file import OnnxFile
+from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.crashes import refuse_fp16_crash
 from tracer.backends.onnx.runtimes.protocols import Runtime, Session
 from tracer.backends.onnx.runtimes.sessions import make_model

@@ -19,7 +19,7 @@ from tracer.backends.onnx.edit import kernels
 from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.edit.exporting import exceptions, family_of, nearest_recipe, settings_for
 from tracer.backends.onnx.golden.model import OnnxModel
-from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
+from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.quantize import read_recipe
 from tracer.backends.onnx.quantize.storing import save_lazy
 from tracer.backends.onnx.runtimes.protocols import Session

@@ -12,7 +12,7 @@ from torch import nn
 
 from reports.text import error
 from tracer.backends.onnx.align.boundary import pair_boundary
-from tracer.backends.onnx.graph.file import OnnxFile, open_onnx
+from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.backends.torch.binding import bind
 from tracer.backends.torch.export import export_onnx

@@ -15,7 +15,7 @@ from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, rel_l2, run
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.edit.editor import Pairing, edit
-from tracer.backends.onnx.graph.file import open_onnx
+from tracer.backends.onnx.opening.file import open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.request import Request
 from tracer.inputs import open_case
