@@ -6,7 +6,7 @@ import numpy as np
 
 from emulators.granularity import describe, extreme, spread
 from emulators.pieces import as_float32, in_pieces
-from emulators.rounder import Encoding, Grid
+from emulators.rounder import Encoding, Fitting, Grid
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Affine:
 
 
 @dataclass(frozen=True)
-class DynamicAffine:
+class DynamicAffine(Fitting):
     """A scale taken from the values themselves. Unsigned and per tensor, this is DynamicQuantizeLinear."""
 
     format: IntFormat
@@ -155,9 +155,3 @@ class DynamicAffine:
             else:
                 zero_point = np.rint(np.fmin(self.format.low - low / scale, self.format.high))
         return Affine(self.format, scale, zero_point, self.axis, self.block_size)
-
-    def round(self, x: np.ndarray) -> np.ndarray:
-        return self.fit(x).round(x)
-
-    def grid(self, x: np.ndarray) -> Grid:
-        return self.fit(x).grid(x)

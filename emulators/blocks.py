@@ -8,7 +8,7 @@ import numpy as np
 from emulators.floats import BF16, E2M1, E4M3, FloatRounder, round_to_whole
 from emulators.granularity import extreme, largest_finite, spread
 from emulators.pieces import as_float32
-from emulators.rounder import Encoding, Grid
+from emulators.rounder import Encoding, Fitting, Grid
 from emulators.scaled import ScaledFloat
 
 ScaleRule = Literal["floor", "ceil"]
@@ -23,7 +23,7 @@ def _exponent(size: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Microscaled:
+class Microscaled(Fitting):
     """OCP MX: small floats under a power of two. A NaN or an infinity makes its whole block NaN.
 
     The rule "floor" may clip a block's largest value; "ceil" is the least scale that does not.
@@ -57,15 +57,9 @@ class Microscaled:
         element = FloatRounder(format, self.element.rounding, True, self.element.flush_to_zero)
         return ScaledFloat(element, scale, self.axis, self.block_size)
 
-    def round(self, x: np.ndarray) -> np.ndarray:
-        return self.fit(x).round(x)
-
-    def grid(self, x: np.ndarray) -> Grid:
-        return self.fit(x).grid(x)
-
 
 @dataclass(frozen=True)
-class Nvfp4:
+class Nvfp4(Fitting):
     """E2M1 values under an E4M3 scale for each block, under one float32 scale for the tensor."""
 
     block_size: int = 16
@@ -90,12 +84,6 @@ class Nvfp4:
             wanted = np.clip(largest / E2M1.largest / tensor_scale, 2.0**E4M3.min_exponent, E4M3.largest)
             scale = FloatRounder(E4M3).round(wanted) * tensor_scale
         return ScaledFloat(FloatRounder(E2M1), scale, self.axis, self.block_size)
-
-    def round(self, x: np.ndarray) -> np.ndarray:
-        return self.fit(x).round(x)
-
-    def grid(self, x: np.ndarray) -> Grid:
-        return self.fit(x).grid(x)
 
 
 @dataclass(frozen=True)

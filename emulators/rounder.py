@@ -1,5 +1,6 @@
 """What every way of losing bits has in common."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -50,6 +51,20 @@ class Rounder(Protocol):
 
     def grid(self, x: np.ndarray) -> Grid:
         """The range and the spacing that `x` meets."""
+
+
+class Fitting(ABC):
+    """A rounder that takes its scales from the values that it meets."""
+
+    @abstractmethod
+    def fit(self, x: np.ndarray) -> Rounder:
+        """The same format, with its scales fixed for `x`."""
+
+    def round(self, x: np.ndarray) -> np.ndarray:
+        return self.fit(x).round(x)
+
+    def grid(self, x: np.ndarray) -> Grid:
+        return self.fit(x).grid(x)
 
 
 def label_for(rounder: Rounder, role: str) -> str:

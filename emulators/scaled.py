@@ -7,7 +7,7 @@ import numpy as np
 from emulators.floats import FloatRounder
 from emulators.granularity import describe, largest_finite, spread
 from emulators.pieces import as_float32
-from emulators.rounder import Encoding, Grid
+from emulators.rounder import Encoding, Fitting, Grid
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class ScaledFloat:
 
 
 @dataclass(frozen=True)
-class DynamicScaledFloat:
+class DynamicScaledFloat(Fitting):
     """A scale that puts the largest finite magnitude on the format's largest value."""
 
     rounder: FloatRounder
@@ -86,9 +86,3 @@ class DynamicScaledFloat:
         with np.errstate(all="ignore"):
             scale = np.maximum(largest / np.float32(self.rounder.format.largest), np.finfo(np.float32).tiny)
         return ScaledFloat(self.rounder, scale, self.axis, self.block_size)
-
-    def round(self, x: np.ndarray) -> np.ndarray:
-        return self.fit(x).round(x)
-
-    def grid(self, x: np.ndarray) -> Grid:
-        return self.fit(x).grid(x)

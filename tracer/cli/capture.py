@@ -33,9 +33,7 @@ def capture(
     from tracer.inputs import read_manifest
 
     with progress_bar() as progress:
-        folder = tracer.capture(
-            model, inputs.source(model), output, recipe=recipe, samples=inputs.samples, device=device, progress=progress
-        )
+        folder = groups.forward(tracer.capture, locals(), data=inputs.source(model), progress=progress)
     manifest = read_manifest(folder.expanduser())
     size = sum(file.stat().st_size for file in folder.expanduser().rglob("*.npy"))
     example = next(name for unit in manifest.units for name in unit.outputs.values())

@@ -44,7 +44,7 @@ def check(
     from tracer.commands.checking.suites import is_suite, read_suite
     from tracer.core.files import check_output, write_text
 
-    sources = [model, target, recipe, inputs.data, *judging.paths, calibration_data, *(sessions.custom_ops or ())]
+    sources = groups.sources(locals())
     if is_suite(model):
         if inputs.random or inputs.shape or inputs.seed is not None:
             raise InputError(f"A suite names its own data. Leave out --random, --shape and --seed with {model}.")
@@ -53,26 +53,11 @@ def check(
     if junit is not None:
         if os.path.realpath(junit) in (os.path.realpath(path) for path in vars(saving).values() if path):
             raise InputError(f"--junit and another option both name {junit}. Give each a file of its own.")
-        check_output(junit, filter(None, sources))
+        check_output(junit, sources)
     with progress_bar() as progress:
-        report = tracer.check(
-            model,
-            inputs.data if is_suite(model) else inputs.source(model),
-            target=target,
-            recipe=recipe,
-            **judging.keywords,
-            calibration_data=calibration_data,
-            samples=inputs.samples,
-            batch_size=batch_size,
-            dump_mode=dump_mode,
-            **sessions.keywords,
-            device=device,
-            strict_fp16=strict_fp16,
-            strict=strict,
-            explain=not no_trace,
-            progress=progress,
-        )
-    with shown_after(report, options.view_of(everything, None)):
+        data = inputs.data if is_suite(model) else inputs.source(model)
+        report = groups.forward(tracer.check, locals(), data=data, explain=not no_trace, progress=progress)
+    with shown_after(report, groups.Showing(everything).view()):
         files.write(report)
         if junit is not None:
             write_text(junit, report.to_junit())

@@ -30,7 +30,7 @@ def diff(
     Example:
       tracer diff before.json after.json --threshold 0.25
     """
-    view = options.view_of(everything, top)
+    view = groups.Showing(everything, top).view()
     files = saving.checked([before, after])
     report = tracer.diff(before, after, threshold=threshold)
     files.write(report)

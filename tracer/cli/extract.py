@@ -30,14 +30,5 @@ def extract(
     from reports.render.console import write_text
     from reports.text import printable
 
-    folder = tracer.extract(
-        model,
-        inputs.source(model),
-        output,
-        unit=unit,
-        target=target,
-        recipe=recipe,
-        samples=inputs.samples,
-        **sessions.keywords,
-    )
+    folder = groups.forward(tracer.extract, locals(), data=inputs.source(model))
     write_text(f"Wrote {printable(output)}\n\n{(folder / 'README.txt').read_text('utf-8')}", sys.stdout)

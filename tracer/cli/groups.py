@@ -2,21 +2,26 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from tracer.cli import options
 from tracer.core.errors import InputError
+from tracer.core.files import StrPath
+from tracer.core.request import Request
 
 if TYPE_CHECKING:
+    from reports.view import View
     from tracer.commands.show import ReportFiles
     from tracer.data import Dataset
 
 _REPORTS = (".json", ".html", ".md", ".csv")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,6 @@ class Judging:
         ),
     ] = None
 
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return {"goal": self.goal or (), "labels": self.labels, "metric": self.metric}
-
-    @property
-    def paths(self) -> tuple[str | None, ...]:
-        return self.labels, self.metric
-
 
 @dataclass(frozen=True)
 class Sessions:
@@ -97,22 +94,14 @@ class Sessions:
         str | None,
         typer.Option("--provider", metavar="NAME", help="ONNX Runtime's execution provider for the target (CPU)."),
     ] = None
-    session_option: Annotated[
+    session_options: Annotated[
         list[str] | None,
         typer.Option("--session-option", metavar="KEY=VALUE", help="A session entry for the target. Can be repeated."),
     ] = None
-    custom_ops: options.CustomOps = None
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        entries = options.entries_of(self.session_option)
-        return {
-            "runtime": self.runtime,
-            "precision_hint": self.precision_hint,
-            "provider": self.provider,
-            "session_options": entries,
-            "custom_ops": self.custom_ops or (),
-        }
+    custom_ops: Annotated[
+        list[str] | None,
+        typer.Option("--custom-ops", metavar="LIBRARY", help="A library of ONNX Runtime operators. Can be repeated."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -124,7 +113,7 @@ class Saving:
     markdown: options.Markdown = None
     csv: options.Csv = None
 
-    def checked(self, inputs: Iterable[str | None], **more: str | None) -> "ReportFiles":
+    def checked(self, inputs: Iterable[StrPath | None], **more: str | None) -> "ReportFiles":
         """Fails before the work starts if a file could not be written after it."""
         from tracer.commands.show import ReportFiles
 
@@ -138,6 +127,60 @@ class Saving:
 
             files.check(weights_of(sources))
         return files
+
+
+class Order(StrEnum):
+    IMPACT = "impact"
+    EXECUTION = "execution"
+
+
+@dataclass(frozen=True)
+class Showing:
+    """Which part of the report the terminal shows."""
+
+    everything: options.All = False
+    top: options.Top = None
+    order: Annotated[
+        Order, typer.Option("--order", case_sensitive=False, show_default=False, help="The order of the rows (impact).")
+    ] = Order.IMPACT
+    blocks: Annotated[bool, typer.Option("--blocks", help="Show blocks in place of units.")] = False
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            "--filter", metavar="PATTERN", help="Show units whose name, op, node or tensor holds this; * is any."
+        ),
+    ] = None
+
+    def view(self, unit: str | None = None, blocks: bool = False) -> "View":
+        from reports.view import DEFAULT_TOP, View
+
+        if self.top is not None and self.everything:
+            raise InputError("--all and --top contradict each other. Give one of them.")
+        if self.top is not None and self.top < 1:
+            raise InputError(f"--top is {self.top}. Give 1 or more.")
+        top = None if self.everything else self.top or DEFAULT_TOP
+        return View(top=top, order=self.order.value, blocks=self.blocks or blocks, pattern=self.pattern, unit=unit)
+
+
+def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's options, with those of its groups. What was not given is left to the function's default."""
+    flat = dict(given)
+    for group in given.values():
+        if isinstance(group, Inputs | Judging | Sessions):
+            flat |= vars(group)
+    flat["session_options"] = options.entries_of(flat.get("session_options"))
+    return {name: value for name, value in flat.items() if value is not None}
+
+
+def sources(given: Mapping[str, Any]) -> list[StrPath]:
+    """The paths among a command's options that it reads."""
+    return Request.of({"data": None, **_keywords(given)}).paths
+
+
+def forward(function: Callable[..., Result], given: Mapping[str, Any], **others: Any) -> Result:
+    """Calls a public function with `others`, and with each of a command's options that has a keyword's name."""
+    known = inspect.signature(function).parameters
+    return function(**{name: value for name, value in _keywords(given).items() if name in known} | others)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

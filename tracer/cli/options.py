@@ -1,20 +1,10 @@
 """Options that several commands share. Paths stay strings, so that reports hold them as they were typed."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tracer.core.errors import InputError
-
-if TYPE_CHECKING:
-    from reports.view import View
-
-
-class Order(StrEnum):
-    IMPACT = "impact"
-    EXECUTION = "execution"
-
 
 Model = Annotated[
     str,
@@ -50,10 +40,6 @@ StrictFp16 = Annotated[
         help="Round every fp16 node as a GPU does (default), or judge the model as this runtime runs it.",
     ),
 ]
-CustomOps = Annotated[
-    list[str] | None,
-    typer.Option("--custom-ops", metavar="LIBRARY", help="A library of ONNX Runtime operators. Can be repeated."),
-]
 
 Json = Annotated[str | None, typer.Option("--json", metavar="FILE", help="Save the whole report, for `tracer show`.")]
 Html = Annotated[str | None, typer.Option("--html", metavar="FILE", help="Save a page that opens offline.")]
@@ -65,14 +51,6 @@ Netron = Annotated[
 
 All = Annotated[bool, typer.Option("--all", help="Show every unit, finding and output.")]
 Top = Annotated[int | None, typer.Option("--top", metavar="N", help="Show the N units with most impact (10).")]
-OrderBy = Annotated[
-    Order, typer.Option("--order", case_sensitive=False, show_default=False, help="The order of the rows (impact).")
-]
-Blocks = Annotated[bool, typer.Option("--blocks", help="Show blocks in place of units.")]
-Filter = Annotated[
-    str | None,
-    typer.Option("--filter", metavar="PATTERN", help="Show units whose name, op, node or tensor holds this; * is any."),
-]
 
 
 def entries_of(texts: list[str] | None) -> dict[str, str]:
@@ -81,26 +59,3 @@ def entries_of(texts: list[str] | None) -> dict[str, str]:
         if entries.setdefault(key.strip(), value) != value:
             raise InputError(f"{key.strip()} is given twice, with different values. Keep one.")
     return entries
-
-
-def view_of(
-    everything: bool,
-    top: int | None,
-    order: Order = Order.IMPACT,
-    blocks: bool = False,
-    pattern: str | None = None,
-    unit: str | None = None,
-) -> "View":
-    from reports.view import DEFAULT_TOP, View
-
-    if top is not None and everything:
-        raise InputError("--all and --top contradict each other. Give one of them.")
-    if top is not None and top < 1:
-        raise InputError(f"--top is {top}. Give 1 or more.")
-    return View(
-        top=None if everything else top or DEFAULT_TOP,
-        order="impact" if order is Order.IMPACT else "execution",
-        blocks=blocks,
-        pattern=pattern,
-        unit=unit,
-    )

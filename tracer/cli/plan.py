@@ -63,30 +63,12 @@ def plan(
     """
     if output is None:
         raise InputError("There is nowhere to write the result. Give --output fixed.onnx, or for PyTorch plan.toml.")
-    sources = [model, target, recipe, inputs.data, *judging.paths, calibration_data, *(sessions.custom_ops or ())]
-    files = saving.checked([*sources, output, save_recipe])
+    files = saving.checked([*groups.sources(locals()), output, save_recipe])
     with progress_bar() as progress:
-        report = tracer.plan(
-            model,
-            inputs.source(model),
-            **judging.keywords,
-            target=target,
-            recipe=recipe,
-            output=output,
-            save_recipe=save_recipe,
-            remedies=remedies or "float",
-            cost=cost,
-            keep=keep or (),
-            keep_low=keep_low or (),
-            time_budget=time_budget,
-            samples=inputs.samples,
-            batch_size=batch_size,
-            calibration_data=calibration_data,
-            **sessions.keywords,
-            device=device,
-            progress=progress,
+        report = groups.forward(
+            tracer.plan, locals(), data=inputs.source(model), goal=judging.goal or (), progress=progress
         )
-    with shown_after(report, options.view_of(everything, None)):
+    with shown_after(report, groups.Showing(everything).view()):
         files.write(report)
     if not report.met:
         raise typer.Exit(1)

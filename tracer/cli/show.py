@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tracer
-from tracer.cli import options
+from tracer.cli import groups, options
 from tracer.cli.streams import say_report
 
 
@@ -22,11 +22,8 @@ def show(
     model: Annotated[
         str | None, typer.Option("--model", metavar="FILE", help="For --netron: the FP32 model, if it has moved.")
     ] = None,
-    everything: options.All = False,
-    top: options.Top = None,
-    order: options.OrderBy = options.Order.IMPACT,
-    blocks: options.Blocks = False,
-    pattern: options.Filter = None,
+    *,
+    showing: groups.Showing,
 ) -> None:
     """Show a saved report, or one unit of it.
 
@@ -36,5 +33,5 @@ def show(
       tracer show report.json --unit layer.4/attention/Add
       tracer show report.json --html report.html
     """
-    view = options.view_of(everything, top, order, blocks, pattern, unit)
-    say_report(tracer.show(report, html=html, markdown=markdown, csv=csv, netron=netron, model=model), view)
+    view = showing.view(unit)
+    say_report(groups.forward(tracer.show, locals()), view)

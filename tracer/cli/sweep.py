@@ -61,8 +61,7 @@ def sweep(
     """
     from tracer.commands.sweeping.merging import check_merge, holds_other_things, merge_report
 
-    sources = [model, *(target or ()), *(recipe or ()), inputs.data, *judging.paths, calibration_data]
-    files, json = saving.checked([*sources, *(sessions.custom_ops or ())]), saving.json
+    files, json = saving.checked(groups.sources(locals())), saving.json
     if key is not None and json is None:
         raise InputError("--key says where in the JSON file the results go. Give --json too.")
     if json is not None and key is None and holds_other_things(json):
@@ -71,27 +70,15 @@ def sweep(
     if json is not None and key is not None:
         check_merge(json, key)
     with progress_bar() as progress:
-        report = tracer.sweep(
-            model,
-            inputs.source(model),
-            target=target or (),
-            recipe=recipe or (),
-            **judging.keywords,
-            calibration_data=calibration_data,
-            samples=inputs.samples,
-            dump_mode=dump_mode,
-            **sessions.keywords,
-            device=device,
-            strict_fp16=strict_fp16,
-            batch_size=batch_size,
+        report = groups.forward(
+            tracer.sweep,
+            locals(),
+            data=inputs.source(model),
             latency=not no_latency,
             latency_batches=_sizes(latency_batch or []),
-            keep=keep,
-            wav=wav,
-            sample_rate=sample_rate,
             progress=progress,
         )
-    with shown_after(report, options.view_of(everything, None)):
+    with shown_after(report, groups.Showing(everything).view()):
         (files if key is None else replace(files, json=None)).write(report)
         if json is not None and key is not None:
             merge_report(report, json, key)

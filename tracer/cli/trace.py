@@ -63,11 +63,7 @@ def trace(
     ] = None,
     saving: groups.Saving,
     netron: options.Netron = None,
-    everything: options.All = False,
-    top: options.Top = None,
-    order: options.OrderBy = options.Order.IMPACT,
-    blocks: options.Blocks = False,
-    pattern: options.Filter = None,
+    showing: groups.Showing,
 ) -> None:
     """Find where accuracy is lost, and why.
 
@@ -81,30 +77,19 @@ def trace(
     """
     from tracer.inputs import is_capture
 
-    view = options.view_of(everything, top, order, blocks or bool(block) or depth is not None, pattern)
-    sources = [model, *(target or ()), *(recipe or ()), inputs.data, calibration_data, *(sessions.custom_ops or ())]
-    files = saving.checked(sources, netron=netron, model=model)
+    view = showing.view(blocks=bool(block) or depth is not None)
+    files = saving.checked(groups.sources(locals()), netron=netron, model=model)
     if netron is not None and max(len(target or ()), len(recipe or ())) > 1:
         raise InputError("--netron holds the figures of one configuration. Give one --target or --recipe.")
     with progress_bar() as progress:
-        report = tracer.trace(
-            model,
-            inputs.data if is_capture(model) else inputs.source(model),
+        report = groups.forward(
+            tracer.trace,
+            locals(),
+            data=inputs.data if is_capture(model) else inputs.source(model),
             target=target[0] if target and len(target) == 1 else target or None,
             recipe=recipe[0] if recipe and len(recipe) == 1 else recipe or None,
-            samples=inputs.samples,
-            batch_size=batch_size,
-            exact=exact,
             blocks=tuple(block or ()),
-            depth=depth,
-            tolerance=tolerance,
-            calibration_data=calibration_data,
-            emulate=emulate,
-            dump_mode=dump_mode,
-            **sessions.keywords,
-            device=device,
             state=options.entries_of(state),
-            scheduler=scheduler,
             progress=progress,
         )
     with shown_after(report, view):

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from tracer.core.errors import InputError
-from tracer.core.protocols import Arrays, Batch
+from tracer.core.protocols import Arrays, Batch, InputSpec
 
 
 class Store(Protocol):
@@ -19,6 +21,23 @@ class Store(Protocol):
         """The only number of samples that can be fed at once, if there is one."""
 
     def read(self, rows: Sequence[int]) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A store as another model takes it: in batches of another size, or with only these inputs and in their types."""
+
+    store: Store
+    fixed_batch: int | None
+    specs: tuple[InputSpec, ...] | None = None
+
+    @property
+    def count(self) -> int:
+        return self.store.count
+
+    def read(self, rows: Sequence[int]) -> Arrays:
+        feed = self.store.read(rows)
+        return feed if self.specs is None else {one.name: np.asarray(feed[one.name], one.dtype) for one in self.specs}
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,7 +34,7 @@ from tracer.backends.torch.runner import Runner
 from tracer.core.errors import BrokenModel, CannotRun, InputError, unusable_data
 from tracer.core.protocols import Arrays, Batch, InputSpec, Point, Setup, Step, Unit
 from tracer.data import Dataset
-from tracer.data.datasets import Store
+from tracer.data.datasets import Adapted
 
 _SAME_MODULE = "Pass the module that this target was exported from, and inputs of the shapes that it takes."
 _ALIKE = 0.9  # the cosine of two weights that are the same but for rounding and a factor on each channel
@@ -43,25 +43,12 @@ _CLEARLY_CLOSER = 10
 _FLOAT_NOISE = 1e-4
 
 
-@dataclass(frozen=True)
-class _Batched:
-    store: Store
-    fixed_batch: int
-
-    @property
-    def count(self) -> int:
-        return self.store.count
-
-    def read(self, rows: Sequence[int]) -> Arrays:
-        return self.store.read(rows)
-
-
 def fitted_to(data: Dataset, target: OnnxFile) -> Dataset:
     """An export without dynamic axes takes batches of one size."""
     sizes = [spec.shape[0] for spec in target.inputs[:1] if spec.shape]
     if data.store.fixed_batch or not sizes or sizes[0] is None:
         return data
-    return replace(data, store=_Batched(data.store, sizes[0])).subset(range(len(data)))
+    return replace(data, store=Adapted(data.store, sizes[0])).subset(range(len(data)))
 
 
 class _ExportTarget(OnnxTarget):

@@ -1,8 +1,8 @@
 """A PyTorch module as an ONNX file that is known to compute the same."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,34 +19,14 @@ from tracer.backends.torch.export import export_onnx
 from tracer.backends.torch.loading import copy_of, own_tensors
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, Batch, InputSpec, Runner
+from tracer.core.protocols import Arrays, Batch, Runner
 from tracer.data import Dataset
-from tracer.data.datasets import Store
+from tracer.data.datasets import Adapted
 from tracer.metrics.outputs import GoldenOutputs
 
 PARITY_BATCHES = (1, 2, 64)
 _PARITY_LIMIT = 1e-3  # two FP32 runtimes stay far below this rel-L2
 _EXPORT_IT = "Export it yourself, and give the ONNX file."
-
-
-@dataclass(frozen=True)
-class _Fitted:
-    """A store of samples, with only the export's inputs and in their types."""
-
-    store: Store
-    specs: tuple[InputSpec, ...]
-
-    @property
-    def count(self) -> int:
-        return self.store.count
-
-    @property
-    def fixed_batch(self) -> int | None:
-        return self.store.fixed_batch
-
-    def read(self, rows: Sequence[int]) -> Arrays:
-        feed = self.store.read(rows)
-        return {spec.name: np.asarray(feed[spec.name], spec.dtype) for spec in self.specs}
 
 
 def export_model(module: nn.Module, raw: Dataset, folder: Path) -> tuple[OnnxFile, Dataset, str]:
@@ -80,7 +60,8 @@ def export_model(module: nn.Module, raw: Dataset, folder: Path) -> tuple[OnnxFil
     else:
         worst = max(_distance(running, feeds[where], outputs, where) for where, outputs in wanted.items())
         parity = f"It matches PyTorch at {', '.join(wanted)}, within rel-L2 {error(worst)}."
-    return file, replace(raw, store=_Fitted(raw.store, file.inputs)), f"The module was exported to ONNX. {parity}"
+    store = Adapted(raw.store, raw.store.fixed_batch, file.inputs)
+    return file, replace(raw, store=store), f"The module was exported to ONNX. {parity}"
 
 
 def _differing(ours: np.ndarray, theirs: np.ndarray) -> Iterator[int]:
