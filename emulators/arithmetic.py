@@ -52,7 +52,7 @@ EXACT = Arithmetic()
 
 @dataclass(frozen=True)
 class Reduction:
-    """The axes that a product sums over. The default is that of `x @ w`."""
+    """The axes that a MatMul or Conv sums over. The default is that of `x @ w`."""
 
     x_axis: int = -1
     w_axis: int = -2
@@ -63,7 +63,7 @@ class Reduction:
 def product(arithmetic: Arithmetic, linear: Linear, x: np.ndarray, w: np.ndarray, reduction: Reduction) -> np.ndarray:
     """`linear(x, w)` as a device with this arithmetic computes it.
 
-    `linear` is the FP32 product without its bias, and must accept operands whose summed axis is shorter.
+    `linear` is the FP32 MatMul or Conv without its bias, and must accept operands whose summed axis is shorter.
     The operands come already rounded to their formats. Under `saturate_pairs` they are the stored integer codes,
     zero points not taken off, and the result is in float64, which holds any int32.
     """

@@ -21,5 +21,5 @@ def for_weight(rounder: Rounder, channel_axis: int, reduction_axis: int) -> Roun
 
 
 def for_activation(rounder: Rounder, channel_axis: int) -> Rounder:
-    """Lays channels and blocks along `channel_axis`: for an operand of a product, the axis that is summed over."""
+    """Lays channels and blocks along `channel_axis`: for a MatMul's or Conv's operand, the summed axis."""
     return for_weight(rounder, channel_axis, channel_axis)

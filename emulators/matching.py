@@ -39,7 +39,7 @@ def op_family(op: str) -> str:
 
 
 def is_activation(op: str) -> bool:
-    """Whether a device would fuse this operation into the product before it."""
+    """Whether a device would fuse this operation into the MatMul or Conv before it."""
     return op_family(op).removesuffix("activation") in _ACTIVATIONS
 
 

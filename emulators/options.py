@@ -2,6 +2,7 @@
 
 import math
 import re
+import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
@@ -136,3 +137,17 @@ def parse_options(text: str, where: str = "") -> tuple[str, Options]:
             raise RecipeError(f"{where}: {quoted(item)} is not key=value. Write name:key=value,key=value.")
         items.append((key, value.strip()))
     return name.strip(), _InlineOptions(where, items)
+
+
+def parse_toml(text: str, where: str, newest: int, enough: str) -> Options:
+    """The top table of a file whose version is at most `newest`. `enough` says how little nesting it needs."""
+    try:
+        entries = tomllib.loads(text)
+    except ValueError as error:
+        raise RecipeError(f"{where} is not valid TOML: {error}. Put text in straight quotes, one key a line.") from None
+    except RecursionError:
+        raise RecipeError(f"{where} is nested too deeply. {enough}") from None
+    table = Options(where, entries.items())
+    if (version := table.whole("version", newest, 1, 10**6)) > newest:
+        raise table.error(f"version {version} is newer than this release reads ({newest}). Upgrade the tracer.")
+    return table

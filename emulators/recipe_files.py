@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from emulators.arithmetic import EXACT, Arithmetic, Fidelity
 from emulators.blocks import BlockFloat, Microscaled, Nvfp4
 from emulators.floats import FloatFormat, FloatRounder, Overflow
 from emulators.notation import BUILT_IN_NAMES, parse_rounder, spell_rounder, with_cast_options, with_element_options
-from emulators.options import Options, RecipeError, look_up, parse_options, plain, quoted, unknown
+from emulators.options import Options, RecipeError, look_up, parse_options, parse_toml, plain, quoted, unknown
 from emulators.recipes import NAMED_RECIPES, NOT_CHECKED, ROLES, Recipe, Rule
 from emulators.rounder import Role, Rounder
 from emulators.scaled import DynamicScaledFloat
@@ -109,16 +108,7 @@ def _recast(rounder: Rounder | None, options: Options) -> Rounder | None:
 
 
 def _from_toml(text: str, default_name: str, builders: Builders, where: str) -> Recipe:
-    try:
-        document = Options(where, tomllib.loads(text).items())
-    except RecipeError:
-        raise
-    except ValueError as error:
-        raise RecipeError(f"{where} is not valid TOML: {error}. Put text in straight quotes, one key a line.") from None
-    except RecursionError:
-        raise RecipeError(f"{where} is nested too deeply. A recipe needs only lists of names.") from None
-    if (version := document.whole("version", VERSION, 1, 10**6)) > VERSION:
-        raise document.error(f"version {version} is newer than this release reads ({VERSION}). Upgrade the tracer.")
+    document = parse_toml(text, where, VERSION, "A recipe needs only lists of names.")
     name, description, base_name = document.text("name"), document.text("description"), document.text("base")
     format_tables, rule_tables = document.value("formats", {}), document.value("rules", [])
     document.finish()

@@ -67,7 +67,7 @@ class Recipe:
         return rule.rounders[role] if rule else None
 
     def arithmetic(self, name: str, op: str) -> Arithmetic | None:
-        """How a unit's product is computed, or None where it is exact or the unit has none."""
+        """How a unit's MatMul or Conv is computed, or None where it is exact or the unit has none."""
         if op_family(op) not in map(op_family, LINEAR_OPS):
             return None
         found = next((rule.arithmetic for rule in self.rules if rule.arithmetic and rule.matches(name, op)), EXACT)
@@ -107,9 +107,9 @@ def _operands(rounder: Rounder) -> Rule:
     return Rule({"input": rounder, "weight": rounder}, ops=LINEAR_OPS)
 
 
-def _bf16_with(weight: Rounder, arithmetic: Arithmetic | None = None) -> tuple[Rule, Rule]:
-    """A product's bias and fused activation act on its accumulator; all else is bf16."""
-    return Rule({"weight": weight, "bias": None, "preactivation": None}, "*", LINEAR_OPS, arithmetic), _cast(BF16)
+def _bf16_with(weight: Rounder) -> tuple[Rule, Rule]:
+    """A MatMul's or Conv's bias and fused activation act on its accumulator; all else is bf16."""
+    return Rule({"weight": weight, "bias": None, "preactivation": None}, ops=LINEAR_OPS), _cast(BF16)
 
 
 def _tenstorrent(weight: Rounder, fidelity: Fidelity) -> tuple[Rule, Rule]:
@@ -122,10 +122,10 @@ NAMED_RECIPES = {
     for recipe in (
         _named("bf16", "Every tensor in bfloat16, sums in FP32", _cast(BF16), notice=""),
         _named("fp16", "Every tensor in float16, sums in FP32", _cast(FP16), notice=""),
-        _named("tf32", "Operands of products in TF32, ties away", _operands(FloatRounder(TF32, "away"))),
+        _named("tf32", "MatMul and Conv operands in TF32, ties away", _operands(FloatRounder(TF32, "away"))),
         _named(
             "bf16-one-term",
-            "bf16 tensors; a product's bias and fused activation in FP32",
+            "bf16 tensors; a MatMul's or Conv's bias and fused activation in FP32",
             *_bf16_with(FloatRounder(BF16)),
         ),
         _named(
@@ -144,7 +144,7 @@ NAMED_RECIPES = {
         *(
             _named(
                 format.name,
-                f"Operands of products in {format.name}, saturating, with one scale a tensor",
+                f"MatMul and Conv operands in {format.name}, saturating, with one scale a tensor",
                 _operands(DynamicScaledFloat(FloatRounder(format, saturate=True))),
             )
             for format in (E4M3, E5M2)
@@ -152,12 +152,12 @@ NAMED_RECIPES = {
         *(
             _named(
                 name,
-                f"Operands of products in {format.name}, with a power of two for each 32",
+                f"MatMul and Conv operands in {format.name}, with a power of two for each 32",
                 _operands(Microscaled(FloatRounder(format))),
             )
             for name, format in (("mxfp8", E4M3), ("mxfp6", E3M2), ("mxfp4", E2M1))
         ),
-        _named("nvfp4", "Operands of products in fp4-e2m1, with an fp8 scale for each 16", _operands(Nvfp4())),
+        _named("nvfp4", "MatMul and Conv operands in fp4-e2m1, with an fp8 scale for each 16", _operands(Nvfp4())),
         _named(
             "tt-bf16",
             "Tenstorrent: bf16 tensors, HiFi4, 16-bit accumulator",

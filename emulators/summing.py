@@ -14,7 +14,7 @@ _MULTIPLIER_BITS = {"LoFi": 5, "HiFi2": 7, "HiFi3": 8, "HiFi4": 10, None: 24}
 
 @dataclass(frozen=True)
 class Summing:
-    """A front end that meets this rounder computes the unit's products with `product`."""
+    """A front end that meets this rounder computes the unit's MatMuls and Convs with `product`."""
 
     arithmetic: Arithmetic
     operands: FloatRounder | None = None  # a format that the multiplier reads both operands in

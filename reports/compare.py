@@ -169,12 +169,12 @@ def _finding_changes(
             yield FindingChange(fate="new", cause=finding.cause, title=finding.title, units=fresh, impact=impact)
     blamed = {name for finding in after.findings for name in finding.units}
     for finding in before.findings:
-        mended = [name in units and units[name].direction == "mended" for name in finding.units]
+        fixed = [name in units and units[name].direction == "mended" for name in finding.units]
         fate: Fate
         if later_names(finding) & blamed:
-            fate = "partly_mended" if any(mended) else "remains"
+            fate = "partly_mended" if any(fixed) else "remains"
         else:
-            fate = "mended" if all(mended) else "partly_mended" if any(mended) else "unreported"
+            fate = "mended" if all(fixed) else "partly_mended" if any(fixed) else "unreported"
         yield FindingChange(
             fate=fate, cause=finding.cause, title=finding.title, units=finding.units, impact=finding.impact
         )

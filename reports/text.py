@@ -69,6 +69,12 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
+def not_finite_values(nan_count: int, inf_count: int) -> str:
+    """Such as "3 NaN and 1 infinite values"; empty if there are none."""
+    kinds = [f"{amount:,} {kind}" for amount, kind in ((nan_count, "NaN"), (inf_count, "infinite")) if amount]
+    return f"{' and '.join(kinds)} value{'s' if nan_count + inf_count > 1 else ''}" if kinds else ""
+
+
 def error_or_mark(value: float | None, missing: Missing | None) -> str:
     return MISSING_MARKS[missing or "not_measured"] if value is None else error(value)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from reports.document import Column
 from reports.layouts.parts import cell, metric_column
 from reports.records.closeness import Closeness, GoalResult
-from reports.text import count, number
+from reports.text import count, not_finite_values, number
 
 _STAGES = {"build": "It cannot be built", "load": "It does not load", "run": "It does not run"}
 
@@ -24,9 +24,8 @@ def faults(run: Closeness) -> Iterator[str]:
     if run.error:
         node = f" (node {run.error_node})" if run.error_node and f"'{run.error_node}'" not in run.error else ""
         yield f"{_STAGES[run.error_stage or 'run']}{node}: {run.error}"
-    strays = [f"{amount:,} {kind}" for amount, kind in ((run.nan_count, "NaN"), (run.inf_count, "infinite")) if amount]
-    if strays:
-        yield f"Its outputs hold {' and '.join(strays)} value{'s' if run.nan_count + run.inf_count > 1 else ''}"
+    if strays := not_finite_values(run.nan_count, run.inf_count):
+        yield f"Its outputs hold {strays}"
     if run.reshaped:
         yield (
             f"An output differs from FP32's in length or shape for {count(run.reshaped, 'sample')}, "

@@ -78,10 +78,10 @@ def _value(value: float | None) -> str:
     return f"{value:.6f}".rstrip("0") if 0.999 < value < 1 else number(value, 4 if 0.1 <= value < 1 else 3)
 
 
-def _interval(figure: Figure) -> str:
-    if figure.low is None:
+def _interval(value: Figure) -> str:
+    if value.low is None:
         return "-"
-    return f"{_value(figure.low)} or more" if figure.high is None else f"{_value(figure.low)} to {_value(figure.high)}"
+    return f"{_value(value.low)} or more" if value.high is None else f"{_value(value.low)} to {_value(value.high)}"
 
 
 def _goals(report: PlanReport) -> Block:
@@ -140,12 +140,12 @@ def _remarks(report: PlanReport) -> list[str]:
 
 
 def _broken(part: PartResult) -> list[str]:
-    sides = [(name, figure) for one in part.goals for name, figure in (("Before", one.before), ("After", one.after))]
+    sides = [(name, value) for one in part.goals for name, value in (("Before", one.before), ("After", one.after))]
     return list(
         dict.fromkeys(
-            f"{name}, {f'output {figure.output}: ' if figure.output else ''}{figure.missing}."
-            for name, figure in sides
-            if figure.missing
+            f"{name}, {f'output {value.output}: ' if value.output else ''}{value.missing}."
+            for name, value in sides
+            if value.missing
         )
     )
 
@@ -203,7 +203,8 @@ def _action(change: Change) -> str:
 
 def _reason(change: Change) -> str:
     now = "" if change.remedy == "float" else f" Now {change.format}."
-    return f"{change.reason[:1].upper()}{change.reason[1:]}.{now}"
+    reason = f"{change.title}: {change.reason}" if change.title and not change.pinned else change.reason
+    return f"{reason[:1].upper()}{reason[1:]}.{now}"
 
 
 def _error(value: float | None) -> Value:

@@ -8,7 +8,7 @@ from reports.document import Level
 from reports.records.measures import severity
 from reports.records.trace import OutputReport, TraceReport
 from reports.records.verdict import Outcome, hidden_fault, judged_outputs, outcome_of
-from reports.text import count, error, number, percent
+from reports.text import count, error, not_finite_values, number, percent
 
 # How the outputs came about, as a sentence's start and as a title's end.
 _SOURCES = {
@@ -75,11 +75,8 @@ def _output(output: OutputReport) -> str:
 
 
 def _damage(output: OutputReport) -> str:
-    strays = [
-        f"{amount:,} {kind}" for amount, kind in ((output.nan_count, "NaN"), (output.inf_count, "infinite")) if amount
-    ]
-    if strays:
-        return f"has {' and '.join(strays)} value{'' if output.nan_count + output.inf_count == 1 else 's'}"
+    if strays := not_finite_values(output.nan_count, output.inf_count):
+        return f"has {strays}"
     if output.rel_l2 is not None:
         return f"is off by rel-L2 {error(output.rel_l2)}"
     if output.why_missing("rel_l2") == "shape_mismatch":

@@ -43,7 +43,7 @@ class PartResult:
     indices: tuple[int, ...] = ()  # which samples
 
     def derived_fields(self) -> dict[str, float | None]:
-        """Each goal's figure under its own text, for scripts."""
+        """Each goal's value under its own text, for scripts."""
         return {result.goal: result.after.value for result in self.goals}
 
 
@@ -62,6 +62,7 @@ class Change:
     impact: float | None = None  # of the part as it was; infinite where it broke the outputs
     mac_share: float  # of the model's multiply-accumulates, that this change alone moves to float
     added_bytes: int  # estimated from the weights' sizes
+    title: str = ""  # the cause in a few words
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,17 +11,6 @@ from reports.records.released import Blame, title_and_blame
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
 Cause = str
 
-# The flat fields of a unit or block, each a metric of one of its comparisons.
-FLAT_FIELDS = {
-    "pcc_target": ("target", "pcc"),
-    "pcc_emu": ("emulated", "pcc"),
-    "rel_l2_target": ("target", "rel_l2"),
-    "rel_l2_emu": ("emulated", "rel_l2"),
-    "rel_l2_target_vs_emu": ("target_vs_emulated", "rel_l2"),
-    "max_abs_target_vs_emu": ("target_vs_emulated", "max_abs"),
-    "rel_l2_cumulative": ("cumulative", "rel_l2"),
-}
-
 # The stored `remedy` is the advice, then this, then a command for a shell. Scripts read it, so it stays as released.
 # Only `Finding.advice` and `Finding.command` take it apart.
 RUN = " To mend it, run: "
@@ -62,6 +51,14 @@ class PointReport:
     dynamic: bool = False  # the grid is set anew for each batch
 
 
+class _FlatField(property):
+    """A metric of one of a unit's or a block's comparisons; None where that comparison is."""
+
+    def __init__(self, measure: str, metric: str) -> None:
+        super().__init__(lambda row: getattr(found, metric) if (found := getattr(row, measure)) else None)
+        self.measure, self.metric = measure, metric
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measured:
     """The five measures. A comparison that is None was not measured, and `notes` says why."""
@@ -78,42 +75,22 @@ class Measured:
     rank: int  # 1 matters most
     notes: tuple[str, ...] = ()
 
-    @property
-    def pcc_target(self) -> float | None:
-        return self.target.pcc if self.target else None
-
-    @property
-    def pcc_emu(self) -> float | None:
-        return self.emulated.pcc if self.emulated else None
-
-    @property
-    def rel_l2_target(self) -> float | None:
-        return self.target.rel_l2 if self.target else None
-
-    @property
-    def rel_l2_emu(self) -> float | None:
-        return self.emulated.rel_l2 if self.emulated else None
-
-    @property
-    def rel_l2_target_vs_emu(self) -> float | None:
-        return self.target_vs_emulated.rel_l2 if self.target_vs_emulated else None
-
-    @property
-    def max_abs_target_vs_emu(self) -> float | None:
-        return self.target_vs_emulated.max_abs if self.target_vs_emulated else None
-
-    @property
-    def rel_l2_cumulative(self) -> float | None:
-        return self.cumulative.rel_l2 if self.cumulative else None
+    pcc_target = _FlatField("target", "pcc")
+    pcc_emu = _FlatField("emulated", "pcc")
+    rel_l2_target = _FlatField("target", "rel_l2")
+    rel_l2_emu = _FlatField("emulated", "rel_l2")
+    rel_l2_target_vs_emu = _FlatField("target_vs_emulated", "rel_l2")
+    max_abs_target_vs_emu = _FlatField("target_vs_emulated", "max_abs")
+    rel_l2_cumulative = _FlatField("cumulative", "rel_l2")
 
     @property
     def missing(self) -> dict[str, Missing]:
         """Why each flat field, or the impact, is None."""
         reasons: dict[str, Missing] = {}
-        for flat, (measure, metric) in FLAT_FIELDS.items():
+        for flat, source in FLAT_FIELDS.items():
             if getattr(self, flat) is None:
-                comparison = getattr(self, measure)
-                reasons[flat] = comparison.why_missing(metric) if comparison else "not_measured"
+                comparison = getattr(self, source.measure)
+                reasons[flat] = comparison.why_missing(source.metric) if comparison else "not_measured"
         if self.impact is None:
             reasons["impact"] = self.impact_missing or "not_measured"
         return reasons
@@ -121,6 +98,9 @@ class Measured:
     def derived_fields(self) -> dict[str, object]:
         """What the JSON holds beside the stored fields."""
         return {**{flat: getattr(self, flat) for flat in FLAT_FIELDS}, "missing": self.missing}
+
+
+FLAT_FIELDS = {name: one for name, one in vars(Measured).items() if isinstance(one, _FlatField)}
 
 
 @dataclass(frozen=True, kw_only=True)

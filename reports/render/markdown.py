@@ -3,24 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from reports.document import (
-    Block,
-    Bullets,
-    Card,
-    Code,
-    Column,
-    Details,
-    Document,
-    Facts,
-    Headline,
-    Inline,
-    Name,
-    Paragraph,
-    Section,
-    Table,
-    Units,
-    plain,
-)
+from reports import document as doc
 from reports.text import printable
 
 # Anywhere: inline markup, maths and table cells. At the start: lists, headings and rules. And bare links.
@@ -28,7 +11,7 @@ _ACTIVE = re.compile(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 
 
-def to_markdown(document: Document) -> str:
+def to_markdown(document: doc.Document) -> str:
     return "\n\n".join(filter(None, _parts(document.blocks, depth=3))) + "\n"
 
 
@@ -44,49 +27,51 @@ def code(name: str) -> str:
     return "<code>" + "".join(char if char.isalnum() else f"&#{ord(char)};" for char in text) + "</code>"
 
 
-def _inline(inline: Inline) -> str:
+def _inline(inline: doc.Inline) -> str:
     match inline:
         case tuple():
             return " ".join(filter(None, map(_inline, inline)))
-        case Name():
+        case doc.Name():
             return code(inline.text)
-        case Units():
-            return plain(Units([code(name) for name in inline.names], inline.left_out))
-    return prose(plain(inline))
+        case doc.Units():
+            return doc.plain(doc.Units([code(name) for name in inline.names], inline.left_out))
+    return prose(doc.plain(inline))
 
 
-def _parts(blocks: Iterable[Block], depth: int) -> Iterator[str]:
+def _parts(blocks: Iterable[doc.Block], depth: int) -> Iterator[str]:
     for block in blocks:
         match block:
-            case Paragraph():
+            case doc.Paragraph():
                 text = _inline(block.text)
                 yield f"> {text}" if text and block.tone == "warn" else text
-            case Bullets():
+            case doc.Bullets():
                 yield "\n".join(f"- {_inline(item)}" for item in block.items)
-            case Facts():
+            case doc.Facts():
                 yield "\n".join(f"- **{_inline(label)}:** {_inline(text)}" for label, text in block.entries)
-            case Code():
+            case doc.Code():
                 # Indented, since a name could close a fence. The title ends any list, which would take the indent.
                 yield f"{prose(block.title or 'Run')}:"
                 yield "\n".join(f"    {printable(line)}" for line in block.lines)
-            case Table():
+            case doc.Table():
                 yield from (_table(block), prose(block.caption))
-            case Headline():
+            case doc.Headline():
                 yield from (f"## {prose(block.title)}", block.subject and code(block.subject), prose(block.summary))
                 yield from _parts([*block.lines, *block.blocks], depth)
-            case Section():
+            case doc.Section():
                 yield f"{'#' * depth} {_inline(block.title)}" if block.title else ""
                 yield from _parts(block.blocks, depth + 1 if block.title else depth)
-            case Card():
-                yield from _parts([Section(block.title, [Paragraph(" · ".join(block.tags)), *block.blocks])], depth)
-            case Details():
-                yield from _parts([Section(block.summary, block.blocks)], depth)
+            case doc.Card():
+                yield from _parts(
+                    [doc.Section(block.title, [doc.Paragraph(" · ".join(block.tags)), *block.blocks])], depth
+                )
+            case doc.Details():
+                yield from _parts([doc.Section(block.summary, block.blocks)], depth)
 
 
-def _table(table: Table) -> str:
+def _table(table: doc.Table) -> str:
     columns = [*table.columns]
-    if any(map(plain, table.remarks)):
-        columns.append(Column("note", table.remarks, words=True))
+    if any(map(doc.plain, table.remarks)):
+        columns.append(doc.Column("note", table.remarks, words=True))
     rows = [
         [prose(f"{column.group} {column.heading}") for column in columns],
         [":--" if column.words else "--:" for column in columns],

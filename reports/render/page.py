@@ -11,36 +11,14 @@ from functools import lru_cache
 from importlib.resources import files
 from itertools import groupby
 
-from reports.document import (
-    Audio,
-    Block,
-    Bullets,
-    Card,
-    Chart,
-    Code,
-    Column,
-    Details,
-    Document,
-    Facts,
-    Headline,
-    Histogram,
-    Inline,
-    Level,
-    Name,
-    Paragraph,
-    Section,
-    Span,
-    Table,
-    Units,
-    Value,
-)
+from reports import document as doc
 from reports.names import shorten
 from reports.render.charts import chart
 from reports.render.markup import Child, Markup, join, tag
 from reports.text import count, number, percent, printable
 
 # Each level has a sign of its own, so that colour is never the only cue.
-_SIGNS: dict[Level, str] = {"good": "✓", "warn": "!", "bad": "✕"}
+_SIGNS: dict[doc.Level, str] = {"good": "✓", "warn": "!", "bad": "✕"}
 # Rows past these are in the page but not laid out until they are asked for.
 _FIRST_ROWS = 25
 _FIRST_UNITS = 8
@@ -48,7 +26,7 @@ _NAME_WIDTH = 44
 _SPACES = re.compile(r"( +)")
 
 
-def to_html(document: Document) -> str:
+def to_html(document: doc.Document) -> str:
     script = "\n".join(map(_asset, ("table.js", "copy.js", "panel.js")))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; media-src data:; script-src 'sha256-{digest}'"
@@ -78,66 +56,66 @@ class _Drawing:
         self.keys = {name: key for key, name in enumerate(with_panels)}
         self.labels = shorten(self.keys, _NAME_WIDTH)
 
-    def blocks(self, blocks: Iterable[Block]) -> Iterator[Child]:
+    def blocks(self, blocks: Iterable[doc.Block]) -> Iterator[Child]:
         return map(self.block, blocks)
 
-    def block(self, block: Block) -> Child:
+    def block(self, block: doc.Block) -> Child:
         match block:
-            case Paragraph() if block.text:
+            case doc.Paragraph() if block.text:
                 return tag("p", self.inline(block.text), class_=block.tone or None)
-            case Bullets():
+            case doc.Bullets():
                 return tag("ul", (tag("li", self.inline(item)) for item in block.items))
-            case Facts():
+            case doc.Facts():
                 return tag("dl", ((tag("dt", self.inline(a)), tag("dd", self.inline(b))) for a, b in block.entries))
-            case Code():
+            case doc.Code():
                 return _code(block)
-            case Table():
-                return self.table(block), self.block(Paragraph(block.caption, "quiet"))
-            case Chart():
+            case doc.Table():
+                return self.table(block), self.block(doc.Paragraph(block.caption, "quiet"))
+            case doc.Chart():
                 return chart(block, self.keys)
-            case Histogram() if block.bins:
+            case doc.Histogram() if block.bins:
                 return _histogram(block)
-            case Headline():
+            case doc.Headline():
                 heading = tag("h1", tag("span", _SIGNS[block.level], class_="sign", aria_hidden="true"), block.title)
-                inner = self.blocks([Paragraph(block.summary), *block.lines, *block.blocks])
+                inner = self.blocks([doc.Paragraph(block.summary), *block.lines, *block.blocks])
                 return tag("header", tag("p", block.subject, class_="subject"), heading, inner, data_level=block.level)
-            case Section():
+            case doc.Section():
                 heading = tag("h2", self.inline(block.title)) if block.title else Markup()
                 return tag("section", heading, self.blocks(block.blocks))
-            case Card():
+            case doc.Card():
                 tags = ((" ", tag("span", text, class_="tag")) for text in block.tags)
                 return tag("article", tag("h3", self.inline(block.title), tags), self.blocks(block.blocks))
-            case Details():
+            case doc.Details():
                 summary = tag("summary", self.inline(block.summary))
                 return tag("details", summary, self.blocks(block.blocks), open=block.open)
         return None
 
-    def inline(self, inline: Inline) -> Child:
+    def inline(self, inline: doc.Inline) -> Child:
         match inline:
             case str():
                 return inline
             case tuple():
                 return [self.inline(part) for part in inline]
-            case Name(text, tone, unit):
+            case doc.Name(text, tone, unit):
                 if not unit or text not in self.labels:
                     return tag("code", text, class_=tone or None)
                 if text not in self.keys:
                     return tag("code", self.labels[text], title=text)
                 return tag("button", self.labels[text], class_="name", data_key=self.keys[text], title=text)
-            case Value(bar=float() | int() as bar):
+            case doc.Value(bar=float() | int() as bar):
                 return tag("span", inline.text, class_="bar", style=f"--bar:{min(max(bar, 0), 1):.0%}")
-            case Span() | Value():
+            case doc.Span() | doc.Value():
                 return tag("span", inline.text, class_=inline.tone) if inline.tone else inline.text
-            case Units():
-                names = [(self.inline(Name(name, unit=True)), " ") for name in inline.names]
+            case doc.Units():
+                names = [(self.inline(doc.Name(name, unit=True)), " ") for name in inline.names]
                 rest = names[_FIRST_UNITS:]
                 more = tag("details", tag("summary", count(len(rest), "more unit")), rest) if rest else None
                 left_out = f"and {inline.left_out:,} more" if inline.left_out else None
                 return tag("div", names[:_FIRST_UNITS], more, left_out, class_="units")
-            case Audio():
+            case doc.Audio():
                 return tag("audio", controls=True, src=f"data:audio/wav;base64,{base64.b64encode(inline.wav).decode()}")
 
-    def table(self, table: Table) -> Markup:
+    def table(self, table: doc.Table) -> Markup:
         columns = table.columns
         for column in columns:
             if column.units and not self.keys:
@@ -161,7 +139,7 @@ class _Drawing:
         more = tag("p", tag("output"), " ", tag("button", "Show more", class_="more"), class_="quiet")
         return tag("div", search, grid, more, class_="long", data_rows=_FIRST_ROWS)
 
-    def row(self, table: Table, index: int) -> Markup:
+    def row(self, table: doc.Table, index: int) -> Markup:
         cells = []
         for column in table.columns:
             cell = column.cells[index]
@@ -173,18 +151,18 @@ class _Drawing:
         return tag("tr", cells, data_keywords=keywords, hidden=table.long and index >= _FIRST_ROWS)
 
 
-def _heading(column: Column, sorts: bool) -> Markup:
+def _heading(column: doc.Column, sorts: bool) -> Markup:
     content = tag("button", column.heading, data_rising=column.rising or column.words) if sorts else column.heading
     return tag("th", content, class_="words" if column.words else None)
 
 
-def _order(cell: Inline) -> str | float | None:
-    if not isinstance(cell, Value) or cell.order is None:
+def _order(cell: doc.Inline) -> str | float | None:
+    if not isinstance(cell, doc.Value) or cell.order is None:
         return None
     return cell.order if math.isfinite(cell.order) else "-Infinity" if cell.order < 0 else "Infinity"
 
 
-def _code(code: Code) -> Child:
+def _code(code: doc.Code) -> Child:
     """A long line wraps on the screen only, and never inside a flag or a path."""
     lines = (
         join(piece if index % 2 else tag("span", piece) for index, piece in enumerate(_SPACES.split(line)))
@@ -194,7 +172,7 @@ def _code(code: Code) -> Child:
     return tag("h3", code.title, class_="good") if code.title else None, box
 
 
-def _histogram(histogram: Histogram) -> Markup:
+def _histogram(histogram: doc.Histogram) -> Markup:
     """Its numbers only, which the panel's script draws: the pictures of all units would take many megabytes."""
     total = sum(entry.count for entry in histogram.bins) or 1
     grid = histogram.grid or [("held", None)] * len(histogram.bins)

@@ -230,7 +230,7 @@ def _multiplications(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
         for format in (TF32, BF16, FP16):
             for rounding in _WAYS:
                 summed = _summed(unit, points, Summing(start, FloatRounder(format, rounding)))
-                yield Variant(f"{_WAYS[rounding]} the operands of products, to {format.name}", summed)
+                yield Variant(f"{_WAYS[rounding]} the operands of MatMuls and Convs, to {format.name}", summed)
     for chunk in _CHUNKS:
         ways: Sequence[Rounding] = ("even", "away", "truncate") if chunk == _CHUNKS[0] else ("even",)
         for register in (FloatRounder(format, way) for format in (BF16, FP16) for way in ways):

@@ -6,6 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from reports.errors import ReportError
 from tracer.cli import capture, check, demo, diff, extract, plan, recipes, show, sweep, trace
 from tracer.cli.groups import with_groups
 from tracer.cli.stopping import stopping_cleanly
@@ -64,11 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         with stopping_cleanly(), reporting_full_disk("the output, or a temporary file"):
             app(args=arguments, prog_name="tracer")
-    except Exception as problem:
-        from reports.errors import ReportError  # which loads all the records
-
-        if not isinstance(problem, InputError | ReportError):
-            raise
+    except (InputError, ReportError) as problem:
         say_error(str(problem))
         sys.exit(2)
     sys.exit(0)

@@ -11,7 +11,7 @@ from tracer.cli.streams import progress_bar, say_report
 _TOP = 5
 _START = """\
 A small transformer that was trained to read handwritten digits, and its int8 form from ONNX Runtime's quantizer.
-Every figure below is measured now, on this machine.
+Every value below is measured now, on this machine.
 
 $ tracer trace float.onnx --target int8.onnx --data inputs.npz
 
@@ -28,7 +28,7 @@ def demo(
         str | None, typer.Option("--keep", metavar="DIR", help="Leave the models and the data in this folder.")
     ] = None,
 ) -> None:
-    """Trace a small trained model that int8 breaks, and mend it. Works offline.
+    """Trace a small trained model that int8 breaks, and fix it. Works offline.
 
     \b
     Example:

@@ -46,7 +46,7 @@ Html = Annotated[str | None, typer.Option("--html", metavar="FILE", help="Save a
 Markdown = Annotated[str | None, typer.Option("--markdown", metavar="FILE", help="Save a summary for a pull request.")]
 Csv = Annotated[str | None, typer.Option("--csv", metavar="FILE", help="Save the rows for a spreadsheet.")]
 Netron = Annotated[
-    str | None, typer.Option("--netron", metavar="FILE", help="Save a copy of the model with each node's figures.")
+    str | None, typer.Option("--netron", metavar="FILE", help="Save a copy of the model with each node's metrics.")
 ]
 
 All = Annotated[bool, typer.Option("--all", help="Show every unit, finding and output.")]

@@ -19,7 +19,7 @@ def plan(
     judging: groups.Judging,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="The mended ONNX model; for PyTorch, the recipe (.toml)."),
+        typer.Option("--output", "-o", metavar="FILE", help="The fixed ONNX model; for PyTorch, the recipe (.toml)."),
     ] = None,
     remedies: Annotated[
         list[str] | None,
@@ -51,7 +51,7 @@ def plan(
     saving: groups.Saving,
     everything: Annotated[bool, typer.Option("--all", help="Show every change, its reason, and the settings.")] = False,
 ) -> None:
-    """Mend a model at the least cost, and prove it.
+    """Fix a model at the least cost, and prove it.
 
     Searches on half of the data for what to keep in float, writes the result, and measures it on the other half.
     Ctrl-C ends the search and writes the best plan so far.

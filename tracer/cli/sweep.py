@@ -22,7 +22,7 @@ def sweep(
     recipe: Annotated[
         list[str] | None,
         typer.Option(
-            "--recipe", metavar="RECIPE", help="Such as int8:per=tensor. Can be repeated. By default, a ladder."
+            "--recipe", metavar="RECIPE", help="Such as int8:per=tensor. Can be repeated. By default, the usual ones."
         ),
     ] = None,
     inputs: groups.Inputs,
@@ -48,7 +48,7 @@ def sweep(
     key: Annotated[
         str | None, typer.Option("--key", metavar="NAME", help="Merge into the --json file under this key.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Show every sample's audio figures.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show every sample's audio metrics.")] = False,
 ) -> None:
     """Compare recipes and targets for size, speed and accuracy.
 

@@ -80,7 +80,7 @@ def trace(
     view = showing.view(blocks=bool(block) or depth is not None)
     files = saving.checked(groups.sources(locals()), netron=netron, model=model)
     if netron is not None and max(len(target or ()), len(recipe or ())) > 1:
-        raise InputError("--netron holds the figures of one configuration. Give one --target or --recipe.")
+        raise InputError("--netron holds the metrics of one configuration. Give one --target or --recipe.")
     with progress_bar() as progress:
         report = groups.forward(
             tracer.trace,

@@ -18,7 +18,7 @@ GOALS = ("agreement>=0.97", "accuracy_drop<=0.02")
 
 
 def demo(folder: StrPath | None = None, *, progress: Progress | None = None) -> tuple[TraceReport, PlanReport]:
-    """Quantizes a small trained model with ONNX Runtime, traces why that breaks it, and mends it. Works offline.
+    """Quantizes a small trained model with ONNX Runtime, traces why that breaks it, and fixes it. Works offline.
 
     Args:
         folder: Where to leave the models, the data and the labels. By default nothing is left.

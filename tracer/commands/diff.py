@@ -7,8 +7,8 @@ from reports.kinds import kind_of
 from reports.records.diff import DiffReport
 from reports.records.record import Report
 from reports.records.trace import TraceReport
-from tracer.commands.show import as_input_errors, load_report
-from tracer.core.errors import InputError
+from tracer.commands.show import load_report
+from tracer.core.errors import InputError, as_input_errors
 from tracer.core.files import StrPath
 
 

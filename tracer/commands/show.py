@@ -1,15 +1,13 @@
 """Reading a saved report, and saving one in each of its forms."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from reports import stored
-from reports.errors import ReportError
 from reports.records.record import Report
 from reports.records.trace import TraceReport
-from tracer.core.errors import InputError
+from tracer.core.errors import InputError, as_input_errors
 from tracer.core.files import StrPath, check_output, function_file, is_function_reference, require_file, write_text
 
 
@@ -26,7 +24,7 @@ def show(
     """The record in a file written by `--json`, or the record given, saved in each form that has a path.
 
     `"results.json:KEY"` is one of several sweeps that were merged into a file.
-    `netron` is a copy of the FP32 ONNX `model` with each node's figures; by default, of the one that the report names.
+    `netron` is a copy of the FP32 ONNX `model` with each node's metrics; by default, of the one that the report names.
     """
     record = load_report(report)
     inputs = [None if isinstance(report, Report) else _file_and_key(report)[0], model]
@@ -36,7 +34,7 @@ def show(
             path for path in (model, record.provenance.target, record.provenance.data) if os.path.isfile(path or "")
         ]
     elif netron is not None:
-        raise InputError("Only a trace has figures for each node. Give --netron the report of `tracer trace`.")
+        raise InputError("Only a trace has metrics for each node. Give --netron the report of `tracer trace`.")
     files = ReportFiles(json=json, html=html, markdown=markdown, csv=csv, netron=netron, model=model)
     files.check(inputs)
     files.write(record)
@@ -59,15 +57,6 @@ def _file_and_key(path: StrPath) -> tuple[StrPath, str | None]:
     colons = [] if os.path.exists(os.path.expanduser(text)) else [at for at, char in enumerate(text) if char == ":"]
     splits = ((text[:at], text[at + 1 :]) for at in colons)
     return next(((file, key) for file, key in splits if os.path.isfile(os.path.expanduser(file))), (path, None))
-
-
-@contextmanager
-def as_input_errors() -> Iterator[None]:
-    """Callers of the tracer have one error to catch, and `reports` cannot import it."""
-    try:
-        yield
-    except ReportError as problem:
-        raise InputError(str(problem)) from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
 """`tracer.trace`."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from tracer.analysis.tracing import Options, run_traces
 from tracer.commands.suggestions import with_commands
 from tracer.core.case import Case
 from tracer.core.errors import InputError
+from tracer.core.files import StrPath
 from tracer.core.progress import Progress
 from tracer.core.request import Request, listed
 from tracer.data.datasets import check_sample_count
@@ -26,8 +26,6 @@ from tracer.inputs import OnnxSource, Opener, configurations, is_capture, open_c
 
 MAX_CONFIGURATIONS = 26
 
-_Path = str | os.PathLike[str]
-
 
 @overload
 def trace(
@@ -35,7 +33,7 @@ def trace(
     data: Any = None,
     *,
     target: OnnxSource | Callable[..., Any] | None = None,
-    recipe: _Path | Recipe | None = None,
+    recipe: StrPath | Recipe | None = None,
     **options: Any,
 ) -> TraceReport: ...
 
@@ -64,7 +62,7 @@ def trace(  # type: ignore[misc]
     device: str | None = None,
     runtime: str | None = None,
     precision_hint: str | None = None,
-    custom_ops: Sequence[_Path] = (),
+    custom_ops: Sequence[StrPath] = (),
     state: Mapping[str, str] | None = None,
     scheduler: Any = None,
     progress: Progress | None = None,

@@ -1,5 +1,10 @@
 """The errors that the tracer raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from emulators.options import RecipeError
+from reports.errors import ReportError
 from reports.records.closeness import Stage
 
 
@@ -42,3 +47,12 @@ def unusable_data(samples: tuple[int, ...], error: CannotRun) -> InputError:
         f"The FP32 model does not run on the batch of samples {samples[0]} to {samples[-1]}: {error}. "
         "Check those samples, or pass --batch-size 1 if the model takes one at a time."
     )
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Callers of the tracer have one error to catch, and `reports` and `emulators` cannot import it."""
+    try:
+        yield
+    except (ReportError, RecipeError) as problem:
+        raise InputError(str(problem)) from None

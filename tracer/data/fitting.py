@@ -110,7 +110,7 @@ def cast(values: np.ndarray, spec: InputSpec, where: str) -> np.ndarray:
     if wanted.kind in "USO":
         return values.astype(str).astype(object)
     if given.kind not in "biu" and np.isnan(values).any():
-        raise InputError(f"{what} holds NaN. Remove or mend those samples: the FP32 model is no reference on them.")
+        raise InputError(f"{what} holds NaN. Remove or fix those samples: the FP32 model is no reference on them.")
     with np.errstate(over="ignore", invalid="ignore"):
         result = values.astype(wanted, order="C")  # always a copy: a model may write to its inputs
     if given != wanted:

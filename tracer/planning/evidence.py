@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from reports.records.plan import Remedy
-from reports.records.trace import Cause
 from tracer.analysis import thresholds
-from tracer.analysis.causes import mismatch_in
+from tracer.analysis.causes import Cause, mismatch_in
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
@@ -166,7 +165,7 @@ class Evidence:
             diagnoses = diagnose(self._runner, perturbations, known, samples, thorough=True)
             for unit, perturbation in perturbations.items():
                 if unit in diagnoses and diagnoses[unit].share >= thresholds.FORMAT_SHARE:
-                    found[turn[unit]] = diagnoses[unit].cause.name, diagnoses[unit].symptom.evidence
+                    found[turn[unit]] = diagnoses[unit].cause, diagnoses[unit].symptom.evidence
                 elif perturbation.mismatch and (fault := mismatch_in(units[unit], self._tallies[unit])):
-                    found[turn[unit]] = fault[0].name, fault[1].summary
+                    found[turn[unit]] = fault[0], fault[1].summary
         return found

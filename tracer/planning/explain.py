@@ -10,7 +10,7 @@ from emulators.options import RecipeError
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe
 from reports.records.plan import Change, CurvePoint, PartResult, Remedy
-from reports.records.trace import Cause
+from tracer.analysis.causes import Cause
 from tracer.metrics.goals import Goal, judged_outputs, standing
 from tracer.planning.costs import Costs
 from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
@@ -41,7 +41,8 @@ def changes(
             remedy=fix.remedy,
             format=_format(fix),
             pinned=fix in pinned,
-            cause=cause,
+            cause=cause.name if cause else None,
+            title=cause.title if cause else "",
             reason="pinned" if fix in pinned else evidence or plain,
             impact=impact,
             mac_share=costs.mac_share(costs.price(fix).in_float),

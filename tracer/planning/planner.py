@@ -36,7 +36,7 @@ from tracer.planning.trials import DataSplit, Outcome
 _EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1e7
 _FEWEST_RUNS, _FEW_RUNS, _MOST_RUNS = 12, 40, 300
 _MOST_LOOKS = 3
-_SAFER = 0.8  # of the strain of a plan that missed on the held-out samples
+_SAFER = 0.8  # of the budget used by a plan that missed on the held-out samples
 _POOLED = ("rel_l2", "pcc", "cosine", "max_abs", "mean_abs")
 
 
@@ -123,7 +123,7 @@ class Planner:
         return sorted(fixes, key=lambda fix: (self._positions[fix.group.unit], spots[fix.group.unit].index(fix.group)))
 
     def _culprit(self, fix: Fix) -> QuantizerGroup:
-        """The worst of the spots that a fix mends."""
+        """The worst of the groups that a fix changes."""
         inputs = [
             spot for spot in self.layout.groups[fix.group.unit] if spot.part == "input" and fix.is_operation_in_float
         ]
@@ -197,7 +197,7 @@ class Planner:
         return None
 
     def _settle(self) -> tuple[Plan, Delivery, PartResult, int]:
-        """The plan to hand over, its figures on the held-out samples, and how many plans were tried on those."""
+        """The plan to hand over, its metrics on the held-out samples, and how many plans were tried on those."""
         bench, plan, looks = self.bench, self._find(), 0
         while True:
             delivery, looks = self._deliver(plan), looks + 1

@@ -17,18 +17,18 @@ def judge(bench: DataSplit, batches: Sequence[Samples], scores: Scores, looks: i
         return PartResult(samples=0, met=None)
     results = []
     for goal in bench.goals:
-        after = _figure(goal, scores, looks)
+        after = _with_interval(goal, scores, looks)
         met = goal.admits(after.value)
         # The end of the interval that lies towards the other verdict.
         end = after.high if met == (goal.sign == "<=") else after.low
         certain = after.value is None or (end is not None and goal.admits(end) == met)
-        before = _figure(goal, bench.before(batches), 1)
+        before = _with_interval(goal, bench.before(batches), 1)
         results.append(GoalResult(goal=str(goal), before=before, after=after, met=met, certain=certain))
     indices = tuple(sorted(scores.samples))
     return PartResult(samples=len(indices), met=all(one.met for one in results), goals=tuple(results), indices=indices)
 
 
-def _figure(goal: Goal, scores: Scores, looks: int) -> Figure:
+def _with_interval(goal: Goal, scores: Scores, looks: int) -> Figure:
     found = standing(goal, scores)
     low, high = (None, None) if found.value is None else interval(goal, scores, found.output, looks)
     return Figure(value=found.value, missing=found.missing, output=found.output, low=low, high=high)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from emulators.options import RecipeError
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe
 from reports.records.plan import Judged
 from tracer.core.case import Case
-from tracer.core.errors import InputError
+from tracer.core.errors import as_input_errors
 from tracer.core.files import write_text
 from tracer.core.protocols import Runner, Step
 from tracer.execution.candidates import run_end_to_end
@@ -49,10 +48,8 @@ class RecipeBackend:
         return partial(run_end_to_end, self._case, in_float={fix.group.unit for fix in fixes})
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
-        try:
+        with as_input_errors():
             text = recipe_to_toml(as_recipe(self._recipe, layout, fixes))
-        except RecipeError as error:
-            raise InputError(str(error)) from None
         write_text(self._draft, text)
         recipe = self._read(self._draft)  # the proof is of what the file says
         runner = self.runner(layout, fixes) if self._make_real is None else self._make_real(recipe)

@@ -27,7 +27,7 @@ class Outcome:
     budget_used: float  # 1 or less where the goals hold with their margin
     error: float  # the largest rel-L2 of an output that a goal is about
     worst_first: Samples
-    is_count: bool = False  # the strain comes from counting flips
+    is_count: bool = False  # the budget used comes from counting flips
     refused: frozenset[Fix] = frozenset()  # the fixes for which no model could be made
     thin_budget_used: float = math.inf  # the same with the thinnest margin
 

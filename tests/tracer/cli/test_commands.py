@@ -1,14 +1,17 @@
+import ast
+import inspect
 import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import wraps
 
 import pytest
 
 import tracer
 from tests.support import records
-from tracer.cli import COMMANDS, main
+from tracer.cli import COMMANDS, groups, main
 
 REPORT = records.transformer(2)
 TRACE = ("trace", "float.onnx", "--target", "int8.onnx", "--data", "inputs.npz")
@@ -36,7 +39,8 @@ def run(capsys):
 def traces(monkeypatch):
     """The calls that reach `tracer.trace`, which answers each with REPORT."""
     calls = []
-    monkeypatch.setitem(vars(tracer), "trace", lambda *inputs, **options: calls.append((inputs, options)) or REPORT)
+    answer = wraps(tracer.trace)(lambda **options: calls.append(options) or REPORT)
+    monkeypatch.setitem(vars(tracer), "trace", answer)
     return calls
 
 
@@ -46,6 +50,8 @@ def test_trace_passes_its_options_on_and_saves_each_form(run, traces, folder):
     assert (status, err) == (0, "")
     assert out.startswith("ACCURACY LOST")
     expected = {
+        "model": "float.onnx",
+        "data": "inputs.npz",
         "target": "int8.onnx",
         "samples": 8,
         "batch_size": 2,
@@ -53,12 +59,23 @@ def test_trace_passes_its_options_on_and_saves_each_form(run, traces, folder):
         "blocks": ("a*", "b"),
         "tolerance": 0.01,
     }
-    ((arguments, keywords),) = traces
-    assert arguments == ("float.onnx", "inputs.npz")
+    (keywords,) = traces
     assert {name: value for name, value in keywords.items() if value} == expected
     assert tracer.show("r.json") == REPORT
     saved = [(folder / name).read_text("utf-8") for name in ("r.html", "r.md", "r.csv")]
     assert saved == [REPORT.to_html(), REPORT.to_markdown(), REPORT.to_csv()]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_no_option_is_lost_for_want_of_a_keyword_of_its_name(command):
+    keywords = inspect.signature(getattr(tracer, command.__name__, lambda: None)).parameters
+    body = ast.walk(ast.parse(inspect.getsource(command)))
+    read = {node.id for node in body if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    for name, option in inspect.signature(command).parameters.items():
+        if option.annotation in (groups.Judging, groups.Sessions):
+            assert {field.name for field in fields(option.annotation)} <= set(keywords)
+        else:
+            assert name in keywords or name in read
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class RoundedWeights:
 
 
 def site_of(entry: Entry, point: Point) -> Site | None:
-    """A plain point lies on an output, or is an accumulator for all of the unit's products."""
+    """A plain point lies on an output, or is an accumulator for all of the unit's MatMuls and Convs."""
     if isinstance(point, TorchPoint):
         return point.site
     return next((Site(None, "out", slot) for slot, tap in entry.outputs.items() if tap.name == point.tensor), None)

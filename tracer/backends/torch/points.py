@@ -54,7 +54,7 @@ class _Layer:
     def __init__(self, catalog: Catalog, recipe: Recipe | None, types: CastTypes) -> None:
         self._recipe, self._types = recipe, types
         self._written_as: dict[str, Rounder | None] = {}
-        self._fused: set[str] = set()  # taps between a product and its activation
+        self._fused: set[str] = set()  # taps between a MatMul or Conv and its activation
         self._readers: dict[str, list[str]] = defaultdict(list)
         for entry in catalog:
             for name in entry.unit.inputs:

@@ -100,7 +100,7 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _keep_products_in_fp32(stack: ExitStack) -> None:
-    """Turns off what lets an FP32 product run in TF32 or bf16, until the stack closes.
+    """Turns off what lets an FP32 MatMul or Conv run in TF32 or bf16, until the stack closes.
 
     torch has older and newer switches, and refuses to read the older once they disagree. So those go first.
     """

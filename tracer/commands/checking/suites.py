@@ -1,15 +1,14 @@
 """Reads a suite: models by recipes, each pair with its own goals."""
 
 import os
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from emulators.options import Options, RecipeError, quoted
+from emulators.options import Options, parse_toml, quoted
 from tracer.commands.checking.checker import Check
-from tracer.core.errors import InputError
+from tracer.core.errors import InputError, as_input_errors
 from tracer.core.files import StrPath, require_file
 from tracer.core.request import Request
 from tracer.inputs import read_recipe
@@ -47,19 +46,12 @@ def read_suite(path: StrPath, custom_ops: Sequence[StrPath] = (), strict_fp16: b
     if file.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{where} is over {MAX_FILE_BYTES >> 20} MiB. Check the path, or split it.")
     try:
-        document = tomllib.loads(file.read_text("utf-8-sig"))
+        text = file.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
-    except ValueError as error:
-        raise InputError(f"{where} is not valid TOML: {error}. Put text in straight quotes, one key a line.") from None
-    except RecursionError:
-        raise InputError(f"{where} is nested too deeply. A suite needs only [[models]] and their checks.") from None
-    try:
-        return _Reader(file.parent, Request(None, None, custom_ops=custom_ops), strict_fp16).suite(
-            Options(where, document.items())
-        )
-    except RecipeError as error:
-        raise InputError(str(error)) from None
+    with as_input_errors():
+        table = parse_toml(text, where, VERSION, "A suite needs only [[models]] and their checks.")
+        return _Reader(file.parent, Request(None, None, custom_ops=custom_ops), strict_fp16).suite(table)
 
 
 @dataclass(frozen=True)
@@ -69,8 +61,6 @@ class _Reader:
     strict_fp16: bool
 
     def suite(self, table: Options) -> Suite:
-        if (version := table.whole("version", VERSION, 1, 10**6)) > VERSION:
-            raise table.error(f"version {version} is newer than this release reads ({VERSION}). Upgrade the tracer.")
         goals, strict, shared = _goals(table), table.flag("strict"), self._checks(table, "[[checks]]")
         tables = _tables(table, "models", "[[models]]", "model")
         table.finish()

@@ -97,7 +97,7 @@ def test_a_device_that_claims_fp32_is_caught_using_tf32():
         return NotImplemented if w is None else tf32(x) @ tf32(w)
 
     (finding,) = tracer.trace(two_products(), X, target=run).findings
-    assert "ties away from zero in the operands of products, to tf32" in finding.evidence
+    assert "ties away from zero in the operands of MatMuls and Convs, to tf32" in finding.evidence
 
 
 def test_skips_and_failures_are_shown_and_the_trace_goes_on():

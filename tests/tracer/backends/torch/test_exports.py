@@ -18,7 +18,7 @@ from torch import nn  # noqa: E402
 from tests.support import torch_models as zoo  # noqa: E402
 from tests.support.torch_models import Function, by_name, causes, normal, seeded  # noqa: E402
 from tracer.backends.onnx.opening.file import open_onnx  # noqa: E402
-from tracer.backends.onnx.quantize import build_target, read_recipe  # noqa: E402
+from tracer.backends.onnx.quantize import Builder, read_recipe  # noqa: E402
 from tracer.data import load_data  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -100,7 +100,7 @@ def test_a_quantized_export_is_its_emulation_until_a_weight_is_wrong(tmp_path, r
     def traced(source):
         file = exported(source, IMAGES, tmp_path)
         data = load_data(IMAGES, open_onnx(file, "model").inputs)
-        return tracer.trace(net, IMAGES, target=build_target(file, read_recipe(recipe), data, tmp_path))
+        return tracer.trace(net, IMAGES, target=Builder(file, data).build(read_recipe(recipe), tmp_path / "built.onnx"))
 
     report = traced(net)
     assert (causes(report), report.unaligned) == ([], ())

@@ -28,7 +28,7 @@ from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Batch, Setup
+from tracer.core.protocols import Batch, Setup, Unit
 
 
 def with_recipe(model: OnnxFile, recipe: Recipe) -> tuple[OnnxModel, Setup]:
@@ -66,18 +66,15 @@ def with_target(model: OnnxFile, target: OnnxFile, probe: Batch, runtime: Runtim
         probed = [at for at, part in enumerate(parts) if taps.keys() >= {*part.unit.inputs, *part.unit.outputs}]
         list(helper.map(lambda at: onnx_target.prepare(onnx_model.step(at, taps)), probed))
     checked.result()
+    return onnx_model, setup_of(onnx_model.units, onnx_target, runtime, _unaligned(golden, parts, onnx_target))
+
+
+def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unaligned: tuple[Unaligned, ...]) -> Setup:
+    pieces = target.counterparts
     # A unit that the target lacks is computed inside others there, and loses nothing of its own.
-    points = {
-        part.unit.name: counterparts[part.unit.name].points if part.unit.name in counterparts else () for part in parts
-    }
-    setup = Setup(
-        {name: unit_points for name, unit_points in points.items() if unit_points is not None},
-        onnx_target,
-        summarize_formats(counterparts),
-        runtime.label,
-        _unaligned(golden, parts, onnx_target),
-    )
-    return onnx_model, setup
+    points = {unit.name: pieces[unit.name].points if unit.name in pieces else () for unit in units}
+    emulated = {name: unit_points for name, unit_points in points.items() if unit_points is not None}
+    return Setup(emulated, target, _summarize_formats(pieces), runtime.label, unaligned)
 
 
 def _check_order(model: OnnxFile, target: OnnxFile) -> None:
@@ -126,7 +123,7 @@ def _check_same_model(
         )
 
 
-def summarize_formats(counterparts: Mapping[str, Counterpart]) -> str:
+def _summarize_formats(counterparts: Mapping[str, Counterpart]) -> str:
     """The formats that the target uses, most used first."""
     counts: dict[str, Counter[str]] = {"weights": Counter(), "biases": Counter(), "activations": Counter()}
     for point in (point for piece in counterparts.values() for point in piece.points or () if point.owned):

@@ -117,10 +117,8 @@ class Cutout:
         )
         is_ordinary = len(self.nodes) == 1 and not is_low_precision and not ops.is_quantizing(self.nodes[0].op)
         if any(node.is_merge for node in self.nodes) or (is_ordinary and self._runtime == OnnxRuntime()):
-            constants = self._real.constants
-            reads = {name: constants[name] for node in self.nodes for name in node.reads if name in constants}
-            program = Program(self.nodes, {}, interpreter)
-            return lambda feed: program.run({**reads, **feed}, {})
+            program = Program.over(self._real, self.nodes, interpreter)
+            return lambda feed: program.run(feed, {})
         if all(whole_kernels.get(node.name) == node.op and not ops.is_quantizing(node.op) for node in self.core):
             return self._compile_unfused(feed)
         model = make_model(self.nodes, self._real.constants, feed, self._exits, self._real.opsets)

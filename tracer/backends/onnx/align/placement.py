@@ -231,15 +231,7 @@ class Placer:
             name: self.lifted.weights[name] for node in nodes for name in node.reads if name in self.lifted.weights
         }
         program = Program(
-            [
-                replace(
-                    node,
-                    inputs=tuple(map(renamed, node.inputs)),
-                    outputs=tuple(map(renamed, node.outputs)),
-                    guard=tuple((renamed(name), taken) for name, taken in node.guard),
-                )
-                for node in nodes
-            ],
+            [node.renamed(renamed) for node in nodes],
             {renamed(name): partial(self._values, weight) for name, weight in weights.items()},
             self.interpreter,
         )

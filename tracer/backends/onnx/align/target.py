@@ -7,9 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from emulators.affine import INT8, Affine
+from emulators.affine import INT8, Affine, DynamicAffine
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.align.cutouts import Cutout
+from tracer.backends.onnx.align.lifted import View
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
 from tracer.backends.onnx.graph.graph import Node
@@ -64,10 +65,10 @@ class OnnxTarget(Target):
         self._replicas: set[str] = set()
         self._unoptimized: Session | None = None
         self._interpreter = Interpreter(self.lifted.real.opsets)
-        tensors = defaultdict(list)
+        self.tensors: dict[View, list[str]] = defaultdict(list)  # the real ones that hold each view
         for name, view in self.lifted.views.items():
-            tensors[view].append(name)
-        self.cutouts = {name: Cutout(runner, piece, tensors, runtime) for name, piece in counterparts.items()}
+            self.tensors[view].append(name)
+        self.cutouts = {name: Cutout(runner, piece, self.tensors, runtime) for name, piece in counterparts.items()}
 
     def prepare(self, step: Step) -> None:
         """Makes a unit's session, and sees on this step whether it is the emulation over again.
@@ -152,7 +153,8 @@ class OnnxTarget(Target):
 
 
 def _is_signed_byte(point: Point) -> bool:
-    return point.role in ("weight", "input") and getattr(point.rounder, "format", None) == INT8
+    rounder = point.rounder
+    return point.role in ("weight", "input") and isinstance(rounder, Affine | DynamicAffine) and rounder.format == INT8
 
 
 @cache

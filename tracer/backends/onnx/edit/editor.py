@@ -4,7 +4,6 @@ A touched unit is written again as float nodes with explicit roundings, whatever
 the new result in the type that they expect, and what nobody reads any more is dropped.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -41,9 +40,7 @@ class Pairing:
             tap: base for piece in self.pieces.values() for base, tap in (*piece.inputs.items(), *piece.outputs.items())
         }
         self.writers = {base: name for name, piece in self.pieces.items() for base in piece.outputs}
-        self.tensors: dict[View, list[str]] = defaultdict(list)
-        for name, view in self.lifted.views.items():
-            self.tensors[view].append(name)
+        self.tensors = target.tensors
 
     def is_noise(self, node: Node) -> bool:
         """Whether it is part of the fixed noise that stands in for a random node. That must never be written."""

@@ -125,17 +125,8 @@ class OnnxModel:
         self.units = [part.unit for part in parts]
         self.positions = {unit.name: position for position, unit in enumerate(self.units)}
         self._cache = cache
-        self._programs = [Program(part.nodes, self._constants_of(part), interpreter) for part in parts]
+        self._programs = [Program.over(graph, part.nodes, interpreter) for part in parts]
         self._segments = plan_segments(graph, parts, self.expiring)
-
-    def _constants_of(self, part: Part) -> dict[str, Callable[[], np.ndarray]]:
-        constants = self.graph.constants
-        return {
-            name: partial(constants.__getitem__, name)
-            for node in part.nodes
-            for name in node.reads
-            if name in constants
-        }
 
     @cached_property
     def expiring(self) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from emulators.arithmetic import Reduction
 from emulators.rounder import Rounder
 from emulators.summing import Summing
-from tracer.backends.onnx.graph.graph import Node, guard_holds
+from tracer.backends.onnx.graph.graph import Graph, Node, guard_holds
 from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.core.protocols import Point
@@ -38,6 +39,12 @@ class Program:
     nodes: Sequence[Node]
     constants: Mapping[str, Callable[[], np.ndarray]]
     interpreter: Interpreter
+
+    @staticmethod
+    def over(graph: Graph, nodes: Sequence[Node], interpreter: Interpreter) -> "Program":
+        """Some nodes of a graph, with the constants that they read."""
+        names = (name for node in nodes for name in node.reads if name in graph.constants)
+        return Program(nodes, {name: partial(graph.constants.__getitem__, name) for name in names}, interpreter)
 
     def run(
         self,

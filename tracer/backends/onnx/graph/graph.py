@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,12 @@ class Node:
 
     def input(self, slot: int) -> str:
         return self.inputs[slot] if slot < len(self.inputs) else ""
+
+    def renamed(self, new_name: Callable[[str], str]) -> "Node":
+        """The same node between tensors of other names."""
+        guard = tuple((new_name(name), taken) for name, taken in self.guard)
+        inputs, outputs = tuple(map(new_name, self.inputs)), tuple(map(new_name, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs, guard=guard)
 
     def to_proto(self) -> onnx.NodeProto:
         return onnx.NodeProto(

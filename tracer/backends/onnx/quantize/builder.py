@@ -22,11 +22,6 @@ _BATCH_SIZE = 8
 _MANY_VALUES = 2**22
 
 
-def build_target(model: OnnxFile | OnnxSource, recipe: Recipe, calibration: Dataset, folder: Path) -> Path:
-    """Writes the model that `recipe` describes into `folder`, and nowhere else. Raises InputError."""
-    return Builder(model, calibration).build(recipe, folder / f"{file_stem(recipe.name)}.onnx")
-
-
 def file_stem(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:100] or "model"
 

@@ -12,11 +12,11 @@ from emulators.calibration import Method
 from emulators.floats import FP16, FloatRounder
 from emulators.granularity import WHOLE_AXIS
 from emulators.matching import op_family
-from emulators.options import Options, RecipeError, parse_options
+from emulators.options import Options, parse_options
 from emulators.recipe_files import load_recipe, with_options
 from emulators.recipes import LINEAR_OPS, NAMED_RECIPES, ROLES, Recipe, Rule
 from emulators.rounder import Role, Rounder
-from tracer.core.errors import InputError
+from tracer.core.errors import InputError, as_input_errors
 
 # What ONNX Runtime's static and dynamic quantizers take by default.
 STATIC_OPS = (
@@ -50,10 +50,8 @@ def read_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
         return source
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"The recipe is a {type(source).__name__}. Give a name such as 'int8', or a TOML file.")
-    try:
+    with as_input_errors():
         return load_recipe(source, BUILDERS)
-    except RecipeError as error:
-        raise InputError(str(error)) from None
 
 
 def settings_of(recipe: Recipe) -> Settings:

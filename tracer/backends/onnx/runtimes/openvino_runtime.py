@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import onnx
 
-from tracer.backends.onnx.runtimes.protocols import Runnable, Runtime, RuntimeOptions, Session
+from tracer.backends.onnx.runtimes.protocols import Loading, Runnable, Runtime, RuntimeOptions, Session
 from tracer.core.errors import CannotRun, InputError
 
 PRECISIONS = ("f32", "bf16", "f16")
@@ -59,25 +58,17 @@ class OpenVino(Runtime):
         version = _core().get_versions("CPU")["CPU"].build_number.partition("-")[0]
         return f"openvino {version}, CPU, precision hint {self.precision}"
 
-    def load(
-        self,
-        model: Runnable,
-        *,
-        folder: Path | None = None,
-        optimize: bool = True,
-        inspect: bool = False,
-        deployed: bool = False,
-    ) -> Session:
-        if not optimize:
+    def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:
+        if not how.get("optimize", True):
             raise CannotRun("OpenVINO always optimizes a graph")
-        if isinstance(model, bytes) and folder is not None:
+        if isinstance(model, bytes) and (folder := how.get("folder")) is not None:
             model = onnx.ModelProto.FromString(model)
             onnx.load_external_data_for_model(model, str(folder))
         try:
             read = _core().read_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
         except RuntimeError as error:
             raise CannotRun(_reason(error)) from None
-        threads = {} if deployed else {"INFERENCE_NUM_THREADS": 1}
+        threads = {} if how.get("deployed") else {"INFERENCE_NUM_THREADS": 1}
         compiled = _Compiled(read, {"INFERENCE_PRECISION_HINT": self.precision, **threads})
         return Session(compiled.run, compiled.kernels)
 

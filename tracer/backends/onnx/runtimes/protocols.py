@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 import onnx
 
@@ -29,6 +29,13 @@ class RuntimeOptions:
     precision_hint: str | None = None
 
 
+class Loading(TypedDict, total=False):
+    folder: Path | None  # holds the external weights of a model in memory
+    optimize: bool  # True if left out
+    inspect: bool  # asks for the kernels
+    deployed: bool  # it has the runtime's usual threads; any other model has one
+
+
 class Runtime:
     name: ClassVar[str]  # for --runtime
     provider = ""  # where it computes; what is known of one provider's kernels is not assumed of another's
@@ -52,19 +59,8 @@ class Runtime:
         """Whether it computes fp16 nodes in FP32, and so hides faults that a GPU shows."""
         return False
 
-    def load(
-        self,
-        model: Runnable,
-        *,
-        folder: Path | None = None,
-        optimize: bool = True,
-        inspect: bool = False,
-        deployed: bool = False,
-    ) -> Session:
-        """`folder` holds the external weights of a model in memory, and `inspect` asks for the kernels.
-
-        A `deployed` model has the runtime's usual threads. Any other has one. Raises CannotRun.
-        """
+    def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:
+        """Raises CannotRun."""
         raise NotImplementedError
 
     def profile(self, model: Runnable, folder: Path, feed: Arrays, names: Mapping[str, str]) -> Profile:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from tracer.backends.onnx.graph.graph import Node, nested_nodes
 from tracer.backends.onnx.graph.weight_reader import release_pages
 from tracer.backends.onnx.internals import drop_model_bytes
 from tracer.backends.onnx.runtimes.profiling import read_profile
-from tracer.backends.onnx.runtimes.protocols import Runnable, Runtime, RuntimeOptions, Session
+from tracer.backends.onnx.runtimes.protocols import Loading, Runnable, Runtime, RuntimeOptions, Session
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath, require_file, scratch_folder
 from tracer.core.protocols import Arrays
@@ -162,19 +162,11 @@ class OnnxRuntime(Runtime):
             options.enable_mem_pattern = False
         return options
 
-    def load(
-        self,
-        model: Runnable,
-        *,
-        folder: Path | None = None,
-        optimize: bool = True,
-        inspect: bool = False,
-        deployed: bool = False,
-    ) -> Session:
-        options = self._options(model, folder, deployed)
-        if not optimize:
+    def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:
+        options = self._options(model, how.get("folder"), how.get("deployed", False))
+        if not how.get("optimize", True):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not inspect:
+        if not how.get("inspect"):
             return self._open(model, options, None)
         with scratch_folder() as scratch:
             optimized = scratch / "optimized.onnx"

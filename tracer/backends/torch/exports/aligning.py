@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reports.records.trace import Unaligned
-from tracer.backends.onnx.align.aligning import summarize_formats
+from tracer.backends.onnx.align.aligning import setup_of
 from tracer.backends.onnx.align.boundary import Boundary, Port, pair_boundary, partners
 from tracer.backends.onnx.align.differences import distance
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
@@ -107,7 +107,6 @@ def with_export(
     onnx_target = _ExportTarget(runner, counterparts, whole, boundary, runtime)
     # A wrong weight or a missing operation is a fault even on data that hardly shows it.
     onnx_target.is_under_test = any(piece.differences for piece in counterparts.values())
-    points = {g.unit.name: counterparts[g.unit.name].points if g.shadow else () for g in groups}
     lacking = tuple(group.unit.name for group in groups if group.shadow is None)
     notes = [
         f"Unit {group.unit.name} spans {len(group.unit.tensors)} of the module's tensors, since the export has none of "
@@ -117,16 +116,10 @@ def with_export(
     ]
     if unpaired := [name for name in golden if name not in outputs.values()]:
         notes.append(f"The export lacks these outputs of the module: {', '.join(unpaired[:8])}.")
-    setup = Setup(
-        {name: unit_points for name, unit_points in points.items() if unit_points is not None},
-        onnx_target,
-        summarize_formats(counterparts),
-        runtime.label,
-        (Unaligned("model", lacking, "the export has no tensor that matches them, so only golden ran them"),)
-        * bool(lacking),
-        tuple(notes[:4]),
-    )
-    return Regrouped(model, groups), setup
+    reason = "the export has no tensor that matches them, so only golden ran them"
+    unaligned = (Unaligned("model", lacking, reason),) if lacking else ()
+    setup = setup_of([group.unit for group in groups], onnx_target, runtime, unaligned)
+    return Regrouped(model, groups), replace(setup, notes=tuple(notes[:4]))
 
 
 def _weight_uses(entry: Entry) -> int:
@@ -161,15 +154,7 @@ def _shadow_graph(runner: LiftedRunner, pairs: Mapping[str, str]) -> Graph:
     def renamed(name: str) -> str:
         return pairs.get(name, name if name in fixed else f"{name} (export)")
 
-    nodes = tuple(
-        replace(
-            node,
-            inputs=tuple(map(renamed, node.inputs)),
-            outputs=tuple(map(renamed, node.outputs)),
-            guard=tuple((renamed(name), taken) for name, taken in node.guard),
-        )
-        for node in graph.nodes
-    )
+    nodes = tuple(node.renamed(renamed) for node in graph.nodes)
     constants = {name: runner.cache.values(weights[name]) for node in nodes for name in node.reads if name in weights}
     return Graph(nodes, constants, (), {}, graph.opsets, {renamed(name): dtype for name, dtype in graph.dtypes.items()})
 
@@ -223,7 +208,7 @@ class _Grouper:
         main = next((unit for unit in members if self._weights[unit.name]), last)
         outputs = tuple(tap for tap in last.outputs if tap in self._paired)
         nodes, inputs = self._graph.region(outputs, self._paired.__contains__)
-        program = self._program(nodes)
+        program = Program.over(self._graph, nodes, self._interpreter)
         dropped = self._dropped(members, program, inputs, outputs[0]) if len(members) > 1 else None
         unit = replace(
             dropped or main,
@@ -236,7 +221,7 @@ class _Grouper:
             spare_roundings=0,
         )
         part = Part(unit, tuple(nodes), nodes[-1])
-        shadow = partial(_shadow_step, part, program, self._cache)
+        shadow = partial(OnnxStep, part, program, cache=self._cache)
         group = Group(unit, last.name, shadow, last.op if outputs[0] in self._matcher.folded_clamps else None)
         counterpart = self._placer.place(part)
         assert counterpart is not None
@@ -246,11 +231,6 @@ class _Grouper:
         return group, replace(
             counterpart, differences=differences, notes=counterpart.notes * (counterpart.points is None)
         )
-
-    def _program(self, nodes: Sequence[Node]) -> Program:
-        constants = self._graph.constants
-        reads = {name: partial(constants.__getitem__, name) for n in nodes for name in n.reads if name in constants}
-        return Program(nodes, reads, self._interpreter)
 
     def _dropped(self, members: Sequence[Unit], program: Program, inputs: Sequence[str], tap: str) -> Unit | None:
         """A unit at either end of the group, without which the module would compute what the export does."""
@@ -263,9 +243,9 @@ class _Grouper:
             if (bound := distance(result, taps[tap]) / _CLEARLY_CLOSER) < _FLOAT_NOISE:
                 return None
             for unit in (unit for unit in members[:-1] if len(unit.inputs) == 1 and unit.inputs[0] in given):
-                mended = {**given, unit.inputs[0]: taps[unit.outputs[0]]}
-                fits = mended[unit.inputs[0]].shape == given[unit.inputs[0]].shape
-                if fits and distance(program.run(mended, {})[tap], taps[tap]) < bound:
+                bypassed = {**given, unit.inputs[0]: taps[unit.outputs[0]]}
+                fits = bypassed[unit.inputs[0]].shape == given[unit.inputs[0]].shape
+                if fits and distance(program.run(bypassed, {})[tap], taps[tap]) < bound:
                     return unit
         except (CannotRun, KeyError):
             return None
@@ -287,23 +267,19 @@ class _Grouper:
 
     def _weight_differences(self, members: Sequence[Unit], nodes: Sequence[Node]) -> tuple[str, ...]:
         ours = [item for member in members for item in self._weights[member.name].items()]
-        products = [
+        weighted = [
             node for node in nodes if node.op in ops.MATMULS_AND_CONVS and node.input(1) in self._graph.constants
         ]
-        if len(ours) != 1 or len(products) != 1:
+        if len(ours) != 1 or len(weighted) != 1:
             return ()
-        (name, weight), stored = ours[0], self._graph.constants[products[0].inputs[1]]
-        stored = np.moveaxis(stored, ops.weight_channel_axis(products[0], 1) or 0, 0)
+        (name, weight), stored = ours[0], self._graph.constants[weighted[0].inputs[1]]
+        stored = np.moveaxis(stored, ops.weight_channel_axis(weighted[0], 1) or 0, 0)
         if stored.shape != weight.shape or _likeness(stored, weight) > _ALIKE:
             return ()
         swaps = (stored.swapaxes(*axes) for axes in combinations(range(stored.ndim), 2))
         if any(swapped.shape == weight.shape and _likeness(swapped, weight) > _ALIKE for swapped in swaps):
             return (f"the target's weight is a transpose of {name!r}",)
         return (f"the target's weight is not {name!r}",) if _likeness(stored, weight) < 0.3 else ()
-
-
-def _shadow_step(part: Part, program: Program, cache: WeightCache, inputs: Arrays) -> OnnxStep:
-    return OnnxStep(part, program, inputs, cache)
 
 
 def _shaken(point: Point) -> np.ndarray:

@@ -4,7 +4,7 @@ Each tap is looked for among what the export computes from the taps that are pai
 wrong no value fits, so the tensor is found from behind: given the tap's values, it makes the next unit fit.
 Names only suggest where to try.
 
-`onnx_frontend/matching.py` does this job for two ONNX graphs. It walks the target's nodes and leans on names, on twin
+`onnx/align/matching.py` does this job for two ONNX graphs. It walks the target's nodes and leans on names, on twin
 operators and on the FP32 graph's constants. A module has no graph and shares none of those with its export, so this
 search starts from the taps instead. The two share `distance`, the lifted graph, and the `Placer` that takes the pairs.
 """
@@ -46,7 +46,7 @@ class _Reach:
     """What an unpaired tensor is computed from."""
 
     taps: frozenset[str] = frozenset()
-    weighted: frozenset[Node] = frozenset()  # products with a weight
+    weighted: frozenset[Node] = frozenset()  # MatMuls and Convs with a weight
     is_lossy: bool = False
 
 
@@ -96,7 +96,7 @@ class ValueMatcher:
 
     def _match(self, tap: str, end: str | None) -> None:
         found = self._best(tap)
-        if found is None and (self._mend_before(tap) or self._mend_by_names(tap)):
+        if found is None and (self._pair_before(tap) or self._pair_by_names(tap)):
             found = self._best(tap)
         if found is not None and (end is not None or not self._belongs_further_on(tap, *found)):
             self._pair(found[1], tap)
@@ -204,7 +204,7 @@ class ValueMatcher:
         best: tuple[float, str] | None = None
         for name in self._candidates(tap):
             size = self._distance(name, tap)
-            # A bias of zeros belongs to its product, and a Reshape to what follows.
+            # A bias of zeros belongs to its MatMul or Conv, and a Reshape to what follows.
             is_bias = best is not None and self._graph.producers[name].op == "Add" and size <= 1.05 * best[0]
             is_bias = is_bias and best is not None and self._graph.producers[best[1]].op == "MatMul"
             fits = size < (_SAME_QUANTIZED if self._reach(name).is_lossy else _SAME_FLOAT)
@@ -224,7 +224,7 @@ class ValueMatcher:
                 return True
         return False
 
-    def _mend_before(self, tap: str) -> bool:
+    def _pair_before(self, tap: str) -> bool:
         """Pairs an earlier tap that no tensor fits, if this one then fits."""
         best: tuple[float, str, str] | None = None
         units = self.unpaired_before(self._writers[tap])[0]
@@ -243,7 +243,7 @@ class ValueMatcher:
             self.folded_clamps.add(best[2])
         return True
 
-    def _mend_by_names(self, tap: str) -> bool:
+    def _pair_by_names(self, tap: str) -> bool:
         """Several wrong weights that meet in one unit, as those of an attention do, must be paired together."""
         units = self.unpaired_before(self._writers[tap])[0][1:_MOST_UNPAIRED]
         named = []

@@ -16,7 +16,7 @@ from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer import InputError
 from tracer.backends.onnx.opening.file import open_onnx
-from tracer.backends.onnx.quantize import Builder, build_target, is_buildable, read_recipe, storing
+from tracer.backends.onnx.quantize import Builder, is_buildable, read_recipe, storing
 from tracer.data import load_data
 
 EXACT_INT8 = "int8:weights=uint8"  # no CPU saturates on it
@@ -27,7 +27,7 @@ FAMILIES = (EXACT_INT8, "int8-dynamic:weights=uint8", "int8-weights", "int4-weig
 def build(tmp_path):
     def build(model, data, recipe):
         dataset = load_data(data, open_onnx(model, "model").inputs)
-        path = build_target(model, read_recipe(recipe), dataset, tmp_path)
+        path = Builder(model, dataset).build(read_recipe(recipe), tmp_path / "built.onnx")
         onnx.checker.check_model(path)  # among other things, that the nodes are sorted
         return onnx.load(path)
 
@@ -151,7 +151,7 @@ def test_weights_alone_are_rounded_as_worked_out_here(tmp_path_factory, kind, bi
         x = net.input("x", np.eye(depth))
         y = net.op(kind, x, weight.T) if kind == "MatMul" else net.op(kind, x, weight, np.zeros(7), transB=1)
     recipe = read_recipe(f"int{bits}-weights:{per},symmetric={symmetric}")
-    path = build_target(net.model(y), recipe, load_data(net.data, ()), tmp_path_factory.mktemp("built"))
+    path = Builder(net.model(y), load_data(net.data, ())).build(recipe, tmp_path_factory.mktemp("built") / "built.onnx")
     size = int(per[6:]) if per.startswith("block") else depth
     expected = weight.copy()
     for group in (
@@ -238,7 +238,7 @@ def test_external_weights_are_read_and_nothing_is_written_beside_them(tmp_path, 
     theirs.mkdir()
     onnx.save(model, theirs / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     before = theirs.stat().st_mtime_ns
-    path = build_target(theirs / "m.onnx", read_recipe(recipe), load_data(data, ()), tmp_path)
+    path = Builder(theirs / "m.onnx", load_data(data, ())).build(read_recipe(recipe), tmp_path / "built.onnx")
     assert rel_l2(run(onnx.load(path), data), expected) < 0.3
     inside = Builder(mlp(width=64)[0], load_data(data, ())).build(read_recipe(recipe), tmp_path / "inside.onnx")
     assert rel_l2(run(onnx.load(path), data), run(onnx.load(inside), data)) < 0.01
