@@ -59,12 +59,12 @@ class Closeness(Figures):
     def is_broken(self) -> bool:
         return bool(self.error or self.nan_count or self.inf_count or self.reshaped)
 
-    def why_missing(self, metric: str) -> Missing:
+    def why_missing(self, figure: str) -> Missing:
         if self.nan_count or self.inf_count:
             return "not_finite"
         if self.reshaped and self.max_abs is None:
             return "shape_mismatch"
-        return "undefined" if self.max_abs is not None and metric in ("rel_l2", "pcc", "cosine") else "not_measured"
+        return "undefined" if self.max_abs is not None and figure in ("rel_l2", "pcc", "cosine") else "not_measured"
 
     def derived_fields(self) -> dict[str, object]:
-        return {"missing": {metric: self.why_missing(metric) for metric in FIGURES if getattr(self, metric) is None}}
+        return {"missing": {figure: self.why_missing(figure) for figure in FIGURES if getattr(self, figure) is None}}

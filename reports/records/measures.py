@@ -35,9 +35,9 @@ class Comparison:
     worst_channels: tuple[Worst, ...] = ()
     missing: dict[str, Missing] = field(default_factory=dict)
 
-    def why_missing(self, metric: str) -> Missing:
+    def why_missing(self, figure: str) -> Missing:
         """The reason for a metric that is None."""
-        return self.missing.get(metric, "not_measured")
+        return self.missing.get(figure, "not_measured")
 
 
 def severity(comparison: Comparison) -> float | None:

@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from emulators.rounder import label_for
-
 
 def recipes(
     recipe: Annotated[
@@ -21,6 +19,7 @@ def recipes(
       tracer recipes tt-bfloat8_b:fidelity=LoFi
     """
     from emulators.recipes import NAMED_RECIPES, NOT_CHECKED
+    from emulators.rounder import label_for
     from reports.document import Document, Paragraph, Table
     from reports.layouts.parts import columns
     from reports.render.console import write
