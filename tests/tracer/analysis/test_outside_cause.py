@@ -56,6 +56,7 @@ def test_it_is_the_reason_for_a_change_in_every_form_of_a_plan(registered, case)
     report = tracer.plan(**case, goal=GOAL)
     assert ("shifted", "offset") in [(change.unit, change.cause) for change in report.changes]
     for text in forms(report):
+        assert Offset.title in text
         assert EVIDENCE in text
 
 

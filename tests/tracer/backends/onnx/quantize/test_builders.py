@@ -252,7 +252,7 @@ def test_weights_too_large_for_one_file_go_beside_it(build, tmp_path, monkeypatc
     sizes = []
     for _ in range(2):
         assert rel_l2(run(build(model, data, "fp16"), data), run(model, data)) < 2e-3
-        sizes.append((tmp_path / "fp16.onnx.data").stat().st_size)
+        sizes.append((tmp_path / "built.onnx.data").stat().st_size)
     assert sizes[0] == sizes[1] >= 3 * 32 * 32 * 2
 
 
