@@ -203,7 +203,9 @@ def _action(change: Change) -> str:
 
 def _reason(change: Change) -> str:
     now = "" if change.remedy == "float" else f" Now {change.format}."
-    reason = f"{change.title}: {change.reason}" if change.title and not change.pinned else change.reason
+    # For a kernel's fault, the reason is the title with the kernel's name in it.
+    is_titled = change.title and not change.pinned and change.cause != "runtime"
+    reason = f"{change.title}: {change.reason}" if is_titled else change.reason
     return f"{reason[:1].upper()}{reason[1:]}.{now}"
 
 
