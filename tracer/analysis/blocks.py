@@ -52,18 +52,18 @@ def choose_blocks(units: Sequence[Unit], patterns: Sequence[str], depth: int | N
 
     def is_block(scope: str) -> bool:
         if patterns:
-            return any(_matches(scope, pattern) for pattern in patterns)
+            return any(scope_matches(scope, pattern) for pattern in patterns)
         return 1 < len(members[scope]) <= thresholds.BLOCK_SHARE * len(units)
 
     for pattern in patterns:
-        if not any(_matches(scope, pattern) for scope in members):
+        if not any(scope_matches(scope, pattern) for scope in members):
             known = ", ".join(list(choose_blocks(units, ()))[:6]) or "none, since its nodes have no name prefixes"
             raise InputError(f"No block matches {pattern!r}. The model's blocks include: {known}.")
     chosen = (next(filter(is_block, unit.scope), None) for unit in units)
     return {scope: members[scope] for scope in chosen if scope is not None}
 
 
-def _matches(scope: str, pattern: str) -> bool:
+def scope_matches(scope: str, pattern: str) -> bool:
     return scope == pattern or any(fnmatchcase(scope, start + pattern.rstrip("/")) for start in ("", "*/", "*."))
 
 

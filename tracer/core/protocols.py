@@ -157,6 +157,16 @@ class UnitFacts:
     is_emulation: bool = False  # it runs the emulation's own nodes on the same kernels, so one run can serve as both
 
 
+@dataclass(frozen=True)
+class Jump:
+    """A stretch of units whose result is far worse than the emulation makes it, and inside which nothing is seen."""
+
+    units: tuple[str, ...]
+    place: str  # the tensor at its end, as the user knows it
+    error: float  # rel-L2 against FP32 on the same inputs
+    emulated_error: float
+
+
 class Target(Protocol):
     """The real thing. It must run a unit; by subclassing, it may leave out the rest."""
 
@@ -164,6 +174,7 @@ class Target(Protocol):
     is_under_test: bool = False  # its kernels are the question, so a mismatch counts however small its impact
     is_recording: bool = False  # it holds the results of a run elsewhere, and cannot be given other inputs
     is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's
+    shares_quantizers: bool = False  # the model is quantized itself, and the two may round its ties differently
     remedies: Mapping[tuple[str, str], str] = {}  # by cause and kind: advice that names this runtime's settings
 
     def run_unit(self, step: Step) -> Arrays:
@@ -188,6 +199,10 @@ class Target(Protocol):
         """What is known of a unit, once it has run."""
         return UnitFacts()
 
+    def jumps(self) -> Sequence[Jump]:
+        """In execution order: the faults between its tensors, if it shows only some."""
+        return ()
+
     def closing_notes(self) -> Sequence[str]:
         """What a reader must know, and is only known once every sample has run."""
         return ()
@@ -203,3 +218,4 @@ class Setup:
     runtime: str
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()  # a sentence for each thing that was not rounded, read or run as asked

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -62,6 +63,12 @@ class Reference(ABC):
 
     @abstractmethod
     def emulating(self, recipe: Recipe) -> tuple[Model, Setup]: ...
+
+    def with_blocks(self, patterns: Sequence[str]) -> "Reference":
+        """The same model, with each block that matches as one unit."""
+        raise InputError(
+            "Only a PyTorch module offers a callback whole blocks. Leave tracer_blocks out for this model."
+        )
 
     def is_cast(self, recipe: Recipe) -> bool:
         """Whether the framework itself runs this recipe."""

@@ -39,9 +39,11 @@ class CastTarget(Target):
         for part in self.module.modules():
             part.training = False
         self._dtype, self._entries = dtype, model.catalog.entries
-        self._runner = Runner(self.module, model.runner.binding, model.source.device)
+        self._runner = Runner(self.module, model.runner.binding, model.source.device, model.runner.layout.blocks)
         self._latest: tuple[Batch, Arrays] | None = None
         self.types = CastTypes()
+        if len(recipe.rules) == 1:  # a kept unit reads FP32 copies
+            self.types.stored = {n: t.dtype for n, t in (*self.module.named_parameters(), *self.module.named_buffers())}
         for samples in model.probes:
             self._runner.run(self._runner.arguments(data.load(samples)), self._probe, self._watch_masks)
 

@@ -1,7 +1,7 @@
 """Finds a module's units by running it: what each reads and writes, and which torch functions it is made of."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -10,13 +10,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from emulators.matching import op_family
 from tracer.backends.torch import operations
-from tracer.backends.torch.intercept import Call, numbered, run_operations
+from tracer.backends.torch.intercept import Call, is_leaf, numbered, run_operations
+from tracer.backends.torch.kernels import INNER, InnerProducts
 from tracer.backends.torch.operations import Product
-from tracer.backends.torch.state import Snapshot, random_state
+from tracer.backends.torch.state import Snapshot, random_state, undone
 from tracer.backends.torch.structure import Arguments, is_float, is_plain, tensors_in, version_of
 from tracer.core.protocols import Unit
 
 WRITTEN = "@"  # before the slot of an argument: a result that is left in that argument
+_BLOCK_ROUNDINGS = 4  # a correct kernel for a whole block may round in other places than its modules do
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Operation:
     results: Mapping[str, str]  # the names of the floats, by slot
     product: Product | None
     numbers: Mapping[str, float]
+    inner: InnerProducts | None = None  # where it is no plain product, and runs some
 
 
 @dataclass(eq=False)
@@ -76,6 +79,8 @@ class Catalog:
     entries: dict[Hashable, Entry] = field(default_factory=dict)
     order: list[Hashable] = field(default_factory=list)
     outputs: dict[str, str] = field(default_factory=dict)  # the tap behind each of the model's outputs
+    # By unit, or "" for none: kernels of products that ran outside every torch function on plain floats.
+    unseen: dict[str, set[str]] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Entry]:
         return (self.entries[key] for key in self.order)
@@ -89,6 +94,7 @@ class Explorer:
         self._names = {entry.unit.name for entry in catalog}
         self._previous: Hashable = None
         self.found_new = False
+        self.products: list[str] = []  # kernels that have run, and that no operation has claimed yet
         self.sources = WeakIdKeyDictionary()
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
             self.sources[tensor] = Source(name, "weight", is_float(tensor))
@@ -104,15 +110,22 @@ class Explorer:
                 )
         return result
 
+    def note_unseen(self, unit: str) -> None:
+        if self.products:
+            self._catalog.unseen.setdefault(unit, set()).update(self.products)
+            self.products.clear()
+
     def unit(self, call: Call) -> Any:
+        self.note_unseen("")
         entry = self._catalog.entries.get(call.key)
         given = {slot: tensor for slot, tensor in call.arguments.tensors().items() if is_plain(tensor)}
-        if entry is None or not given.keys() <= entry.inputs.keys():
+        if entry is None or _may_vary(entry, call) or not given.keys() <= entry.inputs.keys():
             result, entry = self._examine(call, given, entry)
             if entry is None:
                 return result
         else:
             result = call.run()
+            self.products.clear()
         self._previous = call.key
         for slot, tensor in results_of(result, call.arguments, written_slots(entry)).items():
             if slot in entry.outputs:
@@ -129,7 +142,7 @@ class Explorer:
         inputs = {slot: self.sources[tensor] for slot, tensor in given.items()}
         versions = {slot: version_of(tensor) for slot, tensor in given.items()}
         found: list[Operation] = []
-        spare: list[int] = []
+        spare = [_BLOCK_ROUNDINGS] if call.module is not None and not is_leaf(call.module, call.path) else []
         overwritten: set[int] = set()
 
         def record(inner: Call) -> Any:
@@ -141,6 +154,9 @@ class Explorer:
 
         before, noise = None if call.module is None else Snapshot(call.module), random_state(self._device)
         result = run_operations(call.function, call.arguments, record, self.pass_on)
+        self.note_unseen(name)
+        if old is not None and given.keys() <= old.inputs.keys():
+            return result, self._extended(old, found)
         has_state = not torch.equal(noise, random_state(self._device)) or (before is not None and before.differs())
         written = [
             slot
@@ -148,7 +164,9 @@ class Explorer:
             if version_of(tensor) != versions[slot] or (versions[slot] is None and _storage(tensor) in overwritten)
         ]
         results = results_of(result, call.arguments, written)
-        if not results:
+        if not results:  # as under vmap
+            self.products += [operation.op for operation in found if operation.product or operation.inner]
+            self.note_unseen(name)
             return result, None
         is_first = any(op_family(operation.op) in operations.CHANNELS_FIRST for operation in found) or (
             any(source.channels_first for source in inputs.values()) and not any(op.product for op in found)
@@ -179,6 +197,16 @@ class Explorer:
         self._add(entry)
         return result, entry
 
+    def _extended(self, entry: Entry, found: list[Operation]) -> Entry:
+        """With what another call of the unit has done besides."""
+        known = {operation.key: operation for operation in entry.operations}
+        for operation in found:
+            if (inner := known.setdefault(operation.key, operation).inner) and operation.inner:
+                inner.origins |= operation.inner.origins
+        if len(known) > len(entry.operations):
+            self._add(entry := replace(entry, operations=tuple(known.values())))
+        return entry
+
     def _operation(self, call: Call, unit: str, found: list[Operation]) -> Any:
         name = f"{unit}/{call.name}"
         operands = {
@@ -186,6 +214,7 @@ class Explorer:
             for slot, tensor in call.arguments.tensors().items()
             if is_float(tensor) and slot != "out"
         }
+        self.note_unseen(unit)
         result = call.run()
         tensors = {slot: tensor for slot, tensor in operation_results(call, result).items() if is_float(tensor)}
         results = {slot: name if len(tensors) == 1 else f"{name}:{slot}" for slot in tensors}
@@ -195,11 +224,13 @@ class Explorer:
         )
         for slot, tensor in tensors.items():
             self.sources[tensor] = Source(results[slot], "weight" if is_weight else "other")
-        product, numbers = (
-            operations.product_of(call.op, call.arguments),
-            operations.numbers_in(call.op, call.arguments),
-        )
-        found.append(Operation(call.key, call.op, operands, results, product, numbers))
+        product, inner = operations.product_of(call.op, call.arguments), None
+        if self.products and product is None:
+            with undone(None, self._device):
+                inner = InnerProducts.of(call.function, call.arguments)
+        self.products.clear()
+        numbers = operations.numbers_in(call.op, call.arguments)
+        found.append(Operation(call.key, call.op, operands, results, product, numbers, inner))
         return result
 
     def _free_name(self, name: str) -> str:
@@ -219,6 +250,12 @@ class Explorer:
         self._catalog.entries[entry.key] = entry
         self._names.add(entry.unit.name)
         self.found_new = True
+
+
+def _may_vary(entry: Entry, call: Call) -> bool:
+    """A user's own leaf may loop over the experts that these samples choose. One step of an LSTM shows no state."""
+    is_users = call.module is not None and not type(call.module).__module__.startswith("torch.nn.")
+    return is_users or any(one.inner and INNER not in one.inner.origins for one in entry.operations)
 
 
 def written_slots(entry: Entry) -> list[str]:

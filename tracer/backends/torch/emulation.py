@@ -1,7 +1,8 @@
 """Runs one unit in FP32 with roundings around and between its operations."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from emulators.summing import Summing
 from tracer.backends.torch import operations
 from tracer.backends.torch.catalog import Entry, operation_results
 from tracer.backends.torch.intercept import Call, run_operations
+from tracer.backends.torch.kernels import SUMMED_AXES, Kernel, round_rows, run_products
 from tracer.backends.torch.points import Site, TorchPoint
 from tracer.backends.torch.rounding import round_tensor
 from tracer.backends.torch.structure import Arguments, laid_out_like, map_tensors, to_array, to_tensor
@@ -59,6 +61,8 @@ class Emulation:
                 self._points[site].append(point)
         sites = [site for site in (*self._points, spied) if site is not None]
         self._opens_unit = bool(self._sums) or any(site.operation is not None for site in sites)
+        self._opened = {site.operation for site in sites if site.side == "product"}
+        self._opened |= {one.key for one in entry.operations if one.inner and self._sums.keys() & {one.key, None}}
         self.is_at_outputs = not self._opens_unit and all(site.side == "out" for site in sites)
 
     def at(self, operation: Hashable, side: Any) -> Callable[[str, torch.Tensor], torch.Tensor]:
@@ -97,6 +101,8 @@ class Emulation:
         product = operations.product_of(call.op, arguments) if summing and slot is None else None
         if summing is not None and product is not None:
             result = self._product(call, arguments, product, summing)
+        elif call.key in self._opened:
+            result = run_products(call.function, arguments, partial(self._kernel, call, summing))
         else:
             result = arguments.give_to(call.function)
         round_result = self.at(call.key, "out")
@@ -106,6 +112,23 @@ class Emulation:
         own, written = call.arguments.by_slot()[slot], arguments.by_slot()[slot]
         own.copy_(round_result(next(iter(operation_results(call, None if result is None else own))), written))
         return None if result is None else own
+
+    def _kernel(self, call: Call, summing: Summing | None, kernel: Kernel, origins: Mapping[str, str]) -> Any:
+        """One of the products inside a call."""
+        if not kernel.can_be_rounded:
+            return kernel.run()
+        axes, round_operand = SUMMED_AXES[kernel.name], self.at(call.key, "product")
+
+        def rounded(slot: str, tensor: torch.Tensor) -> torch.Tensor:
+            return round_rows(tensor, axes[slot], partial(round_operand, origins[slot])) if slot in axes else tensor
+
+        arguments = kernel.arguments.map(rounded)
+        is_in_place = operations.overwritten_slot(kernel.function, arguments) is not None
+        if summing is None or is_in_place or (product := operations.product_of(kernel.name, arguments)) is None:
+            return arguments.give_to(kernel.function)
+        return self._product(
+            Call(kernel.name, "", kernel.name, kernel.function, arguments), arguments, product, summing
+        )
 
     def _product(self, call: Call, arguments: Arguments, product: operations.Product, summing: Summing) -> torch.Tensor:
         given = arguments.by_slot()

@@ -1,7 +1,7 @@
 """Catches the units of a running module: each call of a leaf module, and each torch function between them."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -54,12 +54,12 @@ def numbered(name: str, count: int) -> str:
 
 
 class Layout:
-    """A module's submodules by path, and which are leaves."""
+    """A module's submodules by path, and which are leaves. The `blocks` count as leaves, whatever they hold."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self.root = root
+    def __init__(self, root: nn.Module, blocks: Collection[str] = ()) -> None:
+        self.root, self.blocks = root, blocks
         self.modules = dict(root.named_modules())
-        self.leaves = {path for path, module in self.modules.items() if is_leaf(module, path)}
+        self.leaves = {path for path, module in self.modules.items() if path in blocks or is_leaf(module, path)}
 
 
 class _Catcher(TorchFunctionMode):

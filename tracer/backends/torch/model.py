@@ -12,6 +12,7 @@ from tracer.backends.torch.binding import output_arrays, outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry, Explorer, Source
 from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.intercept import Call
+from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
 from tracer.backends.torch.runner import Runner, outside_model
 from tracer.backends.torch.steps import TorchStep
@@ -60,9 +61,11 @@ class TorchModel:
             return result
 
         try:
-            outputs = outputs_of(self.runner.run(arguments, explored, explorer.pass_on))
+            with watching_products(explorer.products):
+                outputs = outputs_of(self.runner.run(arguments, explored, explorer.pass_on))
         except CannotRun as error:
             raise unusable_data(batch.samples, error) from None
+        explorer.note_unseen("")
         if not outputs:
             raise InputError(f"The model ({self.source.label}) returns no tensor. Make its forward return some.")
         self.catalog.outputs |= {name: explorer.sources[t].name for name, t in outputs.items() if t in explorer.sources}

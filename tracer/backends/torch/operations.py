@@ -159,7 +159,7 @@ def product_of(op: str, arguments: Arguments) -> Product | None:
         bias, x, w = slot(0, "input"), slot(1, "mat1", "batch1"), slot(2, "mat2", "batch2")
     else:
         x, w = slot(0, "input"), slot(1, "weight", "other", "mat2", "vec")
-    if x is None or w is None:
+    if x is None or w is None or not all(is_float(given[s]) and given[s].dtype != torch.float64 for s in (x, w)):
         return None
     if family == "matmul":
         return Product(x, w, bias, Reduction(-1, -1), 0) if op == "linear" else Product(x, w, bias, Reduction(), -1)

@@ -11,20 +11,25 @@ import torch
 from emulators.axes import for_activation, for_weight
 from emulators.floats import FloatRounder
 from emulators.matching import is_activation, op_family
-from emulators.recipes import Recipe, Rule
+from emulators.recipes import LINEAR_OPS, Recipe, Rule
 from emulators.rounder import Role, Rounder
 from emulators.summing import Summing
+from tracer.analysis.risks import some_of
 from tracer.backends.torch import operations
-from tracer.backends.torch.catalog import Catalog, Entry, Operation
+from tracer.backends.torch.catalog import Catalog, Entry, Operation, Source
+from tracer.backends.torch.kernels import INNER
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.core.protocols import Point
 
 
 class Site(NamedTuple):
-    """A tensor going into or out of one of a unit's operations, or with no operation, of the unit itself."""
+    """A tensor going into or out of one of a unit's operations, or with no operation, of the unit itself.
+
+    On the side "product", it goes into the products inside the operation, and the slot is its origin.
+    """
 
     operation: Hashable
-    side: Literal["in", "out"]
+    side: Literal["in", "out", "product"]
     slot: str
 
 
@@ -40,6 +45,7 @@ class CastTypes:
 
     dtypes: dict[Hashable, dict[Site, torch.dtype]] = field(default_factory=dict)  # by unit
     dtype_arguments: dict[Hashable, dict[str, torch.dtype]] = field(default_factory=dict)
+    stored: dict[str, torch.dtype] = field(default_factory=dict)  # of parameters and buffers, by name
     adapts_masks: bool = True  # False where it asks for FP32's smallest value in any type
 
 
@@ -48,6 +54,35 @@ def lay_points(catalog: Catalog, recipe: Recipe | None, types: CastTypes) -> dic
     layer = _Layer(catalog, recipe, types)
     entries = (entry for entry in catalog if recipe is not None or entry.key in types.dtypes)
     return {entry.unit.name: layer.points(entry) for entry in entries}
+
+
+def unrounded_products(catalog: Catalog, recipe: Recipe) -> tuple[str, ...]:
+    """A sentence for each way in which products that the recipe speaks of stay exact."""
+    roles: tuple[Role, ...] = ("input", "weight")
+    missed: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name, kernels in catalog.unseen.items():
+        if any(recipe.rounder(name, op, role) for op in LINEAR_OPS for role in roles):
+            missed["Not rounded"][name or "code outside all units"] |= kernels
+    for entry in catalog:
+        name = entry.unit.name
+        for operation in entry.operations:
+            if (inner := operation.inner) is None:
+                continue
+            wanted = ((role, recipe.rounder(name, op, role)) for op in LINEAR_OPS for role in roles)
+            # A rule for every operation rounds the operands before they go in.
+            if inner.closed and any(one and one != recipe.rounder(name, "", role) for role, one in wanted):
+                missed["Not rounded"][name] |= inner.closed
+            elif (arithmetic := recipe.arithmetic(name, "matmul")) and (inner.exact_sums or arithmetic.saturate_pairs):
+                missed["Summed in FP32"][name] |= inner.exact_sums or {operation.op}
+    return tuple(
+        f"{what}: any matrix product that {', '.join(sorted(set().union(*units.values())))} computes in "
+        f"{some_of(list(units))}."
+        for what, units in missed.items()
+    )
+
+
+def is_blanket(rule: Rule) -> bool:
+    return rule.name == "*" and not rule.ops and not rule.units
 
 
 class _Layer:
@@ -62,21 +97,27 @@ class _Layer:
         for name in catalog.outputs.values():
             self._readers[name].append("")
 
-    def _rule(self, entry: Entry, op: str, role: Role) -> Rule | None:
-        """A rule may name the leaf's class or a function inside it."""
+    def _rule(self, entry: Entry, op: str, role: Role, is_operand: bool = False) -> Rule | None:
+        """A rule may name the leaf's class or a function inside it. The operand of any product is a MatMul's too."""
         rules = (rule for rule in self._recipe.rules if role in rule.rounders) if self._recipe else ()
-        name = entry.unit.name
-        return next((rule for rule in rules if rule.matches(name, entry.unit.op) or rule.matches(name, op)), None)
+        ops = (entry.unit.op, op, "matmul") if is_operand else (entry.unit.op, op)
+        return next((rule for rule in rules if any(rule.matches(entry.unit.name, one) for one in ops)), None)
 
-    def _rounder(self, entry: Entry, op: str, role: Role, site: Site) -> Rounder | None:
+    def _rounder(self, entry: Entry, op: str, role: Role, site: Site, is_operand: bool = False) -> Rounder | None:
         dtypes = self._types.dtypes.get(entry.key, {})
         if self._recipe is None:
             # What only another branch passes has the type of the rest.
             return ROUNDER_OF_DTYPE.get(dtypes.get(site) or next(iter(dtypes.values()), torch.float32))
-        rule = self._rule(entry, op, role)
-        if rule is None or (dtypes.get(site) == torch.float32 and rule.name == "*" and not rule.ops and not rule.units):
+        rule = self._rule(entry, op, role, is_operand)
+        if rule is None or (dtypes.get(site) == torch.float32 and is_blanket(rule)):
             return None
         return rule.rounders[role]
+
+    def _stored_as(self, entry: Entry, op: str, role: Role, weight: str) -> Rounder | None:
+        if (dtype := self._types.stored.get(weight)) is None or self._recipe is None:
+            return None if dtype is None else ROUNDER_OF_DTYPE.get(dtype)
+        rule = self._rule(entry, op, role)
+        return rule.rounders[role] if rule and is_blanket(rule) else None
 
     def _point(self, name: str, role: Any, rounder: Rounder, site: Site, **more: Any) -> TorchPoint:
         spares_masks = self._types.adapts_masks and isinstance(rounder, FloatRounder)
@@ -102,17 +143,25 @@ class _Layer:
 
     def _operand_points(self, entry: Entry, operation: Operation, held: dict[str, Rounder | None]) -> list[Point]:
         found: list[Point] = []
-        product = operation.product
-        for slot, (source, rank) in operation.operands.items():
+        product, operands = operation.product, dict(operation.operands)
+        origins = operation.inner.origins if operation.inner and self._recipe else set()
+        if INNER in origins:
+            operands[INNER] = Source(f"{entry.unit.name}/{operation.op} (inner operands)", "other"), 2
+        for slot, (source, rank) in operands.items():
             is_bias = slot == product.bias if product else source.name.rpartition(".")[2].startswith("bias")
             role: Role = "input" if source.kind != "weight" else "bias" if is_bias else "weight"
             site = Site(operation.key, "in", slot)
-            rounder = self._rounder(entry, operation.op, role, site)
+            typed = site._replace(slot=next(iter(operands))) if slot == INNER else site
+            rounder = self._rounder(entry, operation.op, role, typed, slot in origins)
+            if rounder is None and source.kind == "weight":  # `.float()` does not undo how a weight is stored
+                rounder = self._stored_as(entry, operation.op, role, source.name)
             if rounder is None or rounder == held.get(source.name) or source.name in self._fused:
                 continue
             summed, channels = entry.unit.channel_axis if role == "input" else -1, 0
-            if product is not None and slot == product.x:
-                summed = product.reduction.x_axis
+            if slot == INNER or (slot in origins and not isinstance(rounder, FloatRounder)):
+                site, summed, rank = site._replace(side="product"), -1, 2  # only the kernel knows the layout
+            elif product is not None and slot == product.x:
+                summed, channels = product.reduction.x_axis, 0 if product.reduction.window_axes else -2
             elif product is not None and slot == product.w:
                 summed, channels = product.reduction.w_axis, product.channel_axis
             if rank > 1:
@@ -124,9 +173,11 @@ class _Layer:
             rounder = self._rounder(entry, operation.op, "weight", site := Site(operation.key, "in", slot))
             if isinstance(rounder, FloatRounder) and rounder.round(np.array(number, np.float32)) != np.float32(number):
                 found.append(self._point(f"the number {number:g}", "weight", rounder, site))
-        if product and self._recipe and (arithmetic := self._recipe.arithmetic(entry.unit.name, operation.op)):
+        op = "matmul" if origins else operation.op
+        if (product or origins) and self._recipe and (arithmetic := self._recipe.arithmetic(entry.unit.name, op)):
             name = f"{next(iter(operation.results.values()), entry.unit.name)} (sum)"
-            found.append(self._point(name, "accumulator", Summing(arithmetic), Site(operation.key, "out", "")))
+            site = Site(operation.key, "out", next(iter(operation.results), ""))
+            found.append(self._point(name, "accumulator", Summing(arithmetic), site))
         return found
 
     def _result_points(

@@ -1,5 +1,6 @@
 """A PyTorch module as the FP32 side of a comparison."""
 
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from emulators.recipes import NAMED_RECIPES, Recipe
+from tracer.analysis.blocks import scope_matches
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.opening.file import OnnxFile
@@ -20,7 +22,7 @@ from tracer.backends.torch.exports import export_boundary, fitted_to, with_expor
 from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.loading import LoadedModule, own_tensors
 from tracer.backends.torch.model import TorchModel
-from tracer.backends.torch.points import CastTypes, lay_points
+from tracer.backends.torch.points import CastTypes, is_blanket, lay_points, unrounded_products
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
@@ -28,20 +30,41 @@ from tracer.core.protocols import Model, Runner, Setup
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
 
+_AUTOCAST = "The module's own torch.autocast was switched off, so that golden is FP32 and only the recipe rounds."
+
 
 class TorchReference(Reference):
     kind = "module"
 
-    def __init__(self, source: LoadedModule, data: Dataset, batch_size: int | None) -> None:
+    def __init__(
+        self, source: LoadedModule, data: Dataset, batch_size: int | None, blocks: Collection[str] = ()
+    ) -> None:
         self.label, self.data, self._source, self._batch_size = source.label, data, source, batch_size
         feed = data.first_batch().feed
-        self._runner = ModuleRunner(source.module, bind(source.module, feed), source.device)
+        self._runner = ModuleRunner(source.module, bind(source.module, feed), source.device, blocks)
         self.notes = (*source.notes, *unused_arrays(source.module, feed, self._runner.binding))
         self._export: tuple[OnnxFile, Dataset] | None = None
 
     @cached_property
     def model(self) -> TorchModel:
         return TorchModel(self._source, self._runner, self.data, self._batch_size)
+
+    def with_blocks(self, patterns: Sequence[str]) -> "TorchReference":
+        # A list of modules is never called.
+        modules = self._runner.layout.modules.items()
+        paths = [path for path, part in modules if path and not isinstance(part, nn.ModuleList | nn.ModuleDict)]
+        for pattern in patterns:
+            if not any(scope_matches(path, pattern) for path in paths):
+                raise InputError(
+                    f"The callback asks for the blocks {pattern!r}, and no module matches. "
+                    f"Name modules by their paths, such as: {', '.join(paths[:6])}."
+                )
+        blocks = {path for path in paths if any(scope_matches(path, pattern) for pattern in patterns)}
+        return TorchReference(self._source, self.data, self._batch_size, blocks)
+
+    @property
+    def _run_notes(self) -> tuple[str, ...]:
+        return (_AUTOCAST,) if self._runner.has_autocast else ()
 
     def golden(self) -> Runner:
         if self._export is not None and self._export[0].has_noise:  # only the export's noise can be shared
@@ -54,7 +77,11 @@ class TorchReference(Reference):
         return [
             (entry.unit.name, op)
             for entry in self.model.catalog
-            for op in (entry.unit.op, *(operation.op for operation in entry.operations))
+            for op in (
+                entry.unit.op,
+                *(operation.op for operation in entry.operations),
+                *("matmul" for operation in entry.operations if operation.inner),
+            )
         ]
 
     @cached_property
@@ -66,9 +93,11 @@ class TorchReference(Reference):
             return CastTypes()
 
     def emulating(self, recipe: Recipe) -> tuple[TorchModel, Setup]:
-        is_blanket = any(rule.name == "*" and not rule.ops and not rule.units for rule in recipe.rules)
-        points = lay_points(self.model.catalog, recipe, self._own_types if is_blanket else CastTypes())
-        return self.model, Setup(points, None, recipe.name, "none: emulated only")
+        types = self._own_types if any(map(is_blanket, recipe.rules)) else CastTypes()
+        points = lay_points(self.model.catalog, recipe, types)
+        missed = unrounded_products(self.model.catalog, recipe)
+        setup = Setup(points, None, recipe.name, "none: emulated only", notes=self._run_notes, not_checked=missed)
+        return self.model, setup
 
     def is_cast(self, recipe: Recipe) -> bool:
         return cast_dtype(recipe) is not None
@@ -83,7 +112,7 @@ class TorchReference(Reference):
 
         def open_case() -> Case:
             points = lay_points(self.model.catalog, None, CastTypes() if target is None else target.types)
-            return Case(self.model, Setup(points, target, name, runtime), self.data)
+            return Case(self.model, Setup(points, target, name, runtime, notes=self._run_notes), self.data)
 
         return Candidate(
             kind="module",

@@ -1,6 +1,6 @@
 """Runs a module on a batch, with its units handed to a handler, and leaves the module as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import Any
 
@@ -35,9 +35,13 @@ def outside_model(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Runner:
-    def __init__(self, module: nn.Module, binding: Binding, device: torch.device) -> None:
-        self.layout, self.binding, self.device = Layout(module), binding, device
+    def __init__(self, module: nn.Module, binding: Binding, device: torch.device, blocks: Collection[str] = ()) -> None:
+        self.layout, self.binding, self.device = Layout(module, blocks), binding, device
+        self.has_autocast = False  # its code has asked for autocast, and was refused
         self._snapshot = Snapshot(module)
+
+    def _note_autocast(self) -> None:
+        self.has_autocast = True
 
     def arguments(self, batch: Batch) -> Arguments:
         return self.binding.arguments(batch.feed, self.device)
@@ -60,7 +64,7 @@ class Runner:
 
         watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander)
         try:
-            with inference(list(self.layout.modules.values()), self.device), watching:
+            with inference(list(self.layout.modules.values()), self.device, self._note_autocast), watching:
                 return arguments.give_to(self.layout.root)
         except _Escape as escape:
             assert escape.__cause__ is not None

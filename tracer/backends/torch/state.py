@@ -1,7 +1,9 @@
 """Keeps a run from changing the module, and torch's global settings from changing the run."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from operator import attrgetter, is_
 from typing import Any
 
@@ -11,6 +13,9 @@ from torch import nn
 from tracer.backends.torch.structure import is_plain
 
 _PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+# Called in place of switching autocast on. With None, as in other threads and in a callback, autocast works.
+_ON_AUTOCAST: ContextVar[Callable[[], None] | None] = ContextVar("on_autocast", default=None)
+_set_autocast_enabled: Callable[..., None] = torch.set_autocast_enabled
 
 
 class Snapshot:
@@ -77,12 +82,12 @@ def random_state(device: torch.device) -> torch.Tensor:
 
 @contextmanager
 def lent(module: nn.Module | None, device: torch.device) -> Iterator[None]:
-    """A user's callback may cast the module or write to its weights."""
+    """A user's callback may cast the module, write to its weights, or use autocast."""
     tensors = [] if module is None else [(tensor, tensor.data) for tensor in module.parameters()]
     try:
         for tensor, data in tensors:
             tensor.data = data.clone()
-        with undone(module, device):
+        with undone(module, device), _on_autocast(None):
             yield
     finally:
         for tensor, data in tensors:
@@ -97,6 +102,23 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextmanager
+def _on_autocast(call: Callable[[], None] | None) -> Iterator[None]:
+    token = _ON_AUTOCAST.set(call)
+    try:
+        yield
+    finally:
+        _ON_AUTOCAST.reset(token)
+
+
+def _switch_autocast(*arguments: Any) -> None:
+    *device, is_on = arguments
+    if is_on and (instead := _ON_AUTOCAST.get()) is not None:
+        instead()
+    else:
+        _set_autocast_enabled(*device, is_on)
 
 
 def _keep_products_in_fp32(stack: ExitStack) -> None:
@@ -117,8 +139,10 @@ def _keep_products_in_fp32(stack: ExitStack) -> None:
 
 
 @contextmanager
-def inference(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
-    """Eval mode, no gradients, true FP32, and the same random numbers in every run."""
+def inference(
+    modules: list[nn.Module], device: torch.device, on_autocast: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Eval mode, no gradients, no compiler, true FP32, and the same random numbers in every run."""
     with ExitStack() as stack:
         _keep_products_in_fp32(stack)
         for module in modules:
@@ -130,6 +154,11 @@ def inference(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))  # its tensors do not count their versions
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        # torch has no switch that overrules an autocast in the model's own code.
+        stack.enter_context(setting(torch, "set_autocast_enabled", _switch_autocast))
+        stack.enter_context(_on_autocast(on_autocast))
+        if "torch._dynamo" in sys.modules:  # or nothing has been compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(undone(None, device))
         torch.default_generator.manual_seed(0)
         if device.type == "cuda":

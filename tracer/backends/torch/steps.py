@@ -101,7 +101,8 @@ class TorchStep:
             seen = self.call.arguments.tensors().get(site.slot)
         else:
             parameters = {} if self.call.module is None else dict(self.call.module.named_parameters(self.call.path))
-            if (seen := parameters.get(point.tensor)) is None or len(self.entry.operations) > 1:
+            is_inside = len(self.entry.operations) > 1 or (site is not None and site.side == "product")
+            if (seen := parameters.get(point.tensor)) is None or is_inside:
                 emulation = Emulation(self.entry, (), self._weights, site)
                 self._run(emulation)
                 seen = emulation.seen
