@@ -164,6 +164,8 @@ def _finding_changes(
     known = {(finding.cause, name) for finding in before.findings for name in later_names(finding)}
     later_impacts = {unit.name: unit.impact for unit in after.units}
     for finding in after.findings:
+        if not finding.units and all(old.cause != finding.cause for old in before.findings):
+            yield FindingChange(fate="new", cause=finding.cause, title=finding.title, units=(), impact=finding.impact)
         if fresh := tuple(name for name in finding.units if (finding.cause, name) not in known):
             impact = finding.impact if fresh[0] == finding.units[0] else later_impacts.get(fresh[0])
             yield FindingChange(fate="new", cause=finding.cause, title=finding.title, units=fresh, impact=impact)
@@ -171,7 +173,9 @@ def _finding_changes(
     for finding in before.findings:
         fixed = [name in units and units[name].direction == "mended" for name in finding.units]
         fate: Fate
-        if later_names(finding) & blamed:
+        if not finding.units:
+            fate = "remains" if any(new.cause == finding.cause for new in after.findings) else "unreported"
+        elif later_names(finding) & blamed:
             fate = "partly_mended" if any(fixed) else "remains"
         else:
             fate = "mended" if all(fixed) else "partly_mended" if any(fixed) else "unreported"
@@ -194,7 +198,8 @@ def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...
     if not any(output.direction == "better" for output in outputs):
         for finding in findings:
             if finding.fate == "new":
-                yield f"New finding at {printable(finding.units[0])}: {printable(finding.title).lower()}."
+                where = f" at {printable(finding.units[0])}" if finding.units else ""
+                yield f"New finding{where}: {printable(finding.title).lower()}."
 
 
 def _differences(before: TraceReport, after: TraceReport) -> Iterator[str]:

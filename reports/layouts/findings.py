@@ -38,7 +38,8 @@ def places(finding: Finding | FindingChange, view: View) -> Units:
 
 
 def finding_facts(finding: Finding, view: View) -> Facts:
-    return Facts([("Where", places(finding, view)), ("Why", finding.evidence), ("Fix", Span(finding.advice, "good"))])
+    where = places(finding, view) if finding.units else "not known"
+    return Facts([("Where", where), ("Why", finding.evidence), ("Fix", Span(finding.advice, "good"))])
 
 
 def finding_card(place: int, finding: Finding, view: View) -> Card:
@@ -77,7 +78,10 @@ def overview(report: TraceReport, view: View) -> list[Block]:
 
     where = Column(
         "where",
-        [(*(Name(name, unit=True) for name in one.units[:1]), rest(one, 1)) for one in findings],
+        [
+            (*(Name(name, unit=True) for name in one.units[:1]), rest(one, 1) if one.units else "not known")
+            for one in findings
+        ],
         words=True,
         units=[*ranks, *(name for one in findings for name in one.units[:1])],
         brief=[", ".join(ranks.get(n, n) for n in one.units[:_PLACES]) + rest(one, _PLACES) for one in findings],

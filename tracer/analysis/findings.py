@@ -1,4 +1,7 @@
-"""The findings of a trace: faults of the graph or of a kernel, and then those of the format."""
+"""The findings of a trace: faults of the graph or of a kernel, and then those of the format.
+
+The format is blamed only where the emulation, run by itself, loses the accuracy too.
+"""
 
 import math
 from collections import defaultdict
@@ -7,21 +10,34 @@ from collections.abc import Hashable, Mapping, Sequence
 from reports.records.trace import Finding
 from tracer.analysis import thresholds
 from tracer.analysis.causes import CAUSES, Mismatch, mismatch_in
+from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.evidence import Evidence, effect
 from tracer.analysis.format_faults import FormatFaults
 from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.analysis.unexplained import emulated_error, emulation_short_of, jump_findings, unexplained_loss
 from tracer.core.protocols import Target, Unit
 
 
 def find(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:
     """Worst first."""
-    findings = _mismatches(runner, evidence, samples)
+    findings = _mismatches(runner, evidence, samples) + jump_findings(runner.case)
     if evidence.total_error >= evidence.tolerance:
-        is_explained = any(weight(finding) > evidence.total_error / thresholds.UNEXPLAINED for finding in findings)
+        is_explained = any(weight(finding) >= evidence.total_error / thresholds.UNEXPLAINED for finding in findings)
         spoiled = {name for finding in findings if CAUSES[finding.cause].spoils_unit for name in finding.units}
-        findings += FormatFaults(runner, evidence, samples, spoiled).findings(is_explained)
-    return sorted(findings, key=lambda finding: (-weight(finding), evidence.ranked.index(finding.units[0])))
+        emulation = emulation_short_of(runner, evidence, samples)
+        if emulation is not None and not is_explained:
+            findings.append(unexplained_loss(runner.case, evidence, emulation))
+        # Beside a fault of the target's, the format may still lose too much by itself.
+        if emulation is None or emulated_error(emulation) >= evidence.tolerance:
+            findings += FormatFaults(runner, evidence, samples, spoiled).findings(is_explained or emulation is not None)
+    ranks = {name: rank for rank, name in enumerate(evidence.ranked)}
+    return sorted(findings, key=lambda finding: (-weight(finding), _tie_break(finding, ranks)))
+
+
+def _tie_break(finding: Finding, ranks: Mapping[str, int]) -> int:
+    """Jumps stay in execution order."""
+    return ranks[finding.units[0]] if finding.units and finding.cause != Unknown.name else -1
 
 
 def unmeasured_findings(units: Sequence[Unit], tallies: Mapping[str, Tally], target: Target | None) -> list[Finding]:

@@ -7,6 +7,7 @@ from reports.records.trace import Finding
 from tracer.analysis import thresholds
 from tracer.analysis.causes.resolution import Resolution
 from tracer.analysis.causes.runtime import Runtime
+from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.findings import weight
 from tracer.analysis.measure import Measurement
 from tracer.analysis.trials import TrialRunner, golden_outputs
@@ -40,15 +41,18 @@ def with_optimizer_faults(
     if not only_when_whole:
         return [replace(f, evidence=f"{f.evidence} {sentence}") if f.blame == "runtime" else f for f in findings]
     fused = [name for name, tally in measurement.units.items() if tally.facts.is_fused]
-    where = "It merges these units with their neighbours, so the fault is likely among them." if fused else ""
+    where = "It merges these units with their neighbours, so the fault is likely among them."
+    if not fused:
+        where = "Which nodes it gets wrong is not known."
     cause = Runtime()
     fault = cause.finding(
-        fused or list(measurement.units)[:1],
-        f"The optimizer is at fault: each unit is right when it runs alone. {sentence} {where}".strip(),
+        fused,
+        f"The optimizer is at fault: each unit is right when it runs alone. {sentence} {where}",
         cause.remedy("optimizer", runner.case.setup.target),
         end_to_end,
         {"rel_l2_unoptimized": off.size},
     )
+    findings = [f for f in findings if f.cause != Unknown.name or f.units]  # the cause is known now
     # Rounding that was only named because the outputs are off is not to blame after all.
     return [fault, *(findings if traced.size >= tolerance else [f for f in findings if f.cause != Resolution.name])]
 

@@ -61,6 +61,8 @@ MEMBER, MINOR = 0.2, 0.1  # least impact beside a finding's first unit, and besi
 NEIGHBOUR_HOPS = 2  # units so near each other may share a fault
 SPREAD_LEADERS, SPREAD_SHARE = 5, 0.5  # where no unit stands out: the most to name, and their least share of the first
 UNEXPLAINED = 3  # an error so many times that of its parts has a fault that none of them shows
+# Two correct runs that round in other places differ in their error by well under this factor.
+REPRODUCED = 2  # the target's error over the emulation's, up to which the format explains it
 OPTIMIZER_FACTOR = 2  # error with graph optimizations over error without, to blame them
 OPTIMIZER_SHARE = 0.25  # of the error, which kernels must cause for that to be tried
 TRACING_SHIFT, BATCH_SHIFT = 1e-5, 1e-4  # rel-L2 above FP32 noise, by running unit by unit and by another batch size

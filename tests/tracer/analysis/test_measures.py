@@ -100,7 +100,7 @@ def test_a_loss_that_no_unit_shows_is_not_blamed_on_rounding(monkeypatch):
     whole = Boundary.run
     monkeypatch.setattr(Boundary, "run", lambda *given: {k: v * 1.2 for k, v in whole(*given).items()})
     report = tracer.trace(model, data, target=dynamic(model))
-    assert report.findings == ()
+    assert [(finding.cause, finding.units) for finding in report.findings] == [("unknown", ())]
     assert any("do not explain" in note for note in report.notes)
 
 

@@ -10,6 +10,7 @@ from tracer.analysis.causes.overflow import Overflow
 from tracer.analysis.causes.resolution import Resolution
 from tracer.analysis.causes.runtime import Runtime
 from tracer.analysis.causes.underflow import Underflow
+from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.causes.values import PointValues
 from tracer.analysis.causes.weight_range import WeightRange
 from tracer.analysis.measure import Tally
@@ -29,6 +30,7 @@ _BUILT_IN: tuple[Cause, ...] = (
     Resolution(),
     GraphMismatch(),
     Runtime(),
+    Unknown(),
 )
 CAUSES = {cause.name: cause for cause in _BUILT_IN}
 
