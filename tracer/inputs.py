@@ -119,7 +119,7 @@ class Opener(ExitStack):
         self.request, self._progress = request, progress or silent
         self._dumps = [target for target in targets or [request.target] if target_kind(target) == "dump"]
         self._is_singly = singly or bool(self._dumps)
-        self._emulations: dict[str, tuple[Recipe, Model, Setup]] = {}
+        self._emulations: dict[tuple[str, ...], tuple[Recipe, Model, Setup]] = {}
         self._evaluators: dict[Dataset, Evaluator] = {}
         self.state: Mapping[str, str] = {}  # the input that each output feeds
         use_custom_ops(request.custom_ops)
@@ -293,11 +293,12 @@ class Opener(ExitStack):
             notes.append(f"The recipe's rule for {rule} matches no unit. Check its spelling.")
         return replace(candidate, recipe=recipe, notes=(*candidate.notes, *notes))
 
-    def _emulating(self, recipe: Recipe) -> tuple[Model, Setup]:
+    def _emulating(self, recipe: Recipe, blocks: tuple[str, ...] = ()) -> tuple[Model, Setup]:
         """The same recipe gets the same points, by which its emulation is shared."""
-        known = self._emulations.get(recipe.name)
+        known = self._emulations.get(key := (recipe.name, *blocks))
         if known is None or known[0] != recipe:
-            known = self._emulations[recipe.name] = recipe, *self.reference.emulating(recipe)
+            reference = self.reference.with_blocks(blocks) if blocks else self.reference
+            known = self._emulations[key] = recipe, *reference.emulating(recipe)
         return known[1:]
 
     def _emulated(self, recipe: Recipe, why: str | None = None) -> Candidate:

@@ -26,6 +26,10 @@ class CallbackTarget(Target):
         name = getattr(self._function, "__name__", type(self._function).__name__)
         self.label = os.fspath(source) if is_reference else f"the function {name}"
         self._file = Path(getattr(getattr(self._function, "__code__", None), "co_filename", ""))
+        blocks = getattr(self._function, "tracer_blocks", ())
+        self.blocks = tuple(blocks) if isinstance(blocks, list | tuple) else (blocks,)  # patterns; it takes these whole
+        if not all(isinstance(pattern, str) for pattern in self.blocks):
+            raise InputError(f'{name}.tracer_blocks is {blocks!r}. Give the paths of modules, such as ["*.mlp"].')
         try:
             inspect.signature(self._function).bind_partial(None, None)
         except TypeError:

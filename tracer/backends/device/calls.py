@@ -17,7 +17,7 @@ class UnitCall:
     name: str
     op: str  # a leaf's class, a torch function, or an ONNX operator
     function: Callable[..., Any]  # computes the unit from the callback's other arguments
-    module: Any = None  # in PyTorch, the leaf module; None for a functional unit
+    module: Any = None  # in PyTorch, the leaf module or the block; None for a functional unit
     attributes: Mapping[str, Any] = field(default_factory=dict)  # in ONNX, those of the node
 
 

@@ -28,18 +28,20 @@ def open_device(
     source: Any,
     dump_mode: str | None,
     recipe: Recipe | None,
-    emulating: Callable[[Recipe], tuple[Model, Setup]],
+    emulating: Callable[[Recipe, tuple[str, ...]], tuple[Model, Setup]],
     data: Dataset,
 ) -> Candidate:
     """A callback or a dump says nothing of its formats. Without a recipe, it is held to the one that it writes."""
-    model, setup = emulating(recipe or FP32)
-    device = Dump(source, model.units) if is_dump(source) else CallbackTarget(source)
+    callback = None if is_dump(source) else CallbackTarget(source)
+    blocks = callback.blocks if callback else ()
+    model, setup = emulating(recipe or FP32, blocks)
+    device = callback or Dump(source, model, data)
     look = FirstLook(
         model, data.first_batch(), device.taps if isinstance(device, Dump) else device.run_unit, device.label
     )
-    notes = look.notes()
+    notes = []
     if recipe is None:
-        model, setup = emulating(recipe := look.recipe)
+        model, setup = emulating(recipe := look.recipe, blocks)
         notes.append(
             f"No recipe was given. The target's results are {recipe.name} values, so it is held to "
             f"{recipe.name}. Say what the device should compute with --recipe."
@@ -47,8 +49,11 @@ def open_device(
     kind: TargetKind = "dump" if isinstance(device, Dump) else "callback"
     if isinstance(device, Dump):
         target = DumpTarget(device, is_free_running(dump_mode), model, setup.points, data)
-        notes += target.notes
-    case = Case(model, replace(setup, target=target if isinstance(device, Dump) else device, runtime=f"a {kind}"), data)
+        notes += [*look.failures(), *target.notes]
+        setup = replace(setup, target=target, not_checked=(*setup.not_checked, *target.not_checked))
+    else:
+        setup = replace(setup, target=device, not_checked=(*setup.not_checked, *look.skips(), *look.failures()))
+    case = Case(model, replace(setup, runtime=f"a {kind}"), data)
     return Candidate(
         kind=kind,
         label=device.label,
@@ -67,13 +72,13 @@ class FirstLook:
         self._formats: Counter[str] = Counter()
         self._failures: dict[str, str] = {}
         self._ran: list[str] = []
-        self._skipped = 0
+        self._skipped: list[str] = []
 
         def visit(step: Step) -> None:
             try:
                 taps = run_unit(step)
             except Skipped:
-                self._skipped += 1
+                self._skipped.append(step.unit.name)
                 return
             except CannotRun as error:
                 self._failures[step.unit.name] = str(error)
@@ -96,14 +101,17 @@ class FirstLook:
         """The format that most of its results are in."""
         return NAMED_RECIPES.get(max(self._formats, key=self._formats.__getitem__, default=""), FP32)
 
-    def notes(self) -> list[str]:
+    def skips(self) -> list[str]:
+        if not self._skipped:
+            return []
+        total = len(self._ran) + len(self._skipped) + len(self._failures)
+        return [
+            f"The callback skips {len(self._skipped)} of {total} units, such as {self._skipped[0]}. They are emulated "
+            "only, and in the target's free run FP32 stands in for them."
+        ]
+
+    def failures(self) -> list[str]:
         notes = []
-        if self._skipped:
-            total = len(self._ran) + self._skipped + len(self._failures)
-            notes.append(
-                f"The callback skips {self._skipped} of {total} units. They are emulated only, and in the target's "
-                "free run FP32 stands in for them."
-            )
         by_reason: dict[str, list[str]] = {}
         for name, reason in self._failures.items():
             by_reason.setdefault(reason, []).append(name)

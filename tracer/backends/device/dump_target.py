@@ -11,9 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from tracer.analysis.kernel_mismatch import is_mismatch, output_step
+from tracer.analysis.risks import some_of
+from tracer.backends.device.codes import QUANTIZERS, is_codes
 from tracer.backends.device.dumps import ABSENT, Dump
+from tracer.backends.device.stretches import Stretches, in_floats, is_jump
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Step, Target
+from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Jump, Model, Point, Step, Target, Unit
 from tracer.metrics.comparing import compare_taps
 
 _TEACHER_FORCED = (
@@ -22,9 +25,13 @@ _TEACHER_FORCED = (
 )
 _NO_WORSE = "on the dump's own inputs it rounds otherwise than the emulation, and no worse"
 _FREE_RUNNING = (
-    "The dump is free-running. Cumulative errors are measured. {checked} units have all their inputs in the dump and "
-    "were checked on those; their target figures, and those of blocks, are estimates: the emulation on golden "
+    "The dump is free-running. Cumulative errors are measured. Units with all their inputs in the dump ({checked}) "
+    "were checked on those; their target metrics, and those of blocks, are estimates: the emulation on golden "
     "inputs, plus what the device added."
+)
+_STRETCHES = (
+    "{count} tensors of the dump lack an input of their unit. Each was checked against the emulation of all units "
+    "since the dump's tensors before it, which shows only an error of at least twice the format's."
 )
 
 
@@ -36,11 +43,15 @@ class DumpTarget(Target):
     ) -> None:
         self._dump, self.is_free, self._points = dump, is_free, points
         self.is_free_run_estimated = not is_free
-        self._taps = {tap for unit in model.units for tap in unit.outputs}
+        self.shares_quantizers = any(unit.op in QUANTIZERS for unit in model.units)
         self._folder = tempfile.TemporaryDirectory(prefix="tracer-")
         # By sample and unit, for each tap: whether the file holds a difference or the values, and the file.
         self._added: dict[tuple[int, str], dict[str, tuple[bool, Path | None]] | str] = {}
+        self._stretches = Stretches(dump, is_free, model, points)
+        self._ran: set[str] = set()  # units
+        self._dumped: set[str] = set()
         for samples in data.split(range(len(data)), 1):
+            self._stretches.measure(data.load(samples))
             if is_free:
                 run = model.follow(data.load(samples), self._learn)
                 try:
@@ -51,7 +62,27 @@ class DumpTarget(Target):
                 model.golden(data.load(samples), self._learn_quietly)
         checked = {name for (_, name), added in self._added.items() if isinstance(added, dict) or added == _NO_WORSE}
         mode = _FREE_RUNNING.format(checked=len(checked)) if is_free else _TEACHER_FORCED
-        self.notes = [mode, *dump.notes(len(data))]
+        stretches = len(self._stretches.checked)
+        self.notes = [mode, *([_STRETCHES.format(count=stretches)] if stretches else []), *dump.notes()]
+        self.not_checked = dump.missing_samples(len(data))
+        if missing := self._missing(model.units, checked):
+            stand_in = "FP32" if is_free else "the emulation"
+            self.not_checked.append(
+                f"The dump has no result of its own for {some_of(missing)}, so at the outputs {stand_in} stands in."
+            )
+
+    def _missing(self, units: Sequence[Unit], checked: set[str]) -> list[str]:
+        """The units whose error on the device is not in the outputs. Free-running, a later tensor has it in it."""
+        missing, shown = [], set[str]()
+        for unit in reversed(units):
+            if self.is_free and (unit.name in self._dumped or not shown.isdisjoint(unit.outputs)):
+                shown.update(unit.inputs)
+            elif unit.name not in checked and unit.name in self._ran and unit.op not in QUANTIZERS:
+                missing.append(unit.name)
+        return missing[::-1]
+
+    def jumps(self) -> Sequence[Jump]:
+        return list(self._stretches.jumps())
 
     def _learn_quietly(self, step: Step) -> None:
         try:
@@ -61,11 +92,16 @@ class DumpTarget(Target):
 
     def _learn(self, step: Step) -> Arrays:
         key = step.samples[0], step.unit.name
+        self._ran.add(step.unit.name)
         try:
             got = self._dump.taps(step)
         except CannotRun as error:
             self._added[key] = str(error)
             raise
+        self._dumped.add(step.unit.name)
+        if step.unit.name in self._stretches.units:
+            self._added[key] = "the dump lacks an input of it, so it is checked together with the units before it"
+            return got
         points = self._points.get(step.unit.name, ())
         emulated = step.emulate(points)
         obstacle = self._obstacle(step, points, emulated, got) if self.is_free else None
@@ -73,8 +109,9 @@ class DumpTarget(Target):
         return got
 
     def _obstacle(self, step: Step, points: Sequence[Point], emulated: Arrays, got: Arrays) -> str | None:
-        if missing := [tap for tap in step.unit.inputs if tap in self._taps and not self._dump.has(tap)]:
-            return f"the dump is free-running and lacks its input {missing[0]!r}"
+        if all(map(is_codes, got.values())):
+            errors = [[in_floats(step.outputs[tap], side[tap]) for side in (got, emulated)] for tap in got]
+            return None if any(is_jump(ours, theirs, True, [step.unit]) for ours, theirs in errors) else _NO_WORSE
         added, expected = compare_taps(emulated, got), compare_taps(step.outputs, emulated)
         is_fault = is_mismatch(
             added, compare_taps(step.outputs, got), expected, output_step(points, emulated), step.unit.spare_roundings

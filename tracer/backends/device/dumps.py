@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from tracer.backends.device.calls import as_numbers
-from tracer.backends.device.layouts import choose_layout, in_layout
+from tracer.backends.device.codes import as_codes
+from tracer.backends.device.layouts import choose_layout, fitting_layouts, in_layout, shared_order
 from tracer.backends.device.manifest import GOLDEN, MANIFEST
 from tracer.backends.device.masks import with_golden_masks
-from tracer.backends.device.naming import match_names
-from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, Step, Unit
+from tracer.backends.device.pairing import Pairing
+from tracer.core.errors import CannotRun, InputError, unusable_data
+from tracer.core.protocols import Arrays, Batch, Data, Model, Step
 from tracer.data import Dataset
 from tracer.data.arrays import Array
 from tracer.data.readers import read_file
 
 MAX_FILES = 5_000_000
+_MOST_PAIRS = 3
 ABSENT = "the dump has no file for it"
 _SAMPLE_FOLDER = re.compile(r"(?:(?:sample|batch)[_-]?(?=\d)|(?=\d{4}))(\d{1,9})", re.IGNORECASE)
 
@@ -79,7 +82,7 @@ def singly(data: Dataset) -> Dataset:
 class Dump:
     """Either one folder a sample, or one array a tap with the samples stacked."""
 
-    def __init__(self, source: Any, units: Sequence[Unit]) -> None:
+    def __init__(self, source: Any, model: Model, data: Data) -> None:
         self.label = os.fspath(source)
         path = Path(os.path.expanduser(source))
         self._stacked: dict[str, Any] = {}
@@ -97,62 +100,103 @@ class Dump:
                 )
         if path.is_dir() and not any(self._by_sample.values()):
             self._by_sample, self._stacked = {}, _arrays_under(path)
-        names = {name for files in (self._stacked, *self._by_sample.values()) for name in files}
+        names = list(dict.fromkeys(name for files in (self._stacked, *self._by_sample.values()) for name in files))
         if not names:
             raise InputError(f"The dump {self.label} holds no .npy files. Save each unit's output as <name>.npy.")
-        self._files = match_names(names, units)
+        first = min((at for at, files in self._by_sample.items() if files and at < len(data)), default=0)
+        batch = data.load(data.split([first], 1)[0])
+        try:
+            self._pairing = Pairing(names, lambda name, shape: self._array(name, first, shape), model, batch)
+        except CannotRun as error:
+            raise unusable_data(batch.samples, error) from None
+        self._files, self.of_blocks = self._pairing.files, self._pairing.of_blocks
         if not self._files:
             raise InputError(
                 f"No file of the dump {self.label}, such as {min(names)!r}, is named after a unit, such as "
-                f"{units[0].name!r}. The manifest of `tracer capture` lists the names."
+                f"{model.units[0].name!r}, or has the values of one. Check that the device ran on this data. "
+                "The manifest of `tracer capture` lists the names."
             )
-        self._strays = sorted(names - set(self._files.values()))
-        self._layouts: dict[str, str] = {}
+        self._layouts = self._choose_layouts(model, batch)
         self._read: set[int] = set()
+
+    def _choose_layouts(self, model: Model, batch: Batch) -> dict[str, str]:
+        """The tensors of one rank share their order of axes."""
+        by_rank: dict[int, dict[str, dict[str, float]]] = defaultdict(dict)
+
+        def visit(step: Step) -> None:
+            with suppress(CannotRun):
+                for tap, got in self._as_saved(step).items():
+                    by_rank[step.outputs[tap].ndim][tap] = fitting_layouts(got, step.outputs[tap])
+
+        model.golden(batch, visit)
+        self._orders = {rank: shared_order(taps.values()) for rank, taps in by_rank.items()}
+        return {tap: choose_layout(taps[tap], self._orders[rank]) for rank, taps in by_rank.items() for tap in taps}
 
     def has(self, tap: str) -> bool:
         return tap in self._files
 
+    def file_of(self, tap: str) -> str:
+        return self._files[tap]
+
     def taps(self, step: Step) -> Arrays:
         """The dump's values for a unit's outputs, in the model's layout. Raises CannotRun."""
         found = {}
-        for tap in filter(self.has, step.unit.outputs):
-            golden = step.outputs.get(tap)
-            if isinstance(golden, np.ndarray) and (got := self._array(tap, step.samples[0], golden)) is not None:
-                if golden.dtype.kind == "f" and got.dtype.kind != "f":
-                    raise CannotRun(f"the dump holds it as {got.dtype}; save the values as floats, not codes or bits")
-                if tap not in self._layouts:
-                    self._layouts[tap] = choose_layout(got, golden)
-                found[tap] = in_layout(got, golden.shape, self._layouts[tap])
+        for tap, got in self._as_saved(step).items():
+            golden = step.outputs[tap]
+            if tap not in self._layouts:  # the first sample did not have it
+                self._layouts[tap] = choose_layout(fitting_layouts(got, golden), self._orders.get(golden.ndim))
+            found[tap] = in_layout(got, golden.shape, self._layouts[tap])
         if not found:
             raise CannotRun(f"{ABSENT} on some samples" if any(map(self.has, step.unit.outputs)) else ABSENT)
         self._read.add(step.samples[0])
         return with_golden_masks(step, found)
 
-    def _array(self, tap: str, sample: int, golden: np.ndarray) -> np.ndarray | None:
-        source = (self._by_sample.get(sample, {}) if self._by_sample else self._stacked).get(self._files[tap])
+    def _as_saved(self, step: Step) -> dict[str, np.ndarray]:
+        found = {}
+        for tap in filter(self.has, step.unit.outputs):
+            golden = step.outputs.get(tap)
+            if not isinstance(golden, np.ndarray):
+                continue
+            if (got := self._array(self._files[tap], step.samples[0], golden.shape)) is None:
+                continue
+            if golden.dtype.kind == "f" and got.dtype.kind != "f":
+                raise CannotRun(f"the dump holds it as {got.dtype}; save the values as floats, not codes or bits")
+            if got.dtype.kind == "f" and tap in self._pairing.encoded:
+                got = self._pairing.encoded[tap].encode(got)
+            found[tap] = as_codes(got, golden.dtype) if tap in self._pairing.of_codes else got
+        return found
+
+    def _array(self, name: str, sample: int, shape: tuple[int, ...]) -> np.ndarray | None:
+        source = (self._by_sample.get(sample, {}) if self._by_sample else self._stacked).get(name)
         if source is None:
             return None
         array: Array = read_file(source, "dump file") if isinstance(source, Path) else source
-        values = array[...] if self._by_sample else _sample_of(array, sample, golden.shape)
+        values = array[...] if self._by_sample else _sample_of(array, sample, shape)
         if values is not None and values.dtype.kind not in "fiub":
-            raise InputError(f"{self._files[tap]!r} in {self.label} holds {values.dtype} values. Save numbers.")
+            raise InputError(f"{name!r} in {self.label} holds {values.dtype} values. Save numbers.")
         return None if values is None else as_numbers(values)
 
-    def notes(self, samples: int) -> list[str]:
+    def notes(self) -> list[str]:
         """Once every sample has been read."""
         notes = []
         for layout, count in Counter(filter(None, self._layouts.values())).items():
             example = next(tap for tap, name in self._layouts.items() if name == layout)
             notes.append(f"The dump holds {count} tensors {layout}, such as {example}. They were read so: no fault.")
-        if self._strays:
-            notes.append(f"{len(self._strays)} files of the dump match no one unit, such as {self._strays[0]!r}.")
-        if len(self._read) < samples:
-            notes.append(
-                f"The dump has only {len(self._read)} of the {samples} samples. The others add none of the device's "
-                "error, so impacts and the outputs' error look too small. Trace only the dump's, with --samples."
-            )
+        if by_value := self._pairing.by_value:
+            pairs = ", ".join(f"{file!r} with {tap}" for tap, file in list(by_value.items())[:_MOST_PAIRS])
+            notes.append(f"{len(by_value)} files of the dump were paired by their values and order, such as {pairs}.")
+        if strays := self._pairing.strays:
+            notes.append(f"{len(strays)} files of the dump match no one unit, such as {strays[0]!r}.")
         return notes
+
+    def missing_samples(self, samples: int) -> list[str]:
+        """A sentence if there are any, once every sample has been read."""
+        if len(self._read) >= samples:
+            return []
+        return [
+            f"The dump has only {len(self._read)} of the {samples} samples. The others add none of the device's "
+            "error, so impacts and the outputs' error look too small. Trace only the dump's, with --samples."
+        ]
 
 
 def _sample_of(array: Array, sample: int, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -181,7 +225,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _arrays_under(folder: Path) -> dict[str, Path]:
-    """A name with slashes may have become folders."""
+    """A name with slashes may have become folders. Names are in order, with numbers by their value."""
     found = {}
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -190,4 +234,4 @@ def _arrays_under(folder: Path) -> dict[str, Path]:
                 found[file.relative_to(folder).as_posix()[: -len(".npy")]] = file
         if len(found) > MAX_FILES:
             raise InputError(f"The dump {folder} has over {MAX_FILES:,} files, which is the limit. Check the path.")
-    return found
+    return dict(sorted(found.items(), key=lambda item: re.sub(r"\d+", lambda digits: digits[0].zfill(12), item[0])))

@@ -1,7 +1,8 @@
 """Brings a device's tensor into the model's layout: channels last, padded to tiles, or with other axes of size 1."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -34,13 +35,33 @@ def readings(got: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[str, np.
         yield "one row a pixel (NHWC, flattened)", np.moveaxis(pixels, -1, 1)
 
 
-def choose_layout(got: np.ndarray, golden: np.ndarray) -> str:
-    """The values decide, since a tensor with as many channels as columns has the right shape either way."""
+def fitting_layouts(got: np.ndarray, golden: np.ndarray) -> dict[str, float]:
+    """Those that `got` may have, each with its error."""
     errors = {name: _error(array, golden) for name, array in reversed(list(readings(got, golden.shape)))}
-    plain = errors.pop(AS_IT_IS, math.inf)
-    fitting = [name for name, error in errors.items() if error < _UNRELATED or "padded" not in name]
-    best = min(fitting, key=errors.__getitem__, default=AS_IT_IS)
-    return best if best and errors[best] < _CLEARLY_BETTER * plain else AS_IT_IS
+    return {name: error for name, error in errors.items() if error < _UNRELATED or "padded" not in name}
+
+
+def axis_order(layout: str) -> str:
+    return layout.removesuffix("padded").removesuffix(" and ")
+
+
+def shared_order(tensors: Iterable[Mapping[str, float]]) -> str | None:
+    """The order of axes that most tensors clearly have, by their shape or values. Each is its `fitting_layouts`."""
+    votes: Counter[str] = Counter()
+    for errors in filter(None, tensors):
+        best = min(errors, key=errors.__getitem__)
+        rivals = (error for name, error in errors.items() if axis_order(name) != axis_order(best))
+        if errors[best] < _CLEARLY_BETTER * min(rivals, default=math.inf):
+            votes[axis_order(best)] += 1
+    leaders = votes.most_common(2)
+    return leaders[0][0] if leaders and (len(leaders) == 1 or leaders[0][1] > leaders[1][1]) else None
+
+
+def choose_layout(errors: Mapping[str, float], order: str | None = None) -> str:
+    """The dump's order, if the tensor can have it: a faulty one with as many channels as columns does not tell."""
+    errors = {name: error for name, error in errors.items() if axis_order(name) == order} or errors
+    best = min(errors, key=errors.__getitem__, default=AS_IT_IS)
+    return best if best and errors[best] < _CLEARLY_BETTER * errors.get(AS_IT_IS, math.inf) else AS_IT_IS
 
 
 def in_layout(got: np.ndarray, shape: tuple[int, ...], layout: str) -> np.ndarray:

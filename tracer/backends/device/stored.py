@@ -116,7 +116,7 @@ class _Dumped(Target):
         return self._outputs
 
     def closing_notes(self) -> Sequence[str]:
-        return self._dump.notes(len(self._stored))
+        return [*self._dump.notes(), *self._dump.missing_samples(len(self._stored))]
 
 
 def open_capture(capture: Any, target: Any, mode: str | None, samples: int | None) -> tuple[Case, Provenance]:
@@ -125,7 +125,7 @@ def open_capture(capture: Any, target: Any, mode: str | None, samples: int | Non
     folder, is_free = Path(os.path.expanduser(capture)), is_free_running(mode)
     manifest = read_manifest(folder)
     stored = _Stored(manifest, folder, samples)
-    dump = Dump(target, stored.units)
+    dump = Dump(target, cast(Model, stored), stored)
     notes = [
         "Stored taps stand in for the model, so no impact was measured, and no cause but a kernel's looked for. "
         f"Units are ranked by their {'cumulative' if is_free else 'own'} error. Give the model for the rest."

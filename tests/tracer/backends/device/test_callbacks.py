@@ -112,7 +112,7 @@ def test_skips_and_failures_are_shown_and_the_trace_goes_on():
     assert first.rel_l2_target < 0.005
     assert (act.target, second.target) == (None, None)
     assert "the callback skips it" in act.notes[0]
-    assert "OSError at line" in second.notes[0] and "device lost" in " ".join(report.notes)
+    assert "OSError at line" in second.notes[0] and "device lost" in second.notes[0]
 
 
 def test_a_result_of_the_wrong_shape_is_a_finding():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tracer
-from tracer.backends.device.layouts import choose_layout, in_layout
+from tracer.backends.device.layouts import choose_layout, fitting_layouts, in_layout
 from tracer.backends.device.naming import file_stems
 from tracer.core.errors import InputError
 
@@ -99,7 +99,7 @@ def test_samples_past_the_last_folder_do_not_water_the_error_down(tmp_path):
 def test_what_a_dump_lacks_or_has_besides_is_said(tmp_path):
     taps = {name: values[:2] for name, values in free_run().items() if name != "1.1"} | {"debug": X}
     notes = " ".join(traced(saved(tmp_path, taps)).notes)
-    assert all(words in notes for words in ("only 2 of the 3 samples", "'debug'", "1.1, since the dump has no file"))
+    assert all(words in notes for words in ("'debug'", "1.1, since the dump has no file"))
 
 
 @pytest.mark.parametrize(
@@ -161,4 +161,4 @@ def test_every_name_gets_a_plain_file_of_its_own(names):
 def test_a_layout_is_undone(sizes, padding, channels_last):
     golden = normal(1, *sizes)
     got = np.pad(nhwc(golden) if channels_last else golden, [(0, 0)] * len(sizes) + [(0, padding)])
-    np.testing.assert_array_equal(in_layout(got, golden.shape, choose_layout(got, golden)), golden)
+    np.testing.assert_array_equal(in_layout(got, golden.shape, choose_layout(fitting_layouts(got, golden))), golden)
