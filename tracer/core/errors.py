@@ -7,6 +7,8 @@ from emulators.options import RecipeError
 from reports.errors import ReportError
 from reports.records.closeness import Stage
 
+CHECK_THE_DATA = "Check that the data is this model's."
+
 
 class InputError(ValueError):
     """A model, target, data set or option that cannot be used. The message names the cause and the fix."""
@@ -19,9 +21,10 @@ class CannotWrite(InputError):
 class CannotRun(Exception):
     """A unit or a model did not run. The message is the reason, as a report shows it."""
 
-    def __init__(self, reason: str, node: str | None = None) -> None:
+    def __init__(self, reason: str, node: str | None = None, advice: str | None = None) -> None:
         super().__init__(reason)
         self.node = node  # where it stopped, if that is known
+        self.advice = advice  # the way out, where the data is not to blame
 
 
 class Skipped(CannotRun):
@@ -39,10 +42,10 @@ class BrokenModel(InputError):
 
 
 def unusable_data(samples: tuple[int, ...], error: CannotRun) -> InputError:
+    if error.advice is not None:
+        return InputError(f"The model does not run: {error}. {error.advice}")
     if len(samples) == 1:
-        return InputError(
-            f"The FP32 model does not run on sample {samples[0]}: {error}. Check that the data is this model's."
-        )
+        return InputError(f"The FP32 model does not run on sample {samples[0]}: {error}. {CHECK_THE_DATA}")
     return InputError(
         f"The FP32 model does not run on the batch of samples {samples[0]} to {samples[-1]}: {error}. "
         "Check those samples, or pass --batch-size 1 if the model takes one at a time."

@@ -89,7 +89,7 @@ def atomic_output(path: StrPath) -> Iterator[Path]:
         temporary.replace(final)
     except OSError as error:
         cause = _WRITE_FAULTS.get(error.errno or 0, error.strerror or str(error))
-        raise CannotWrite(f"Cannot write {path}: {cause}. Make room there, or choose another place.") from None
+        raise CannotWrite(f"Cannot write {path}: {cause}. {_way_out(error, 'choose another place')}") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -130,6 +130,12 @@ def copy_model(model: Path, weights: Sequence[Path], folder: Path) -> Path:
         if weights:
             Path(os.path.realpath(folder / model.name)).unlink(missing_ok=True)
     return folder / model.name
+
+
+def _way_out(error: OSError, besides_room: str) -> str:
+    if error.errno in _WRITE_FAULTS:
+        return f"Make room there, or {besides_room}."
+    return "Choose a place that you may write to."
 
 
 @contextlib.contextmanager
@@ -179,7 +185,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         yield temporary
         temporary.replace(folder)
     except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror or error}. Make room, or use --samples.") from None
+        advice = _way_out(error, "use --samples")
+        raise InputError(f"Cannot write {folder}: {error.strerror or error}. {advice}") from None
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 

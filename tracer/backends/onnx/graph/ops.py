@@ -12,6 +12,8 @@ def op_set(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+# The domains whose operators need no library of the user's.
+RUNTIME_DOMAINS = op_set("ai.onnx ai.onnx.ml com.microsoft com.microsoft.nchwc com.ms.internal.nhwc") | {""}
 MATMULS_AND_CONVS = op_set("Conv ConvTranspose Gemm MatMul")
 # They only pick and move values, so a result lies on the grid of their input.
 MOVES = op_set(
@@ -100,4 +102,6 @@ def output_dtypes(node: Node, dtypes: Mapping[str, np.dtype]) -> Sequence[np.dty
     if node.is_merge:
         return [dtypes.get(name, FLOAT32) for name in node.inputs[1 : 1 + count]]
     first = dtypes.get(node.input(_TYPED_BY_SLOT.get(node.op, 0)), UINT8 if node.op == "QuantizeLinear" else FLOAT32)
+    if node.op == "LayerNormalization":  # its statistics have a type of their own
+        return [first] + [FLOAT32] * (count - 1)
     return [first] + [INT64 if node.op in _INDEX_OUTPUTS_FOLLOW else first] * (count - 1)

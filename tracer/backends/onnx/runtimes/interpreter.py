@@ -1,13 +1,16 @@
 """Runs nodes one at a time on ONNX Runtime's own CPU kernels."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+import onnx
 
 from tracer.backends.onnx.graph.graph import Node, subgraphs
-from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session, make_model, type_of
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session, advice_on_loading, make_model, type_of
 from tracer.core.errors import CannotRun
 
 
@@ -33,16 +36,33 @@ class Interpreter:
             tuple(map(bool, node.outputs)),
             tuple(map(type_of, arguments)),
         )
+        # A Scan may need its inputs' shapes, and so may an operator that the runtime expands into others.
+        shaped = key, tuple(value.shape for value in arguments if isinstance(value, np.ndarray))
+        if shaped in self._sessions:
+            return self._run(node, arguments, shaped, fixed=True)
         try:
-            if key not in self._sessions:
-                self._sessions[key] = self._compile(node, arguments)
-            session, slots = self._sessions[key]
+            return self._run(node, arguments, key, fixed=False)
+        except CannotRun:
+            with suppress(CannotRun):
+                return self._run(node, arguments, shaped, fixed=True)
+            raise
+
+    def _run(self, node: Node, arguments: list[Any], key: Hashable, fixed: bool) -> dict[str, Any]:
+        try:
+            session, slots = self._sessions.get(key) or self._compile(node, arguments, fixed)
+        except CannotRun as error:
+            advice: str | None = advice_on_loading([node.domain], (type_of(value)[1] for value in arguments))
+            raise CannotRun(f"node {node.name!r} ({node.op}) does not load: {error}", advice=advice) from None
+        try:
             results = session.run(dict(zip(slots, arguments, strict=True)))
         except CannotRun as error:
-            raise CannotRun(f"node {node.name!r} ({node.op}) fails: {error}") from None
+            is_bf16 = node.attribute("to") == onnx.TensorProto.BFLOAT16  # the runtime cannot hand that to NumPy
+            advice = advice_on_loading([], [np.dtype(ml_dtypes.bfloat16)]) if is_bf16 else None
+            raise CannotRun(f"node {node.name!r} ({node.op}) fails: {error}", advice=advice) from None
+        self._sessions[key] = session, slots
         return dict(zip(node.writes, results.values(), strict=True))
 
-    def _compile(self, node: Node, arguments: list[Any]) -> tuple[Session, tuple[str, ...]]:
+    def _compile(self, node: Node, arguments: list[Any], fixed: bool) -> tuple[Session, tuple[str, ...]]:
         plain = replace(
             node,
             name=node.op,
@@ -53,4 +73,7 @@ class Interpreter:
         # A body is typed from its node's inputs, and has few enough twins that the rank can be fixed.
         has_body = any(subgraphs(node.attributes))
         model = make_model([plain], {}, examples, plain.writes, self._opsets, ranks=has_body)
+        for given, value in zip(model.graph.input, arguments, strict=True):
+            if fixed and isinstance(value, np.ndarray):
+                given.type.CopyFrom(onnx.helper.make_tensor_type_proto(given.type.tensor_type.elem_type, value.shape))
         return self._runtime.load(model, optimize=False), plain.reads

@@ -14,6 +14,7 @@ import onnx
 import onnxruntime as ort
 
 from tracer.backends.onnx.graph.graph import Node, nested_nodes
+from tracer.backends.onnx.graph.ops import RUNTIME_DOMAINS, op_set
 from tracer.backends.onnx.graph.weight_reader import release_pages
 from tracer.backends.onnx.internals import drop_model_bytes
 from tracer.backends.onnx.runtimes.profiling import read_profile
@@ -27,6 +28,7 @@ CPU = "CPUExecutionProvider"
 _IR_VERSION = 10  # the first with 4-bit types
 _FATAL_ONLY = 4
 _LARGE_BYTES = 2**20
+_SHAPE_ARITHMETIC = op_set("Add Cast Ceil Concat Div Floor Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze")
 # The runtime's errors carry the node only in their text.
 _NODE_IN_MESSAGE = re.compile(
     r"""[Nn]ame[: ]\s*'([^']+)'|In Node, \("([^"]+)"|[Nn]ode ?\(([^)]+)\)|[Nn]ode[: ]\s*'([^']+)'|Node:(\S+)"""
@@ -46,12 +48,23 @@ def make_model(
     model.opset_import.extend(onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items())
     model.graph.name = "part"
     model.graph.node.extend(node.to_proto() for node in nodes)
-    model.graph.input.extend(_value_info(name, value, ranks) for name, value in examples.items())
+    sizes = _parts_of_sizes(nodes)
+    model.graph.input.extend(_value_info(name, value, ranks, name in sizes) for name, value in examples.items())
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     for name in dict.fromkeys(name for node in nodes for name in node.reads):
         if name not in examples and name in constants:
             model.graph.initializer.append(onnx.numpy_helper.from_array(constants[name], name))
     return model
+
+
+def advice_on_loading(domains: Iterable[str], dtypes: Iterable[np.dtype]) -> str:
+    """For nodes of the FP32 model that do not load, which no data is to blame for."""
+    if not RUNTIME_DOMAINS.issuperset(domains):
+        return "Give the library that has its custom operators with --custom-ops."
+    if narrow := next((dtype.name for dtype in dtypes if dtype.name.endswith("float16")), None):
+        recipe = "fp16" if narrow == "float16" else "bf16"
+        return f"The model is in {recipe}. Export it in FP32, and give that with --recipe {recipe}."
+    return "Fix or export it again."
 
 
 def type_of(value: Any) -> tuple[bool, np.dtype]:
@@ -61,11 +74,22 @@ def type_of(value: Any) -> tuple[bool, np.dtype]:
     return False, value.dtype
 
 
-def _value_info(name: str, value: Any, ranks: bool) -> onnx.ValueInfoProto:
+def _parts_of_sizes(nodes: Sequence[Node]) -> set[str]:
+    """What a Resize's sizes are put together from. Shape inference takes sizes of unknown length for none at all."""
+    parts = {node.input(3) for node in nodes if node.op == "Resize"}
+    for node in reversed(nodes):
+        if node.op in _SHAPE_ARITHMETIC and not parts.isdisjoint(node.outputs):
+            parts.update(node.inputs)
+    return parts
+
+
+def _value_info(name: str, value: Any, ranks: bool, is_size: bool) -> onnx.ValueInfoProto:
     is_sequence, dtype = type_of(value)
     code = onnx.TensorProto.STRING if dtype.kind in "OUS" else onnx.helper.np_dtype_to_tensor_dtype(dtype)
     if is_sequence:
         return onnx.helper.make_tensor_sequence_value_info(name, code, None)
+    if ranks and is_size:
+        return onnx.helper.make_tensor_value_info(name, code, value.shape)
     return onnx.helper.make_tensor_value_info(name, code, [None] * value.ndim if ranks else None)
 
 
@@ -191,6 +215,14 @@ class OnnxRuntime(Runtime):
         if weights:
             options.add_external_initializers(list(weights), values)
         return self._open(model, options, None)
+
+    def output_types(self, model: onnx.ModelProto) -> dict[str, int]:
+        """ONNX's code for the element type of each output that is a tensor. Raises CannotRun."""
+        options = self._options(model)
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        codes = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items()}
+        outputs = self._session(model, options).get_outputs()
+        return {output.name: codes[output.type] for output in outputs if output.type in codes}
 
     def profile(self, model: Runnable, folder: Path, feed: Arrays, names: Mapping[str, str]) -> Profile:
         with scratch_folder() as scratch:
