@@ -1,17 +1,21 @@
 """Fills in the state of each step, such as a key-value cache, by running the FP32 model through the steps."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tracer.backends.onnx.graph.graph import Graph
 from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, InputSpec
+from tracer.core.protocols import Arrays
 from tracer.data import Dataset, load_data
+
+_WIDEST = 512  # of a free axis of the state that is neither its batch nor its length
 
 
 def roll_out(
@@ -53,7 +57,7 @@ def _with_golden_state(model: OnnxFile, data: Any, state: Mapping[str, str], sam
         session = OnnxRuntime().load(model.runnable, folder=model.folder)
         for group in steps.split(range(len(steps)), 1):
             feed = steps.load(group).feed
-            feeds.append({**feed, **(carried or _first_state(session, specs, state, feed))})
+            feeds.append({**feed, **(carried or _first_state(session, model.graph, state, feed))})
             outputs = session.run(feeds[-1])
             carried = {name: outputs[source] for source, name in state.items()}
     except CannotRun as error:
@@ -64,30 +68,38 @@ def _with_golden_state(model: OnnxFile, data: Any, state: Mapping[str, str], sam
     return replace(load_data(feeds, specs), label=steps.label, paths=steps.paths, notes=steps.notes)
 
 
-def _first_state(session: Session, specs: Sequence[InputSpec], state: Mapping[str, str], feed: Arrays) -> Arrays:
-    """A free axis is the batch or a length, and the graph does not say which. The right guess runs and fits."""
+def _first_state(session: Session, graph: Graph, state: Mapping[str, str], feed: Arrays) -> Arrays:
+    """A free axis is the batch, a length or a width, and the graph does not say which. The right guess runs."""
     rows = next((len(value) for value in feed.values() if np.ndim(value)), 1)
-    stateful = [spec for spec in specs if spec.name in state.values()]
+    stateful = [spec for spec in graph.inputs if spec.name in state.values()]
     if unknown := [spec.name for spec in stateful if spec.shape is None]:
         raise InputError(f"The model does not give the rank of its input {unknown[0]!r}. Export it with shapes.")
 
-    def zeros(is_last_empty: bool) -> dict[str, np.ndarray]:
+    def zeros(empty: int, width: int) -> dict[str, np.ndarray]:
+        """`empty` counts the free axes from the last, which is 1. Of the others, the first is the batch."""
         arrays = {}
         for spec in stateful:
-            free = [axis for axis, size in enumerate(spec.shape or ()) if size is None]
-            empty = free[-1:] if is_last_empty else []
-            shape = [0 if axis in empty else size or rows for axis, size in enumerate(spec.shape or ())]
-            arrays[spec.name] = np.zeros(shape, spec.dtype)
+            shape = list(spec.shape or ())
+            free = [axis for axis, size in enumerate(shape) if size is None]
+            sizes = {free.pop(-empty): 0} if 0 < empty <= len(free) else {}
+            sizes |= {axis: rows if axis == free[0] else width for axis in free}
+            arrays[spec.name] = np.zeros([size or sizes[axis] for axis, size in enumerate(shape)], spec.dtype)
         return arrays
 
-    try:
-        steady = zeros(is_last_empty=False)
-        outputs = session.run({**feed, **steady})
-    except CannotRun:
-        return zeros(is_last_empty=True)
-    shapes = {
-        name: np.where(np.equal(outputs[source].shape, steady[name].shape), steady[name].shape, 0)
-        for source, name in state.items()
-        if outputs[source].ndim == steady[name].ndim
-    }
-    return steady | {name: np.zeros(shape.astype(int), steady[name].dtype) for name, shape in shapes.items()}
+    # The width of a head divides an axis of some weight.
+    axes = {size for weight in graph.constants.values() if weight.ndim > 1 for size in weight.shape}
+    widths = [width for width in range(1, _WIDEST + 1) if any(size % width == 0 for size in axes)]
+    most_free = max((spec.shape or ()).count(None) for spec in stateful)
+    for width, empty in itertools.product((rows, *(widths if most_free > 1 else ())), range(most_free + 1)):
+        guess = zeros(empty, width)
+        try:
+            outputs = session.run({**feed, **guess})
+        except CannotRun:
+            continue
+        shapes = {
+            name: np.where(np.equal(outputs[source].shape, guess[name].shape), guess[name].shape, 0)
+            for source, name in state.items()
+            if outputs[source].ndim == guess[name].ndim
+        }
+        return guess | {name: np.zeros(shape.astype(int), guess[name].dtype) for name, shape in shapes.items()}
+    return zeros(1, rows)  # the step then fails, and says why

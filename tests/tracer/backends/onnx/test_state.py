@@ -35,3 +35,23 @@ def test_a_pair_that_names_nothing():
     model, steps = decoder()
     with pytest.raises(tracer.InputError, match=r"The outputs are .*present\.0"):
         tracer.trace(model, steps, recipe="bf16", state={"past.*": "present.*"})
+
+
+def test_a_cache_whose_width_is_free_too_is_empty_along_its_length():
+    net = Net()
+    x = net.input("x", net.normal(1, 1, 32))
+    caches = [net.input(name, np.zeros((1, 2, 0, 16))) for name in ("keys", "values")]
+    for value in net.inputs[1:]:
+        value.type.tensor_type.shape.dim[2].dim_param, value.type.tensor_type.shape.dim[3].dim_param = "past", "width"
+    last = net.input("last", np.zeros(1, np.int32))
+    total = net.op("Squeeze", net.op("Add", last, np.int32(1)))
+    projected = [net.dense(x, 32, 32) for _ in range(3)]
+    settings = {"num_heads": 2, "kv_num_heads": 2, "domain": "com.microsoft"}
+    y, keys, values = net.op("GroupQueryAttention", *projected, *caches, last, total, outputs=3, **settings)
+    model = net.model(y, keys, values)
+    steps = [{"x": net.normal(1, 1, 32).astype(np.float32), "last": np.int32([step])} for step in range(3)]
+    target = dynamic(model)
+    report = tracer.trace(model, steps, target=target, state={keys: "keys", values: "values"})
+    first = net.data | steps[0]
+    assert len(report.steps) == 3
+    assert report.steps[0].rel_l2 == pytest.approx(rel_l2(run(target, first)[0], run(model, first)[0]), rel=0.01)
