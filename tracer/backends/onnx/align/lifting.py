@@ -27,9 +27,10 @@ class _NotUnderstood(Exception):
 def lift(target: Graph, float_inputs: set[str], model: Graph | None = None) -> Lifted:
     """`float_inputs` are the target's inputs that the FP32 model takes as floats.
 
-    A quantizing node that the `model` has too is a part of the function, and no rounding of it.
+    A quantizing node or a Cast that the `model` has too is a part of the function, and no rounding of it.
     """
-    shared = {node for node in target.nodes if model and ops.is_quantizing(node.op) and _is_in(model, node, target)}
+    rounding = (node for node in target.nodes if ops.is_quantizing(node.op) or node.op == "Cast")
+    shared = {node for node in rounding if model and _is_in(model, node, target)}
     return _Lifter(target, float_inputs, shared).run()
 
 
@@ -71,6 +72,7 @@ class _Lifter:
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
         self.views: dict[str, View] = {}
+        self.codes: dict[str, View] = {}  # dynamically quantized tensors, as integers
         self.chains: dict[Node, tuple[Chain, ...]] = {}
         self.born_rounded: set[str] = set()
         self.opaque: set[Node] = set()
@@ -103,7 +105,7 @@ class _Lifter:
                 try:
                     readers.get(node.op, self._plain)(node)
                 except _NotUnderstood:
-                    self.opaque.add(self._emit(node, [self._view(name) for name in node.inputs]))
+                    self.opaque.add(self._emit(node, [self.codes.get(name, self._view(name)) for name in node.inputs]))
         outputs = {name: self.views[tensor].base for name, tensor in self.real.outputs.items()}
         nodes = self._needed(set(outputs.values()))
         names = dict.fromkeys(self.weights, np.empty(0))
@@ -252,6 +254,10 @@ class _Lifter:
         self._round_into(node, self._rounder(node, 1, node.outputs[0], node.attribute("axis", 1)))
 
     def _quantize_dynamically(self, node: Node) -> None:
+        """The node stays for readers that are not understood, and need the codes, the scale or the zero point."""
+        source, codes = self._view(node.inputs[0]), f"{node.outputs[0]}#codes"
+        self.opaque.add(self._emit(replace(node, outputs=(codes, *node.outputs[1:])), [source]))
+        self.dtypes[codes], self.codes[node.outputs[0]] = ops.UINT8, View(codes)
         self._round_into(node, _DYNAMIC_UINT8)
 
     def _dequantize(self, node: Node) -> None:
