@@ -26,6 +26,7 @@ class Candidate:
     open_case: Callable[[], Case]
     recipe: Recipe | None = None  # that it was made from, or is held to
     notes: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()  # as in a Setup, as far as it is known without aligning
     why_emulated: str | None = None  # where a target was tried
     files: tuple[Path, ...] = ()  # the model's own first
     is_built: bool = False  # its files are temporary

@@ -76,6 +76,20 @@ def noisy():
     return net, net.op("Add", x, net.op("RandomNormalLike", x, name="odd"))
 
 
+def dropout():
+    net, x = start()
+    return net, net.op("Dropout", x, 0.3, np.bool_(True), name="odd")
+
+
+def resized():
+    """Enough nodes that a segment ends between the computed sizes and their reader."""
+    net, x = start()
+    sizes = net.op("Shape", x)
+    for _ in range(6):
+        x = net.op("Tanh", x)
+    return net, net.op("Resize", net.op("Slice", x, [0], [8], [2]), "", "", sizes, name="odd")
+
+
 ODD = {
     "Loop": loop,
     "Scan": scan,
@@ -84,6 +98,8 @@ ODD = {
     "GRU": recurrent("GRU", 3),
     "sequence": sequence,
     "noise": noisy,
+    "Dropout": dropout,
+    "computed sizes": resized,
 }
 
 
@@ -105,7 +121,7 @@ def test_a_model_against_itself_has_no_error(kind):
 @pytest.mark.parametrize("kind", ODD)
 def test_a_fault_after_the_odd_part_is_found(kind, lower):
     model, data = finished(kind)
-    if lower is half and kind in ("sequence", "noise", "LSTM", "GRU"):
+    if lower is half and kind in ("sequence", "noise", "Dropout", "LSTM", "GRU"):
         pytest.skip("ONNX Runtime cannot load what its converter makes of this")
     report = tracer.trace(model, data, target=lower(with_weight(model, "after", np.negative)))
     assert [(finding.cause, finding.units) for finding in report.findings] == [("graph_mismatch", ("after",))]
@@ -182,6 +198,46 @@ def test_pinned_noise_keeps_its_distribution(opset):
     assert (normal.mean(), normal.std()) == pytest.approx((2, 3), abs=0.05)
     assert (uniform.min(), uniform.mean(), uniform.max()) == pytest.approx((-1, -0.5, 0), abs=0.01)
     assert np.array_equal(normal, again[0])
+
+
+def test_pinned_dropout_and_multinomial_keep_their_distributions():
+    net = Net()
+    x = net.input("x", np.ones((200, 100)))
+    logits = net.input("logits", np.log(np.tile([0.1, 0.2, 0.7], (200, 1))))
+    dropped, mask = net.op("Dropout", x, 0.25, np.bool_(True), outputs=2)
+    model = net.model(dropped, mask, net.op("Multinomial", logits, sample_size=100))
+    assert pin_noise(model)
+    values, kept, picks = run(model, net.data)
+    assert np.allclose(values, kept / 0.75)
+    assert kept.mean() == pytest.approx(0.75, abs=0.01)
+    assert np.bincount(picks.ravel()) / picks.size == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
+
+
+def test_a_dropout_that_is_switched_off_is_no_noise():
+    net, x = start()
+    assert not pin_noise(net.model(net.op("Dropout", x, 0.25, np.bool_(False))))
+
+
+def test_a_model_in_fp16_is_rounded_too():
+    model, data = mlp(samples=4)
+    errors = [tracer.trace(one, data, recipe="mxfp4").outputs[0].rel_l2 for one in (model, half(model))]
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "int8-weights"])
+def test_an_operator_that_does_not_load_is_not_blamed_on_the_data(recipe):
+    net, x = start()
+    with pytest.raises(tracer.InputError, match="--custom-ops") as raised:
+        tracer.trace(net.model(net.op("Mine", x, domain="my.ops")), net.data, recipe=recipe)
+    assert "data" not in str(raised.value)
+
+
+def test_a_16_bit_model_that_does_not_load_is_sent_to_a_recipe():
+    net = Net()
+    x = net.op("Cast", net.input("x", net.normal(4, 8)), to=TensorProto.BFLOAT16)
+    model = net.model(net.op("Cast", net.op("Softplus", x), to=TensorProto.FLOAT))
+    with pytest.raises(tracer.InputError, match="Export it in FP32, and give that with --recipe bf16"):
+        tracer.trace(model, net.data, recipe="mxfp4")
 
 
 def test_decisions_are_judged_by_their_flips():

@@ -14,6 +14,8 @@ from tracer.core.protocols import InputSpec
 # The If conditions under which a node runs, outermost first.
 Guard = tuple[tuple[str, bool], ...]
 
+_NODES_LISTED = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -25,6 +27,7 @@ class Node:
     domain: str = ""
     captures: tuple[str, ...] = ()  # outer tensors that the body of a Loop or Scan reads
     guard: Guard = ()
+    is_noise: bool = False  # it draws the fixed noise of a random node, which no recipe rounds
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -190,6 +193,12 @@ def claim(name: str, taken: set[str], separator: str = "#") -> str:
         unique = f"{name}{separator}{count}"
     taken.add(unique)
     return unique
+
+
+def listed_nodes(nodes: Sequence[tuple[str, str]]) -> str:
+    """For a message, from each one's name and operator."""
+    more = f" and {len(nodes) - _NODES_LISTED} more" if len(nodes) > _NODES_LISTED else ""
+    return ", ".join(f"{name} ({op})" for name, op in nodes[:_NODES_LISTED]) + more
 
 
 def free_inputs(nodes: Iterable[Node], constants: Mapping[str, object]) -> list[str]:

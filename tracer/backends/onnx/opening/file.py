@@ -17,8 +17,7 @@ import onnx.inliner
 
 from tracer.backends.onnx.graph.graph import Graph, name_nodes, nested_nodes, stored_tensors
 from tracer.backends.onnx.graph.limits import check_limits
-from tracer.backends.onnx.graph.noise import PINNED, pin_noise
-from tracer.backends.onnx.graph.ops import RANDOM
+from tracer.backends.onnx.graph.noise import pin_noise, random_nodes
 from tracer.backends.onnx.graph.reading import densify, is_placeholder, read_apart, split_apart
 from tracer.backends.onnx.graph.weight_reader import WeightReader
 from tracer.backends.onnx.opening.flattening import flattened
@@ -68,6 +67,17 @@ class OnnxFile:
     def ops(self) -> Counter[str]:
         return Counter(node.op_type for node in nested_nodes(self._proto.graph.node))
 
+    @property
+    def domains(self) -> set[str]:
+        return {node.domain for node in nested_nodes(self._proto.graph.node)}
+
+    @property
+    def declared_types(self) -> set[np.dtype]:
+        """Of its inputs and weights."""
+        stored = {tensor.data_type for tensor in stored_tensors(self._proto.graph)}
+        inputs = {spec.dtype for spec in self.inputs if spec.dtype is not None}
+        return inputs | {np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in stored if code}
+
     @cached_property
     def writers(self) -> Mapping[str, str]:
         """The name of the node that writes each tensor."""
@@ -80,11 +90,11 @@ class OnnxFile:
     @property
     def has_noise(self) -> bool:
         """Whether it has random nodes. They give fixed noise in `runnable` and `graph`."""
-        return not PINNED.isdisjoint(self.ops)
+        return bool(self.random_nodes)
 
     @cached_property
     def random_nodes(self) -> tuple[str, ...]:
-        return tuple(node.name for node in nested_nodes(self._proto.graph.node) if node.op_type in RANDOM)
+        return tuple(node.name for node in random_nodes(self._proto.graph))
 
     @property
     def size_bytes(self) -> int:
@@ -107,7 +117,7 @@ class OnnxFile:
             large = [tensor for tensor in proto.graph.initializer if is_placeholder(tensor)]
             with ThreadPoolExecutor(_READER_THREADS) as readers:
                 _held = list(readers.map(self._weights.array, large))  # the reader shares what is still held
-            return simplified(flattened(proto, self.inputs, self._weights))
+            return simplified(flattened(proto, self.inputs, self._weights, {}))
 
     def editable(self) -> "ir.Model":
         """A fresh copy that shares the weights. Its random nodes are still random."""

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -17,14 +18,16 @@ from tracer.backends.onnx.graph.graph import (
     stored_tensors,
     subgraphs,
 )
+from tracer.backends.onnx.graph.noise import NOISE_MARK
 from tracer.backends.onnx.graph.weight_reader import WeightReader
 from tracer.core.errors import InputError
-from tracer.core.protocols import InputSpec
+from tracer.core.protocols import Arrays, InputSpec
 
 
-def flattened(proto: onnx.ModelProto, inputs: tuple[InputSpec, ...], weights: WeightReader) -> Graph:
-    """Changes `proto`."""
+def flattened(proto: onnx.ModelProto, inputs: tuple[InputSpec, ...], weights: WeightReader, outer: Arrays) -> Graph:
+    """Changes `proto`. `outer` has the constants that a body reads from the graph around it."""
     flat = _Flattener(weights)
+    flat.constants.update(outer)
     flat.add(proto.graph, guard=())
     nodes = _sorted(flat.nodes, {*flat.constants, *(spec.name for spec in inputs)})
     return Graph(nodes, flat.constants, inputs, {o.name: o.name for o in proto.graph.output}, opsets_of(proto))
@@ -60,9 +63,8 @@ class _Flattener:
             attributes = tuple(onnx.AttributeProto.FromString(a.SerializeToString()) for a in proto.attribute)
             captures = tuple(dict.fromkeys(name for body in bodies for name in captured_names(body)))
             domain = "" if proto.domain == "ai.onnx" else proto.domain
-            self.nodes.append(
-                Node(proto.name, proto.op_type, tuple(proto.input), outputs, attributes, domain, captures, guard)
-            )
+            node = Node(proto.name, proto.op_type, tuple(proto.input), outputs, attributes, domain, captures, guard)
+            self.nodes.append(replace(node, is_noise=True) if proto.doc_string == NOISE_MARK else node)
 
     def _add_if(self, proto: onnx.NodeProto, guard: Guard) -> None:
         branches = {attribute.name: attribute.g for attribute in proto.attribute}

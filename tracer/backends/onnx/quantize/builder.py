@@ -39,6 +39,7 @@ class Builder:
         self._file = model if isinstance(model, OnnxFile) else open_onnx(model, "model")
         self._is_external = bool(self._file.weight_files)
         self._ranges = Ranges(calibration, batch_size or _BATCH_SIZE, progress, feeds_weights=self._is_external)
+        self.omitted: dict[Path, tuple[str, ...]] = {}  # by built file: what stays in FP32 against its recipe
 
     def build(self, recipe: Recipe, path: Path) -> Path:
         if reason := obstacle(recipe):
@@ -56,7 +57,7 @@ class Builder:
         model = self._file.editable()
         size = sum(tensor.size for tensor in weights_in(model))
         with quiet_quantizers():
-            model = converted(model, recipe, self._ranges)
+            model, self.omitted[path] = converted(model, recipe, self._ranges)
         with reporting_full_disk(f"the built model in {path.parent}"):
             save_lazy(model, path, apart=self._is_external)
         return size

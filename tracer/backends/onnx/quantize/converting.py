@@ -6,21 +6,22 @@ from emulators.recipes import Recipe
 from tracer.backends.onnx.graph.ops import is_quantizing
 from tracer.backends.onnx.graph.writing import tidy, weights_in
 from tracer.backends.onnx.quantize.half import convert_to_half
+from tracer.backends.onnx.quantize.omissions import unrounded_products
 from tracer.backends.onnx.quantize.preparing import prepare
 from tracer.backends.onnx.quantize.ranges import Ranges
-from tracer.backends.onnx.quantize.recipes import settings_of
+from tracer.backends.onnx.quantize.recipes import Settings, settings_of
 from tracer.backends.onnx.quantize.selecting import Selection, check_rules
 from tracer.backends.onnx.quantize.weights import quantize_weights
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 
 
-def converted(model: ir.Model, recipe: Recipe, calibration: Ranges) -> ir.Model:
-    """Takes `model` apart."""
+def converted(model: ir.Model, recipe: Recipe, calibration: Ranges) -> tuple[ir.Model, tuple[str, ...]]:
+    """Takes `model` apart. Also says what stays in FP32 against the recipe."""
     check_rules(model, recipe)
     try:
         prepare(model)
         before = _count_roundings(model)
-        model = _convert(model, recipe, calibration)
+        model, omitted = _convert(model, recipe, calibration)
         tidy(model)
     except InputError:
         raise
@@ -29,19 +30,25 @@ def converted(model: ir.Model, recipe: Recipe, calibration: Ranges) -> ir.Model:
         if not isinstance(error, CannotRun):
             reason = f"the quantizer failed with {type(error).__name__}: {reason}"
         raise BrokenModel(f"The recipe {recipe.name} cannot be built: {reason}.", "build", reason) from error
-    if _count_roundings(model) == before:
+    if _count_roundings(model) == before and not omitted:
         raise InputError(
             f"The recipe {recipe.name} changes nothing in this model: it has no FP32 node that the recipe takes. "
             "Check its ops, keep and min_weight_size, or choose another recipe."
         )
-    return model
+    return model, omitted
 
 
-def _convert(model: ir.Model, recipe: Recipe, calibration: Ranges) -> ir.Model:
+def _convert(model: ir.Model, recipe: Recipe, calibration: Ranges) -> tuple[ir.Model, tuple[str, ...]]:
     settings = settings_of(recipe)
     selection = Selection(recipe, settings.min_weight_size)
     if settings.family == "fp16":
-        return convert_to_half(model, selection)
+        return model, convert_to_half(model, selection)
+    model = _quantized(model, selection, settings, calibration)
+    tidy(model)
+    return model, unrounded_products(model, selection, is_static=settings.family == "int8")
+
+
+def _quantized(model: ir.Model, selection: Selection, settings: Settings, calibration: Ranges) -> ir.Model:
     if settings.family.endswith("-weights"):
         return quantize_weights(model, selection)
     # ONNX Runtime's quantizers take a while to import.

@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tracer.backends.onnx.graph.graph import listed_nodes
 from tracer.backends.onnx.graph.ops import RANDOM, READS_ONLY_SHAPE
 from tracer.backends.onnx.graph.writing import GraphWriter, all_values
 from tracer.backends.onnx.quantize import preparing
 from tracer.backends.onnx.quantize.selecting import Selection
+from tracer.backends.onnx.quantize.typing import TypeProbe, input_types
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LIMITS = np.finfo(np.float16)
@@ -17,21 +19,29 @@ _LIMITS = np.finfo(np.float16)
 Precisions = list[ir.DataType | None]  # for each input or output. None takes a tensor as it comes
 
 
-def convert_to_half(model: ir.Model, selection: Selection) -> ir.Model:
+def convert_to_half(model: ir.Model, selection: Selection) -> tuple[str, ...]:
+    """Changes `model`. Returns a sentence on the nodes that compute in FP32 against the recipe, if there are any."""
     preparing.infer_types(model)
     floats = {value for value in all_values(model) if value.type == ir.TensorType(FLOAT)}
-    writer = _CastWriter(model)
+    writer, probe, left = _CastWriter(model), TypeProbe(model), []
     for scope in list(model.graphs()):  # each before its bodies, which read its tensors
         for node in list(scope):
-            reading, writing = _precisions(node, selection, model.opset_imports.get("", 0))
+            reading: Precisions = [None if node.op_type in READS_ONLY_SHAPE else FLOAT] * len(node.inputs)
+            writing: Precisions = []
+            if _is_wanted(node, selection):
+                reading, writing = _precisions(node, probe, model.opset_imports.get("", 0)) or (reading, writing)
+                reads = any(value in floats or (value and value.name and value.type is None) for value in node.inputs)
+                writes = any(value in floats or (value.name and value.type is None) for value in node.outputs)
+                if reads and writes and HALF not in writing:
+                    left.append((node.name or "", node.op_type))
             for slot, (value, wanted) in enumerate(zip(node.inputs, reading, strict=True)):
                 if value is not None and value in floats and wanted is not None and wanted != value.dtype:
                     node.replace_input_with(slot, writer.converted(scope, value, wanted))
-            for value, wanted in zip(node.outputs, writing, strict=True):
+            for value, wanted in zip(node.outputs, writing, strict=False):
                 if value in floats and wanted == HALF:
                     _write_half(node)
                     writer.narrow(scope, value)
-    return model
+    return (f"{listed_nodes(left)} could not be converted to fp16, and stayed in FP32.",) if left else ()
 
 
 class _CastWriter(GraphWriter):
@@ -69,18 +79,25 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
     return np.asarray(values, np.float16)
 
 
-def _precisions(node: ir.Node, selection: Selection, opset: int) -> tuple[Precisions, Precisions]:
-    stays: tuple[Precisions, Precisions] = [FLOAT] * len(node.inputs), [FLOAT] * len(node.outputs)
-    if node.op_type in READS_ONLY_SHAPE:
-        return [None], stays[1]
-    values = (value for value in (*node.inputs, *node.outputs) if value is not None and value.name)
-    is_known = not node.domain and all(isinstance(value.type, ir.TensorType) for value in values)
-    is_wanted = selection.rounder(node, "output") and not selection.is_exempt(node)
+def _is_wanted(node: ir.Node, selection: Selection) -> bool:
+    """Nodes with a body and those on sequences only pass values on."""
+    if node.op_type in RANDOM | READS_ONLY_SHAPE | {"Constant", "BitCast"} or selection.is_exempt(node):
+        return False
     has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-    if not is_known or not is_wanted or node.op_type in RANDOM or has_body:
-        return stays
-    if node.op_type in ("Constant", "BitCast") or not onnx.defs.has(node.op_type):
-        return stays
+    kinds = (value.type for value in (*node.inputs, *node.outputs) if value is not None)
+    is_on_tensors = all(kind is None or isinstance(kind, ir.TensorType) for kind in kinds)
+    return is_on_tensors and not has_body and selection.rounder(node, "output") is not None
+
+
+def _precisions(node: ir.Node, probe: TypeProbe, opset: int) -> tuple[Precisions, Precisions] | None:
+    """None if it has no form in fp16."""
+    given = input_types(node)
+    if given is None or any(value.name and value.type is None for value in node.outputs):
+        return None
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        narrow: Precisions = [HALF if dtype == FLOAT else dtype for dtype in given]
+        results = probe.results(node, narrow)
+        return None if results is None else (narrow, list(results))
     if node.op_type == "Cast":
         return [None], [HALF]
     schema = onnx.defs.get_schema(node.op_type, opset)
@@ -91,9 +108,9 @@ def _precisions(node: ir.Node, selection: Selection, opset: int) -> tuple[Precis
 
     reading, writing = allowed(schema.inputs, len(node.inputs)), allowed(schema.outputs, len(node.outputs))
     if node.op_type == "Resize":  # the region of interest may be fp16, but no kernel takes that
-        reading[1:] = stays[0][1:]
+        reading[1:] = [FLOAT] * len(reading[1:])
     if node.op_type == "LayerNormalization":  # its statistics have a type of their own
-        writing[1:] = stays[1][1:]
+        writing[1:] = [FLOAT] * len(writing[1:])
     return reading, writing
 
 

@@ -12,6 +12,7 @@ from onnx_ir.passes import common as passes
 from tracer.backends.onnx.graph.editable import SMALL_TENSOR, from_proto, to_proto
 from tracer.backends.onnx.graph.graph import name_nodes
 from tracer.backends.onnx.graph.writing import GraphWriter, float_weight, input_at, shape_of, tidy
+from tracer.backends.onnx.quantize.typing import complete_types
 from tracer.core.errors import CannotRun
 
 _IR_VERSION = 7  # weights need not be inputs, and opset 13 is allowed
@@ -56,11 +57,9 @@ def upgrade(model: ir.Model, opset: int) -> None:
 
 
 def infer_types(model: ir.Model) -> None:
-    """As far as ONNX knows the operators. The model then has a new graph.
-
-    ShapeInferencePass would only log a failure, and the nodes without types would stay in FP32 unseen.
-    """
+    """The model then has a new graph. ShapeInferencePass would only log a failure."""
     _apply(onnx.shape_inference.infer_shapes, model)
+    complete_types(model)
 
 
 def _apply(tool: Callable[[onnx.ModelProto], onnx.ModelProto], model: ir.Model) -> None:

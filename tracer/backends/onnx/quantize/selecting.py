@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from emulators.affine import DynamicAffine
+from emulators.axes import for_weight
 from emulators.matching import op_family
 from emulators.recipes import ROLES, Recipe
 from emulators.rounder import Role, Rounder
 from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS
-from tracer.backends.onnx.graph.writing import float_weight, shape_of
+from tracer.backends.onnx.graph.products import Product, product_of
+from tracer.backends.onnx.graph.writing import float_weight, input_at, shape_of
 from tracer.core.errors import InputError
 
 
@@ -24,6 +26,12 @@ def check_rules(model: ir.Model, recipe: Recipe) -> None:
             f"In the recipe {recipe.name}, no node of the model matches: {'; '.join(missing)}. "
             f"A pattern must match a whole name, such as {example!r}; * stands for any text."
         )
+
+
+def other_product(node: ir.Node) -> Product | None:
+    """For a matrix product that is no MatMul, Gemm or Conv."""
+    settings = {name: attribute.value for name, attribute in node.attributes.items()}
+    return product_of(node.op_type, node.domain, settings.get, any(len(shape_of(value)) > 1 for value in node.inputs))
 
 
 def weight_slot(node: ir.Node) -> int | None:
@@ -57,6 +65,22 @@ class Selection:
         if slot is None or math.prod(shape_of(node.inputs[slot])) < max(1, self.min_weight_size):
             return None
         return self.format(node, "weight")
+
+    def placed_weight_formats(self, node: ir.Node) -> dict[int, DynamicAffine]:
+        """By slot, also for the other matrix products, which follow the rules for a MatMul or Conv."""
+        if (product := other_product(node)) is None:
+            format, slot = self.placed_weight_format(node), weight_slot(node)
+            return {} if format is None or slot is None else {slot: format}
+        rounder = self.recipe.rounder(node.name or "", product.like, "weight")
+        formats = {}
+        for slot, axes in product.operands.items():
+            weight = float_weight(input_at(node, slot))
+            if weight is not None and weight.size >= max(1, self.min_weight_size) and not self.is_exempt(node):
+                rank = len(weight.shape)
+                placed = rounder and for_weight(rounder, axes.channels % rank, axes.summed % rank)
+                if isinstance(placed, DynamicAffine):
+                    formats[slot] = placed
+        return formats
 
     def placed_weight_format(self, node: ir.Node) -> DynamicAffine | None:
         """The same with the real axis: of the output channels, or for blocks the one that is summed over."""

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from emulators.affine import DynamicAffine
 from tracer.backends.onnx.graph.writing import MICROSOFT, GraphWriter, shape_of
 from tracer.backends.onnx.quantize import preparing
-from tracer.backends.onnx.quantize.selecting import Selection, weight_slot
+from tracer.backends.onnx.quantize.selecting import Selection
 
 _KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 _CHANNEL_OPSET, _BLOCK_OPSET = 13, 21
@@ -18,19 +18,19 @@ _CODES = {"int4": ml_dtypes.int4, "uint4": ml_dtypes.uint4, "int8": np.int8, "ui
 def quantize_weights(model: ir.Model, selection: Selection) -> ir.Model:
     """A MatMul or Gemm becomes the runtime's MatMulNBits. Any other weight gets a DequantizeLinear."""
     others = (node for node in model.graph.all_nodes() if not _has_kernel(node, selection))
-    formats = [format for node in others if (format := selection.placed_weight_format(node))]
+    formats = [format for node in others for format in selection.placed_weight_formats(node).values()]
     if formats:
         is_new = any(format.block_size or format.format.bits == 4 for format in formats)
         preparing.upgrade(model, _BLOCK_OPSET if is_new else _CHANNEL_OPSET)
     writer = _WeightWriter(model)
     for node in list(model.graph.all_nodes()):
-        format, slot = selection.placed_weight_format(node), weight_slot(node)
-        if format is None or slot is None or (weight := node.inputs[slot]) is None or node.graph is None:
-            continue
-        if _has_kernel(node, selection):
-            preparing.replace_matmul(writer, node, writer.matmul_nbits(node, weight, format))
-        else:
-            node.replace_input_with(slot, writer.dequantized(node.graph, weight, format))
+        for slot, format in selection.placed_weight_formats(node).items():
+            weight = node.inputs[slot]
+            assert weight is not None and node.graph is not None
+            if _has_kernel(node, selection):
+                preparing.replace_matmul(writer, node, writer.matmul_nbits(node, weight, format))
+            else:
+                node.replace_input_with(slot, writer.dequantized(node.graph, weight, format))
     return model
 
 
