@@ -119,6 +119,8 @@ class Opener(ExitStack):
         self.request, self._progress = request, progress or silent
         self._dumps = [target for target in targets or [request.target] if target_kind(target) == "dump"]
         self._is_singly = singly or bool(self._dumps)
+        # A device is handed a Loop or Scan whole.
+        self._opens_loops = not self._is_singly and "callback" not in map(target_kind, targets or [request.target])
         self._emulations: dict[tuple[str, ...], tuple[Recipe, Model, Setup]] = {}
         self._evaluators: dict[Dataset, Evaluator] = {}
         self.state: Mapping[str, str] = {}  # the input that each output feeds
@@ -157,9 +159,9 @@ class Opener(ExitStack):
             )
         file = open_model_file(request.model, "model")
         if not request.state:
-            return OnnxReference(file, self._load_data(file.inputs))
+            return OnnxReference(file, self._load_data(file.inputs), self._opens_loops)
         steps, self.state = roll_out(file, request.data, request.state, request.samples)
-        return OnnxReference(file, steps)
+        return OnnxReference(file, steps, self._opens_loops)
 
     def _load_data(self, specs: Sequence[InputSpec]) -> Dataset:
         data = load_data(self.request.data, specs, samples=self.request.samples)
@@ -248,10 +250,12 @@ class Opener(ExitStack):
             candidate = self._emulated(recipe or FP32)
         return candidate if recipe is None else self._held_to(candidate, recipe)
 
-    def open_units(self, request: Request) -> Candidate:
-        """The same, aligned, and with every note in its case."""
+    def open_units(self, request: Request, to_edit: bool = False) -> Candidate:
+        """The same, aligned, and with every note in its case. A target `to_edit` has each loop as one unit."""
         try:
             candidate = self.open(request)
+            if isinstance(candidate, OnnxCandidate):
+                candidate.opens_loops = not to_edit
             case = candidate.case
         except BrokenModel as error:
             # A cast means the same without a runtime. A quantizer's calibrated scales do not.
@@ -262,7 +266,8 @@ class Opener(ExitStack):
             candidate = self._held_to(self._emulated(recipe, why), recipe)
             case = candidate.case
         notes = dict.fromkeys((*candidate.data.notes, *self.notes, *case.setup.notes, *candidate.notes))
-        candidate.case = replace(case, setup=replace(case.setup, notes=tuple(notes)))
+        not_checked = dict.fromkeys((*case.setup.not_checked, *candidate.not_checked))
+        candidate.case = replace(case, setup=replace(case.setup, notes=tuple(notes), not_checked=tuple(not_checked)))
         return candidate
 
     def baseline(self, request: Request, in_onnx: bool) -> Candidate:
@@ -312,6 +317,7 @@ class Opener(ExitStack):
             data=self.reference.data,
             open_case=lambda: case,
             notes=(note,) if note else (),
+            not_checked=case.setup.not_checked,
             why_emulated=why,
         )
 
@@ -339,7 +345,7 @@ class Opener(ExitStack):
             raise BrokenModel(str(error), "build") from None
         file = replace(open_model_file(path, "target"), label=f"built with the recipe {recipe.name}")
         candidate = self.reference.with_onnx(file, runtime, self._in_onnx[0])
-        candidate.recipe, candidate.is_built = recipe, True
+        candidate.recipe, candidate.is_built, candidate.not_checked = recipe, True, builder.omitted[path]
         if needs_calibration(recipe):
             candidate.notes = (_CALIBRATED,) if self.request.calibration_data is None else self._calibration.notes
         return candidate

@@ -40,6 +40,6 @@ def extract(
     folder = check_new_folder(output, data)
     with Opener(request) as opener, atomic_folder(folder) as temporary:
         opener.check([request])
-        candidate = opener.open_units(request)
+        candidate = opener.open_units(request, to_edit=True)
         extract_unit(candidate.case, unit, temporary, opener.provenance(candidate))
     return Path(output)

@@ -139,7 +139,7 @@ def _open(opener: Opener, request: Request, output: Path | None) -> tuple[Candid
         # Only a module's cast can be applied to it, and a plan for an ONNX model is a recipe if that is asked for.
         request = replace(request, emulate=opener.is_built(request) if is_module else wants_recipe)
     opener.check([request])
-    candidate = opener.open_units(request)
+    candidate = opener.open_units(request, to_edit=True)
     if candidate.kind != "onnx" and output is not None and not wants_recipe:
         advice = f"There is no ONNX model to edit here, so the plan is a recipe. Give --output {output.stem}.toml."
         raise InputError(" ".join(filter(None, [candidate.why_emulated, advice])))

@@ -22,6 +22,7 @@ class OnnxCandidate(Candidate):
     runs_on: Runtime
     pair: Callable[[], Boundary]
     model: OnnxFile  # whose names its nodes are reported by
+    opens_loops: bool = True  # whether its case has the units in the bodies of Loop and Scan
 
     @cached_property
     def boundary(self) -> Boundary:

@@ -3,7 +3,6 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ import onnx
 
 from emulators.recipes import Recipe
 from reports.records.provenance import TargetKind
-from tracer.backends.onnx.align.aligning import with_recipe, with_target
+from tracer.backends.onnx.align.aligning import node_by_node, with_target
 from tracer.backends.onnx.align.boundary import Boundary, pair_boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.golden.model import OnnxModel
-from tracer.backends.onnx.golden.recipe_points import recipe_points
+from tracer.backends.onnx.golden.recipe_points import recipe_setup
 from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.protocols import Runtime
-from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, advice_on_loading
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import require_file
@@ -117,10 +116,11 @@ class Reference(ABC):
 class OnnxReference(Reference):
     kind = "onnx"
 
-    def __init__(self, file: OnnxFile, data: Dataset) -> None:
+    def __init__(self, file: OnnxFile, data: Dataset, opens_loops: bool = True) -> None:
+        """With `opens_loops`, an emulation has the units in the bodies of Loop and Scan."""
         self.label, self.data, self.file = file.label, data, file
         self.notes = (_NOISE,) if file.has_noise else ()
-        self._node_by_node: tuple[OnnxModel, Setup] | None = None
+        self._opens_loops = opens_loops
 
     def golden(self) -> Runner:
         return self._golden
@@ -130,21 +130,22 @@ class OnnxReference(Reference):
         try:
             session = OnnxRuntime().load(self.file.runnable, folder=self.file.folder, deployed=True)
         except CannotRun as error:
-            raise BrokenModel(f"The model ({self.label}) does not load: {error}. Fix or export it again.") from None
+            advice = advice_on_loading(self.file.domains, self.file.declared_types)
+            raise BrokenModel(f"The model ({self.label}) does not load: {error}. {advice}") from None
         return lambda batch: session.run(batch.feed)
 
     def names(self) -> list[tuple[str, str]]:
-        graph = self.file.graph
-        idle = (node for nodes in graph.passed_on.values() for node in nodes)
-        return [(node.name, node.op) for node in (*graph.nodes, *idle)]
+        graphs = [model.graph for model in self._node_by_node.with_bodies()]
+        idle = (node for graph in graphs for nodes in graph.passed_on.values() for node in nodes)
+        return [(node.name, node.op) for node in (*(node for graph in graphs for node in graph.nodes), *idle)]
+
+    @cached_property
+    def _node_by_node(self) -> OnnxModel:
+        return node_by_node(self.file.graph, self._opens_loops)
 
     def emulating(self, recipe: Recipe) -> tuple[OnnxModel, Setup]:
         """Every recipe gets the same model, so that they can share a golden run."""
-        if self._node_by_node is None:
-            self._node_by_node = with_recipe(self.file, recipe)
-            return self._node_by_node
-        model, setup = self._node_by_node
-        return model, replace(setup, points=recipe_points(model.graph, model.parts, recipe), recipe=recipe.name)
+        return self._node_by_node, recipe_setup(self._node_by_node, recipe)
 
     def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
         return self.file, self.data
@@ -153,7 +154,7 @@ class OnnxReference(Reference):
         return pair_boundary(target, self.file.inputs, self.file.outputs)
 
     def align(self, target: OnnxCandidate) -> tuple[OnnxModel, Setup]:
-        return with_target(self.file, target.file, self.data.first_batch(), target.runs_on)
+        return with_target(self.file, target.file, self.data.first_batch(), target.runs_on, target.opens_loops)
 
     def with_onnx(self, target: OnnxFile, runtime: Runtime, names: OnnxFile | None = None) -> OnnxCandidate:
         return super().with_onnx(target, runtime, self.file)

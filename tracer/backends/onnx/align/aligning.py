@@ -1,4 +1,4 @@
-"""Puts an FP32 graph and a target, or a recipe, together as a Model and a Setup."""
+"""Puts an FP32 graph and a target together as a Model and a Setup."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from emulators.recipes import Recipe
 from reports.records.trace import Unaligned
 from tracer.backends.onnx.align.boundary import SAME_MODEL, pair_boundary, partners
 from tracer.backends.onnx.align.differences import distance
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.align.lifting import lift
+from tracer.backends.onnx.align.loops import GraphPair, TargetWithBodies, around_body, pair_bodies
 from tracer.backends.onnx.align.matching import match_tensors
 from tracer.backends.onnx.align.placement import Counterpart, Placer
 from tracer.backends.onnx.align.target import OnnxTarget
@@ -20,53 +20,93 @@ from tracer.backends.onnx.align.whole import load_whole
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.parts import Part, cut
 from tracer.backends.onnx.golden.program import Program
-from tracer.backends.onnx.golden.recipe_points import recipe_points
 from tracer.backends.onnx.golden.weights import WeightCache
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph
+from tracer.backends.onnx.opening.bodies import body_of, is_loop
 from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Runtime
-from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Batch, Setup, Unit
+from tracer.core.errors import CHECK_THE_DATA, CannotRun, InputError
+from tracer.core.protocols import Batch, Setup, Step, Unit
 
 
-def with_recipe(model: OnnxFile, recipe: Recipe) -> tuple[OnnxModel, Setup]:
-    graph = model.graph
-    parts = cut(graph, graph.producers, {})
-    setup = Setup(recipe_points(graph, parts, recipe), None, recipe.name, "none: emulated only")
-    return OnnxModel(graph, parts, Interpreter(graph.opsets), WeightCache(graph.weight_bytes)), setup
+def node_by_node(graph: Graph, opens_loops: bool, loop: Part | None = None) -> OnnxModel:
+    """For recipes, which can round anywhere."""
+    parts = cut(graph, graph.producers, {}, loop)
+    loops = [part for part in parts if opens_loops and is_loop(graph, part.main)]
+    bodies = {part.unit.name: node_by_node(body_of(graph, part.main), opens_loops, part) for part in loops}
+    return OnnxModel(graph, parts, Interpreter(graph.opsets), WeightCache(graph.weight_bytes), bodies)
 
 
-def with_target(model: OnnxFile, target: OnnxFile, probe: Batch, runtime: Runtime) -> tuple[OnnxModel, Setup]:
+class _Alignment:
+    """A graph of the model, cut into the units that its counterpart in the target has too."""
+
+    def __init__(self, pair: GraphPair, opens_loops: bool, loop: Part | None = None) -> None:
+        golden, self._taps, inputs = pair.golden, pair.taps, pair.inputs
+        cache = WeightCache(golden.weight_bytes)
+        self._runner = LiftedRunner(lift(pair.target, {n for n in inputs if golden.is_float(inputs[n])}, golden), cache)
+        pairs = match_tensors(golden, self._runner, pair.taps, inputs, pair.outputs)
+        lifted = self._runner.lifted.graph
+        also_reads = {
+            tap: [pairs[name] for name in lifted.region([base], pairs.__contains__)[1]] for base, tap in pairs.items()
+        }
+        parts = cut(golden, set(pairs.values()), also_reads, loop)
+        placer = Placer(golden, self._runner, pairs, pair.taps)
+        self._counterparts: dict[str, Counterpart] = {}
+        self._bodies: dict[str, _Alignment] = {}
+        for part in parts:
+            if (piece := placer.place(part)) is None:
+                continue
+            if opens_loops and (bodies := pair_bodies(part, piece, placer)):
+                self._bodies[part.unit.name] = _Alignment(bodies, opens_loops, part)
+                piece = around_body(piece, placer)
+            self._counterparts[part.unit.name] = piece
+        models = {name: body.model for name, body in self._bodies.items()}
+        self.model: OnnxModel = OnnxModel(golden, parts, Interpreter(golden.opsets), cache, models)
+
+    def targets(self, *whole: Any) -> list[tuple[OnnxModel, OnnxTarget]]:
+        """Its own, and then those of the bodies in it. `whole` is what an OnnxTarget takes of the whole file."""
+        inner = [body.targets(*whole) for body in self._bodies.values()]
+        if inner:
+            bodies = {unit.name: target for (model, target), *_ in inner for unit in model.units}
+            own: OnnxTarget = TargetWithBodies(
+                self._runner, self._counterparts, *whole, bodies=bodies, loops=self._bodies.keys()
+            )
+        else:
+            own = OnnxTarget(self._runner, self._counterparts, *whole)
+        return [(self.model, own), *(pair for pairs in inner for pair in pairs)]
+
+    def probe_steps(self) -> list[Step]:
+        return [
+            self.model.step(at, self._taps)
+            for at, part in enumerate(self.model.parts)
+            if self._taps.keys() >= {*part.unit.inputs, *part.unit.outputs}
+        ] + [step for body in self._bodies.values() for step in body.probe_steps()]
+
+
+def with_target(
+    model: OnnxFile, target: OnnxFile, probe: Batch, runtime: Runtime, opens_loops: bool = True
+) -> tuple[OnnxModel, Setup]:
     golden = model.graph
     _check_order(model, target)
     boundary = pair_boundary(target, model.inputs, model.outputs)
     inputs, outputs = partners(boundary.inputs), partners(boundary.outputs)
-    interpreter, cache = Interpreter(golden.opsets), WeightCache(golden.weight_bytes)
     with ThreadPoolExecutor(2) as helper:  # sessions are made without the interpreter's lock
         whole = helper.submit(load_whole, target, runtime, inspect=True)
-        taps = _probe_taps(model, interpreter, probe)
+        taps = _probe_taps(model, probe)
         try:
-            runner = LiftedRunner(lift(target.graph, {n for n in inputs if golden.is_float(inputs[n])}, golden), cache)
-            pairs = match_tensors(golden, runner, taps, inputs, outputs)
+            aligned = _Alignment(GraphPair(golden, target.graph, taps, inputs, outputs), opens_loops)
         finally:
             session = whole.result()  # why a target does not load says more than why it cannot be read
-        lifted = runner.lifted.graph
-        also_reads = {
-            tap: [pairs[name] for name in lifted.region([base], pairs.__contains__)[1]] for base, tap in pairs.items()
-        }
-        parts = cut(golden, set(pairs.values()), also_reads)
-        onnx_model = OnnxModel(golden, parts, interpreter, cache)
-        helper.submit(onnx_model.prepare, taps)
-        placer = Placer(golden, runner, pairs, taps)
-        counterparts = {part.unit.name: piece for part in parts if (piece := placer.place(part)) is not None}
-        onnx_target = OnnxTarget(runner, counterparts, session, boundary, runtime, target)
-        checked = helper.submit(_check_same_model, golden, parts, onnx_target, probe, taps, target.label)
-        probed = [at for at, part in enumerate(parts) if taps.keys() >= {*part.unit.inputs, *part.unit.outputs}]
-        list(helper.map(lambda at: onnx_target.prepare(onnx_model.step(at, taps)), probed))
+        helper.submit(aligned.model.prepare, taps)
+        graphs = aligned.targets(session, boundary, runtime, target)
+        onnx_model, onnx_target = graphs[0]
+        checked = helper.submit(_check_same_model, golden, onnx_model.parts, onnx_target, probe, taps, target.label)
+        list(helper.map(onnx_target.prepare, aligned.probe_steps()))
     checked.result()
-    return onnx_model, setup_of(onnx_model.units, onnx_target, runtime, _unaligned(golden, parts, onnx_target))
+    unaligned = tuple(entry for one, its_target in graphs for entry in _unaligned(one.graph, one.parts, its_target))
+    return onnx_model, setup_of(onnx_model.units, onnx_target, runtime, unaligned)
 
 
 def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unaligned: tuple[Unaligned, ...]) -> Setup:
@@ -89,12 +129,13 @@ def _check_order(model: OnnxFile, target: OnnxFile) -> None:
         )
 
 
-def _probe_taps(model: OnnxFile, interpreter: Interpreter, probe: Batch) -> dict[str, Any]:
+def _probe_taps(model: OnnxFile, probe: Batch) -> dict[str, Any]:
+    graph = model.graph
     try:
-        return Program(model.graph.nodes, {}, interpreter).run({**model.graph.constants, **probe.feed}, {})
+        return Program(graph.nodes, {}, Interpreter(graph.opsets)).run({**graph.constants, **probe.feed}, {})
     except CannotRun as error:
         raise InputError(
-            f"The model ({model.label}) does not run on the first sample: {error}. Check that the data is this model's."
+            f"The model ({model.label}) does not run on the first sample: {error}. {error.advice or CHECK_THE_DATA}"
         ) from None
 
 

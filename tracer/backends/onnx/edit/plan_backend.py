@@ -46,7 +46,10 @@ _MAY_SATURATE = (
 
 def constant_shapes(model: Model, step: Step) -> Shapes:
     assert isinstance(model, OnnxModel)
-    graph, nodes = model.graph, model.parts[model.positions[step.unit.name]].nodes
+    holder = [one for one in model.with_bodies() if step.unit.name in one.positions][-1]
+    graph, nodes = holder.graph, holder.parts[holder.positions[step.unit.name]].nodes
+    if step.unit.name in holder.bodies:
+        return []
     names = dict.fromkeys(name for node in nodes for name in node.reads)
     return [graph.constants[name].shape for name in names if name in graph.constants and graph.is_float(name)]
 

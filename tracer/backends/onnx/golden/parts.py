@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Guard, Node, free_inputs
@@ -20,10 +20,13 @@ class Part:
         return self.nodes[-1].guard
 
 
-def cut(graph: Graph, taps: Collection[str], also_reads: Mapping[str, Sequence[str]]) -> list[Part]:
+def cut(
+    graph: Graph, taps: Collection[str], also_reads: Mapping[str, Sequence[str]], loop: Part | None = None
+) -> list[Part]:
     """Each node joins the one unit that needs it. A node that writes a tap, or that several units need, ends one.
 
     `also_reads` gives, by tap, the taps that the target computes it from, which need not be golden's.
+    The units in the body of a `loop` lie in its blocks, since they cannot run apart from it.
     """
     needed_outside = {*graph.outputs.values(), *(name for node in graph.nodes for name, _ in node.guard)}
     ends: dict[Node, Node] = {}
@@ -35,7 +38,8 @@ def cut(graph: Graph, taps: Collection[str], also_reads: Mapping[str, Sequence[s
     for node in graph.nodes:
         members[ends[node]].append(node)
     channels_first = _channels_first(graph)
-    return [_part(graph, members[end], also_reads, channels_first) for end in graph.nodes if ends[end] is end]
+    parts = [_part(graph, members[end], also_reads, channels_first) for end in graph.nodes if ends[end] is end]
+    return parts if loop is None else [replace(part, unit=replace(part.unit, scope=loop.unit.scope)) for part in parts]
 
 
 def _part(graph: Graph, nodes: list[Node], also_reads: Mapping[str, Sequence[str]], channels_first: set[str]) -> Part:

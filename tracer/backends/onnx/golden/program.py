@@ -1,7 +1,7 @@
 """A unit's nodes, run in FP32 with roundings between them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from emulators.summing import Summing
 from tracer.backends.onnx.graph.graph import Graph, Node, guard_holds
 from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
-from tracer.core.protocols import Point
+from tracer.core.protocols import Arrays, Point
 
 SUM = " (sum)"  # after the output of a MatMul or Conv, the name of its accumulator
 
@@ -21,8 +21,13 @@ SUM = " (sum)"  # after the output of a MatMul or Conv, the name of its accumula
 def round_through(value: Any, rounders: Iterable[Rounder]) -> Any:
     """Sequences, indices and masks pass as they are."""
     for rounder in rounders:
-        if isinstance(value, np.ndarray) and value.dtype == np.float32:
+        if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or not value.size:
+            break
+        if value.dtype == np.float32:
             value = rounder.round(value)
+        else:  # a model in fp16 or float64 keeps its types
+            with np.errstate(over="ignore"):
+                value = rounder.round(value.astype(np.float32)).astype(value.dtype)
     return value
 
 
@@ -39,6 +44,8 @@ class Program:
     nodes: Sequence[Node]
     constants: Mapping[str, Callable[[], np.ndarray]]
     interpreter: Interpreter
+    # By node name: what runs a Loop or Scan in place of the runtime, unless it gives None.
+    loops: Mapping[str, Callable[[Arrays], Arrays | None]] = field(default_factory=dict)
 
     @staticmethod
     def over(graph: Graph, nodes: Sequence[Node], interpreter: Interpreter) -> "Program":
@@ -62,7 +69,9 @@ class Program:
         for node in self.nodes:
             if guard_holds(node.guard, values):
                 if summing is not None and node.op in MATMULS_AND_CONVS and values[node.inputs[0]].dtype == np.float32:
-                    results = {node.outputs[0]: self._summed(node, values, summing, formats or {})}
+                    results: Arrays = {node.outputs[0]: self._summed(node, values, summing, formats or {})}
+                elif node.name in self.loops:
+                    results = self.loops[node.name](values) or self.interpreter.run_node(node, values)
                 else:
                     results = self.interpreter.run_node(node, values)
                 for name, value in results.items():

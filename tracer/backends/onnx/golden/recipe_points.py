@@ -1,22 +1,33 @@
 """Lays a recipe's rules over the nodes of an FP32 graph."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 
 from emulators.axes import for_activation, for_weight
 from emulators.matching import is_activation
-from emulators.recipes import Recipe
+from emulators.recipes import ROLES, Recipe
 from emulators.rounder import Role, Rounder
 from emulators.summing import Summing
+from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import SUM, reduction_of
 from tracer.backends.onnx.graph import ops
-from tracer.backends.onnx.graph.graph import Graph, Node
-from tracer.core.protocols import Point
+from tracer.backends.onnx.graph.graph import Graph, Node, listed_nodes, nested_nodes, subgraphs
+from tracer.backends.onnx.graph.products import Product, product_of
+from tracer.core.protocols import Point, Setup
 
 
-def recipe_points(graph: Graph, parts: Sequence[Part], recipe: Recipe) -> dict[str, list[Point]]:
-    layer = _Layer(graph, recipe)
-    return {part.unit.name: layer.points(part) for part in parts}
+def recipe_setup(model: OnnxModel, recipe: Recipe) -> Setup:
+    points: dict[str, list[Point]] = {}
+    omitted = defaultdict(list)
+    for one in model.with_bodies():
+        layer = _Layer(one.graph, recipe)
+        for part in one.parts:
+            is_opened = part.unit.name in one.bodies
+            points[part.unit.name] = [] if is_opened else layer.points(part)
+            if not is_opened and (sentence := layer.omission(part.main)):
+                omitted[sentence].append((part.unit.name, part.unit.op))
+    not_checked = tuple(sentence.format(listed_nodes(nodes)) for sentence, nodes in omitted.items())
+    return Setup(points, None, recipe.name, "none: emulated only", not_checked=not_checked)
 
 
 class _Layer:
@@ -28,7 +39,7 @@ class _Layer:
 
     def points(self, part: Part) -> list[Point]:
         node, graph = part.main, self._graph
-        if node.op in ops.READS_ONLY_SHAPE:
+        if node.op in ops.READS_ONLY_SHAPE or node.is_noise:
             return []
         operands = {name: slot for slot, name in enumerate(node.inputs + node.captures) if graph.is_float(name)}
         if node.op in ("Resize", "Upsample"):  # their scales stay in FP32 in every format
@@ -60,6 +71,33 @@ class _Layer:
                 found.append(Point(name, role, rounder, owned=not inherited))
         return found
 
+    def omission(self, node: Node) -> str | None:
+        """What the recipe asks of the node, and no point can do. It has a place for the names."""
+        inner = (inner for body in subgraphs(node.attributes) for inner in nested_nodes(body.node))
+        if any(self._recipe.rounder(one.name, one.op_type, role) for one in inner for role in ROLES):
+            return "Nothing is rounded inside the body of {}."
+        if (product := self._product(node)) is None or not any(map(self._graph.is_float, node.reads)):
+            return None
+        rounds_inputs = self._rounder(node, product, "input")
+        if not product.operands and (rounds_inputs or self._rounder(node, product, "weight")):
+            return "The matrix products inside {} cannot be reached, and are not rounded."
+        if self._recipe.arithmetic(node.name, product.like):
+            return "The products in {} are summed in FP32, not as the recipe says."
+        if product.has_inner and rounds_inputs:
+            return "The inputs and weights of {} are rounded, but not the operands that arise inside."
+        return None
+
+    def _product(self, node: Node) -> Product | None:
+        constants = self._graph.constants
+        has_matrix = any(name in constants and constants[name].ndim > 1 for name in node.reads)
+        return product_of(node.op, node.domain, node.attribute, has_matrix)
+
+    def _rounder(self, node: Node, product: Product, role: Role) -> Rounder | None:
+        """By the first rule for the node's own operator, or for the one that it is like."""
+        rules = (rule for rule in self._recipe.rules if role in rule.rounders)
+        matching = (rule for rule in rules if rule.matches(node.name, node.op) or rule.matches(node.name, product.like))
+        return next((rule.rounders[role] for rule in matching), None)
+
     def _operand(self, part: Part, name: str, slot: int, linear: Node | None) -> Point | None:
         node = ruled = part.main
         role: Role = "input" if name not in self._graph.constants else "bias" if ops.is_bias(node, slot) else "weight"
@@ -68,15 +106,18 @@ class _Layer:
         if name in self._fused:
             rounder = self._written_as.get(name)
             return None if rounder is None else Point(name, role, rounder, owned=False)
-        if (rounder := self._recipe.rounder(ruled.name, ruled.op, role)) is None:
+        summed, axis = part.unit.channel_axis if role == "input" else -1, ops.weight_channel_axis(node, slot)
+        if (product := self._product(node)) is not None and slot in product.operands:
+            rounder, (summed, axis) = self._rounder(node, product, role), product.operands[slot]
+        else:
+            rounder = self._recipe.rounder(ruled.name, ruled.op, role)
+        if rounder is None:
             return None
-        summed = part.unit.channel_axis if role == "input" else -1
         if node.op in ops.MATMULS_AND_CONVS and slot < 2:
             summed = reduction_of(node, 2).w_axis if slot else reduction_of(node, 2).x_axis
         if role == "input":
             rounder = for_activation(rounder, summed)
             return Point(name, role, rounder, owned=self._written_as.get(name) != rounder)
-        axis = ops.weight_channel_axis(node, slot)
         if self._graph.constants[name].ndim < 2:
             return Point(name, role, rounder, channel_axis=axis)
         return Point(name, role, for_weight(rounder, 0 if axis is None else axis, summed), channel_axis=axis)

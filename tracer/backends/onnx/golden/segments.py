@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -16,6 +17,7 @@ from tracer.core.errors import CannotRun
 
 _SEGMENTS = 16
 _FEWEST_UNITS, _MOST_UNITS = 4, 32
+_MOST_BODY_UNITS = 128
 _LARGE = 2**14  # values in a weight
 _MOST_WEIGHT_BYTES = 2**30  # a session holds its own copy of its weights
 
@@ -103,6 +105,19 @@ def plan_segments(graph: Graph, parts: Sequence[Part], expiring: Sequence[Sequen
             segments.append(Segment(graph, parts[start:stop], start, expiring))
             start = stop
     return sorted(segments, key=lambda segment: segment.start)
+
+
+class Stretches:
+    """For a small body, which runs once an iteration: any stretch of its units, compiled when it is first asked for."""
+
+    def __init__(self, graph: Graph, parts: Sequence[Part], expiring: Sequence[Sequence[str]]) -> None:
+        self._segment = cache(lambda start, stop: Segment(graph, parts[start:stop], start, expiring))
+        # Each unit may ask for all before it and all after it.
+        is_small = len(parts) <= _MOST_BODY_UNITS and graph.weight_bytes * len(parts) <= _MOST_WEIGHT_BYTES // 4
+        self._is_worth_it = is_small and all(map(_is_plain, parts))
+
+    def between(self, start: int, stop: int) -> list[Segment]:
+        return [self._segment(start, stop)] if self._is_worth_it and start < stop else []
 
 
 def _is_plain(part: Part) -> bool:
