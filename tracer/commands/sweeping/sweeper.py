@@ -47,7 +47,11 @@ class Sweeper:
         built = [entry for entry in entries[1:] if opener.is_built(entry.request)]
         for entry in (*entries[: opener.reference.kind != "onnx"], *built) if self.keep else ():
             check_model_output(Path(self.keep or "", f"{entry.stem}.onnx"), opener.request.paths)
-        in_onnx = bool(built or self.keep) or any(target_kind(one.target) == "onnx" for one in requests)
+        # FP32 is weighed and timed as ONNX wherever a row could be deployed so.
+        in_onnx = self.keep is not None or any(
+            target_kind(one.target) == "onnx" or opener.is_built(replace(one, runtime="onnxruntime"))
+            for one in requests
+        )
         baseline = opener.baseline(opener.request, in_onnx)
         evaluator, notes = opener.evaluator(opener.reference.data), list[str]()
         made = [self._row(entries[0], notes, baseline), *(self._row(entry, notes) for entry in entries[1:])]
