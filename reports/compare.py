@@ -29,9 +29,12 @@ def compare(before: TraceReport, after: TraceReport, names: tuple[str, str], thr
     if before.units and after.units and not any(successors.values()):
         raise ReportError(f"{names[0]} and {names[1]} share no unit and no node. Give two reports of one model.")
     outputs = tuple(_output_changes(before, after, threshold))
-    units = _unit_changes(before, after, successors, threshold)
+    # Impacts in two measures, as from before and after an output's task was known, cannot be compared.
+    units = _unit_changes(before, after, successors, threshold) if before.impact_measure == after.impact_measure else {}
     findings = tuple(_finding_changes(before, after, successors, units))
     notable = _NOTABLE * before.tolerance
+    if scaled := next((unit for unit in before.units if unit.task_error and unit.impact), None):
+        notable = (scaled.impact or 0) * (notable / (scaled.task_error or 1)) ** 2  # these measures are quadratic
     changed = [unit for unit in units.values() if unit.direction != "same" and max(_sizes(unit)) >= notable]
     return DiffReport(
         before=names[0],
@@ -41,6 +44,7 @@ def compare(before: TraceReport, after: TraceReport, names: tuple[str, str], thr
         outputs=outputs,
         findings=findings,
         units=tuple(sorted(changed, key=_movement, reverse=True)),
+        impact_measure=after.impact_measure,
         notes=tuple(_differences(before, after)),
         before_provenance=before.provenance,
         after_provenance=after.provenance,
@@ -144,7 +148,7 @@ def _unit_changes(
             _impact(unit), _impact(later), threshold if alike else max(threshold, _RESAMPLED_THRESHOLD)
         )
         cleared = is_blamed.isdisjoint(other.name for other in successors[unit.name])
-        harmless = (_size(_impact(later)) or 0) <= after.tolerance
+        harmless = ((later and later.task_error) or _size(_impact(later)) or 0) <= after.tolerance
         if direction == "better" and unit.name in was_blamed and cleared and harmless:
             direction = "mended"
         changes[unit.name] = _change(unit.name, _impact(unit), _impact(later), direction)
@@ -210,6 +214,7 @@ def _differences(before: TraceReport, after: TraceReport) -> Iterator[str]:
         ("data", old.data, new.data, unlike),
         ("number of samples", str(before.samples), str(after.samples), unlike),
         ("source of the outputs", before.outputs_from, after.outputs_from, unlike),
+        ("measure of impact", before.impact_measure, after.impact_measure, " So the units are not compared."),
         ("tolerance", str(before.tolerance), str(after.tolerance), " Findings depend on it."),
         ("model", old.model, new.model, ""),
         ("recipe", old.recipe, new.recipe, ""),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from reports.records.check import CheckReport
-from reports.records.closeness import FIGURES, Closeness
+from reports.records.closeness import FIGURES, TASK_FIGURES, Closeness
 from reports.records.diff import DiffReport
 from reports.records.plan import PlanReport
 from reports.records.record import Row
@@ -93,7 +93,7 @@ def check_rows(report: CheckReport) -> list[Row]:
 
 
 def _metrics(run: Closeness) -> Row:
-    names = (*FIGURES, "nan_count", "inf_count", "reshaped", "emulated", "error", "error_node")
+    names = (*FIGURES, "nan_count", "inf_count", "reshaped", "emulated", "error", "error_node", *TASK_FIGURES)
     return {name: getattr(run, name) for name in names}
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from reports.records.measures import Missing
+from reports.records.measures import ImpactMeasure, Missing
 
 # Short enough for a cell of the terminal's table.
 MISSING_MARKS: dict[Missing, str] = {
@@ -81,3 +81,18 @@ def error_or_mark(value: float | None, missing: Missing | None) -> str:
 
 def _short_exponent(text: str) -> str:
     return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", text) if "e" in text else text
+
+
+MEASURE_NAMES: dict[ImpactMeasure, str] = {
+    "rel_l2": "rel-L2",
+    "kl": "KL divergence",
+    "cosine_distance": "cosine distance",
+    "unmatched": "unmatched share",
+}
+
+
+def amount(value: float, measure: ImpactMeasure) -> str:
+    """An error in a sentence. One that names no measure is a rel-L2."""
+    return (
+        f"{value:.2g}" if measure == "rel_l2" else f"{MEASURE_NAMES[measure].removesuffix(' divergence')} {value:.2g}"
+    )

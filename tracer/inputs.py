@@ -17,6 +17,7 @@ from typing import Any
 
 from emulators.recipes import Recipe
 from reports.records.provenance import Provenance, TargetKind
+from tracer.analysis.trials import golden_outputs
 from tracer.backends import tensor_files
 from tracer.backends.device.capturing import write_capture as write_capture
 from tracer.backends.device.devices import FP32, open_device
@@ -47,12 +48,14 @@ from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, CannotWrite, InputError
 from tracer.core.files import is_function_reference, scratch_folder
 from tracer.core.progress import Progress, silent
-from tracer.core.protocols import InputSpec, Model, Setup
-from tracer.core.request import Request, listed
+from tracer.core.protocols import InputSpec, Model, Runner, Setup
+from tracer.core.request import Request, labels_by_output, listed
+from tracer.core.tasks import Tasks
 from tracer.data import Dataset, labels_for, load_data
 from tracer.data.readers import DECODERS
 from tracer.execution.candidates import Candidate
 from tracer.execution.evaluator import Evaluator
+from tracer.metrics.inferring import infer_tasks, read_tasks
 from tracer.metrics.outputs import Scorer
 from tracer.metrics.user_metric import load_metric
 from tracer.planning.backend import PlanBackend
@@ -123,7 +126,9 @@ class Opener(ExitStack):
         self._opens_loops = not self._is_singly and "callback" not in map(target_kind, targets or [request.target])
         self._emulations: dict[tuple[str, ...], tuple[Recipe, Model, Setup]] = {}
         self._evaluators: dict[Dataset, Evaluator] = {}
+        self._tasks: Tasks | None = None
         self.state: Mapping[str, str] = {}  # the input that each output feeds
+        read_tasks(request.task)
         use_custom_ops(request.custom_ops)
 
     def new_folder(self) -> Path:
@@ -175,19 +180,50 @@ class Opener(ExitStack):
     @property
     def notes(self) -> tuple[str, ...]:
         """On the model and the data."""
-        return (*self.reference.data.notes, *self.reference.notes)
+        padding = self._tasks and self._tasks.padding
+        left_out = (
+            [f"Positions that {padding.input} marks as padding are left out. --mask none counts them."]
+            if padding
+            else []
+        )
+        return (*self.reference.data.notes, *self.reference.notes, *left_out)
 
-    def scorer(self, data: Dataset) -> Scorer:
-        labels = self.request.labels
-        return Scorer(None if labels is None else labels_for(data, labels), load_metric(self.request.metric))
+    def tasks(self, golden: Runner) -> Tasks:
+        """Any way to run the FP32 model gives the same, so the first one to be offered serves."""
+        if self._tasks is None:
+            reference, asked = self.reference, read_tasks(self.request.task)
+            self._tasks = infer_tasks(reference.data, golden, reference.structure(), asked, self.request.mask)
+        return self._tasks
+
+    def scorer(self, data: Dataset, tasks: Tasks) -> Scorer:
+        given = self.request.labels
+        is_by_output = isinstance(given, Mapping) and bool(given) and given.keys() <= tasks.outputs.keys()
+        sources = given if is_by_output else labels_by_output(given)
+        if unknown := [name for name in sources if name is not None and name not in tasks.outputs]:
+            raise InputError(
+                f"--labels names {unknown[0]!r}, which is no output. The model has: {', '.join(tasks.outputs)}."
+            )
+        labels = {name: labels_for(data, source) for name, source in sources.items()}
+        return Scorer(tasks, labels, load_metric(self.request.metric), for_any_goal=True)
 
     def evaluator(self, data: Dataset) -> Evaluator:
         """A fault of the model or of its data shows here, so that it is never taken for a target's."""
         if data not in self._evaluators:
-            evaluator = Evaluator(data, self.reference.golden(), self.scorer(data), self._progress)
+            golden = self.reference.golden()
+            evaluator = Evaluator(data, golden, self.scorer(data, self.tasks(golden)), self._progress)
             evaluator.golden(data.load(evaluator.batches(self.request.batch_size)[0]))
             self._evaluators[data] = evaluator
         return self._evaluators[data]
+
+    def case(self, candidate: Candidate) -> Case:
+        """The candidate's, with its tasks and with every note."""
+        case = candidate.case
+        tasks = self.tasks(partial(golden_outputs, case))
+        notes = dict.fromkeys((*candidate.data.notes, *self.notes, *case.setup.notes, *candidate.notes))
+        gaps = dict.fromkeys((*case.setup.not_checked, *candidate.not_checked))
+        return replace(
+            case, setup=replace(case.setup, notes=tuple(notes), not_checked=tuple(gaps)), tasks=tasks, state=self.state
+        )
 
     def provenance(self, candidate: Candidate, is_aligned: bool = True) -> Provenance:
         """Only an aligned target tells its own formats."""
@@ -256,7 +292,7 @@ class Opener(ExitStack):
             candidate = self.open(request)
             if isinstance(candidate, OnnxCandidate):
                 candidate.opens_loops = not to_edit
-            case = candidate.case
+            candidate.case = self.case(candidate)
         except BrokenModel as error:
             # A cast means the same without a runtime. A quantizer's calibrated scales do not.
             recipe = read_recipe(request.recipe) if self.is_built(request) else None
@@ -264,10 +300,7 @@ class Opener(ExitStack):
                 raise
             why = f"No target runs, so {recipe.name} is only emulated. {error}"
             candidate = self._held_to(self._emulated(recipe, why), recipe)
-            case = candidate.case
-        notes = dict.fromkeys((*candidate.data.notes, *self.notes, *case.setup.notes, *candidate.notes))
-        not_checked = dict.fromkeys((*case.setup.not_checked, *candidate.not_checked))
-        candidate.case = replace(case, setup=replace(case.setup, notes=tuple(notes), not_checked=tuple(not_checked)))
+            candidate.case = self.case(candidate)
         return candidate
 
     def baseline(self, request: Request, in_onnx: bool) -> Candidate:

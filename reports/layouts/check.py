@@ -8,7 +8,7 @@ from typing import get_args
 from reports.document import Block, Card, Code, Column, Document, Facts, Headline, Inline, Level, Name, Span, Table
 from reports.layouts.closeness import goal_line, metric_columns
 from reports.layouts.findings import finding_facts, finding_tags
-from reports.layouts.parts import bullets, document, legend, made_from, more, section
+from reports.layouts.parts import bullets, document, legend, made_from, more, section, task_metrics
 from reports.records.check import CheckReport, CheckResult, Status
 from reports.text import count
 from reports.view import View
@@ -20,7 +20,7 @@ def layout(report: CheckReport, view: View) -> Document:
     headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report)
     # A suite's passes need no details.
     everything = report.suite is None or (view.form == "terminal" and not view.is_brief)
-    explained = [result for result in report.results if everything or result.status != "PASS"]
+    explained = [result for result in report.results if everything or result.status != "PASS" or result.not_checked]
     shown = explained[: view.most(None, markdown=20)]
     body = [
         *(_explanation(result, view, titled=report.suite is not None) for result in shown),
@@ -42,6 +42,8 @@ def _verdict(report: CheckReport) -> tuple[Level, str, str]:
         summary = f"{only.name} against {only.model}" + (
             f", on {count(only.samples, 'sample')}." if only.samples else "."
         )
+    if report.is_incomplete and report.verdict != "lost":
+        return "warn", "Pass, but incomplete" if report.passed else "Incomplete", summary
     if report.passed:
         return "warn" if found["XPASS"] else "good", "Pass", summary
     return "bad", "Error" if found["ERROR"] else "Fail", summary
@@ -56,7 +58,7 @@ def _results(report: CheckReport) -> Table:
     scores = [
         name for name in ("agreement", "accuracy", "metric") if any(getattr(r, name) is not None for r in results)
     ]
-    metrics = metric_columns(results, ["rel_l2", "pcc", "cosine", "max_abs", *scores])
+    metrics = metric_columns(results, [*task_metrics(results), "rel_l2", "pcc", "cosine", "max_abs", *scores])
     names = [Name(result.title if report.suite else PurePath(result.name).name) for result in results]
     statuses = [_status(result) for result in results]
     return Table([Column("", statuses, words=True), Column("check", names, words=True), *metrics], legend(metrics))
@@ -72,6 +74,7 @@ def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
     """Labelled lines that say why a result is what it is."""
     lines: list[tuple[Inline, Inline]] = [("Reason", reason) for reason in result.reasons]
     lines += [("Goal", goal_line(goal)) for goal in result.goals if goal.met and not result.is_broken]
+    lines += [("Not checked", gap) for gap in result.not_checked]
     if result.known_limit is not None:
         but = {"XPASS": " It now passes: remove xfail.", "FAIL": " That excuses no NaN, infinity or failure to run."}
         lines.append(("Known", f"{result.known_limit.rstrip('.')}.{but.get(result.status, '')}"))

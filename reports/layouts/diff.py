@@ -15,7 +15,7 @@ from reports.document import (
     Table,
 )
 from reports.layouts.findings import places
-from reports.layouts.parts import IMPACT, bullets, cell, document, legend, more, section, sentences, subject_of
+from reports.layouts.parts import bullets, cell, document, impact_caption, legend, more, section, sentences, subject_of
 from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
 from reports.records.provenance import Provenance
 from reports.text import count, error, number
@@ -58,7 +58,9 @@ def layout(report: DiffReport, view: View) -> Document:
             Facts([line for finding in findings for line in _finding(finding, view)]) if findings else None,
             more(len(report.findings) - len(findings), "finding", view),
         ),
-        section(title, Table(by_unit, sentences(IMPACT.format(noun="unit"), legend(by_unit)), long=True))
+        section(
+            title, Table(by_unit, sentences(impact_caption("unit", report.impact_measure), legend(by_unit)), long=True)
+        )
         if units
         else Paragraph("No unit's impact changed notably."),
         bullets("Notes", report.notes, view),

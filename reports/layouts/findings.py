@@ -7,7 +7,7 @@ from reports.layouts.parts import cell, folded, more
 from reports.names import join_numbered
 from reports.records.diff import FindingChange
 from reports.records.trace import Finding, TraceReport
-from reports.text import error
+from reports.text import MEASURE_NAMES, error
 from reports.view import View
 
 _FINDINGS = 3
@@ -20,7 +20,8 @@ def finding_tags(finding: Finding) -> list[str]:
     """The cause, who is to blame, and the impact."""
     tags = [finding.cause, "blame not known" if finding.blame == "unknown" else f"the {finding.blame} is to blame"]
     if finding.impact is not None:
-        tags.append(f"impact {error(finding.impact)}")
+        measure = "" if finding.impact_measure == "rel_l2" else f" ({MEASURE_NAMES[finding.impact_measure]})"
+        tags.append(f"impact {error(finding.impact)}{measure}")
     elif finding.impact_missing in _BREAKAGES:
         tags.append(_BREAKAGES[finding.impact_missing])
     return tags

@@ -18,9 +18,10 @@ from reports.document import (
     Tone,
     Value,
 )
-from reports.records.measures import BROKEN, Comparison, Missing, severity
+from reports.records.closeness import TASK_FIGURES, Closeness
+from reports.records.measures import BROKEN, Comparison, ImpactMeasure, Missing, OutputReport, severity
 from reports.records.provenance import Provenance
-from reports.text import MISSING_MARKS, MISSING_WORDS, correlation, count, error, number, percent
+from reports.text import MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, correlation, count, error, number, percent
 from reports.view import View
 
 HEADINGS = {
@@ -35,10 +36,17 @@ HEADINGS = {
     "top5_agreement": "top-5",
     "accuracy": "accuracy",
     "metric": "metric",
+    "kl": "KL",
+    "perplexity_ratio": "perplexity ratio",
+    "pooled_cosine": "pooled cosine",
+    "matched": "matched",
 }
-_SHARES = ("agreement", "top5_agreement", "accuracy")
-HIGHER_IS_BETTER = ("pcc", "cosine", "sqnr_db", *_SHARES)
-IMPACT = "Impact is the rel-L2 at the model's outputs when only that {noun} is in low precision."
+_SHARES = ("matched", "agreement", "top5_agreement", "accuracy")
+HIGHER_IS_BETTER = ("pcc", "cosine", "pooled_cosine", "sqnr_db", *_SHARES)
+
+
+def impact_caption(noun: str, measure: ImpactMeasure) -> str:
+    return f"Impact is the {MEASURE_NAMES[measure]} at the model's outputs when only that {noun} is in low precision."
 
 
 def document(headline: Headline, *blocks: Block) -> Document:
@@ -52,6 +60,10 @@ def section(title: Inline, *blocks: Block, terse: bool = False) -> Section | Non
 
 def quiet(text: str) -> Paragraph | None:
     return Paragraph(text, "quiet") if text else None
+
+
+def not_checked(gaps: Sequence[str]) -> list[Paragraph]:
+    return [Paragraph(f"Not checked: {gap}", "warn") for gap in gaps]
 
 
 def more(left_out: int, noun: str, view: View) -> Paragraph | None:
@@ -82,11 +94,11 @@ def cell(value: float | None, missing: Missing | None, metric: str = "rel_l2") -
         return Value(MISSING_MARKS[missing], -math.inf if metric in HIGHER_IS_BETTER else math.inf, "bad")
     if value is None:
         return Value(MISSING_MARKS[missing or "not_measured"])
-    if metric in ("pcc", "cosine"):
+    if metric in ("pcc", "cosine", "pooled_cosine"):
         return Value(correlation(value), value)
     if metric in _SHARES:
         return Value(percent(value), value)
-    if metric in ("gain", "metric"):
+    if metric in ("gain", "metric", "perplexity_ratio"):
         return Value(number(value, 4), value)
     return Value(f"{value:.1f}" if metric == "sqnr_db" else error(value), value)
 
@@ -98,6 +110,11 @@ def metric_cell(comparison: Comparison | None, metric: str) -> Value:
         return Value("exact", math.inf)
     found = cell(getattr(comparison, metric), comparison.why_missing(metric), metric)
     return Value(found.text, severity(comparison), found.tone) if metric == "rel_l2" else found
+
+
+def task_metrics(rows: Sequence[OutputReport | Closeness]) -> list[str]:
+    """Those that any of the rows has."""
+    return [name for name in TASK_FIGURES if any(getattr(row, name) is not None for row in rows)]
 
 
 def metric_column(metric: str, cells: Sequence[Value], group: str = "", optional: bool = False) -> Column:

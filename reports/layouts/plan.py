@@ -19,9 +19,9 @@ from reports.document import (
     Table,
     Value,
 )
-from reports.layouts.parts import bullets, cell, columns, document, made_from, quiet, section, subject_of
+from reports.layouts.parts import bullets, cell, columns, document, made_from, not_checked, quiet, section, subject_of
 from reports.records.plan import Change, CurvePoint, Figure, Judged, PartResult, PlanReport, Remedy, Settings
-from reports.text import count, number, percent
+from reports.text import MEASURE_NAMES, count, number, percent
 from reports.view import View
 
 _REMEDIES: dict[Remedy, str] = {
@@ -44,7 +44,9 @@ _REASONS = 3
 def layout(report: PlanReport, view: View) -> Document:
     made = report.provenance
     return document(
-        Headline(*_verdict(report), subject=subject_of(made), blocks=[_goals(report)]),
+        Headline(
+            *_verdict(report), subject=subject_of(made), lines=not_checked(report.not_checked), blocks=[_goals(report)]
+        ),
         bullets("In the way", report.obstacles, view, tone="bad"),
         section("Before and after", _footprint(report), terse=True),
         _changes(report, view) if report.changes else None,
@@ -237,7 +239,7 @@ def _curve(report: PlanReport, view: View) -> Block:
     ]
     table = Table(
         columns(["units", "MACs in float", "bytes added", "error", *goals, ""], rows, words=0),
-        "Error is the outputs' rel-L2 on the search's samples. "
+        f"Error is the outputs' {MEASURE_NAMES[report.impact_measure]} on the search's samples. "
         "For another point, plan again with its value as the goal.",
     )
     return section("Error against cost", _curve_chart(report), table)
@@ -258,7 +260,7 @@ def _curve_chart(report: PlanReport) -> Chart:
         Series("the cheapest for its error", "line", cheapest),
     ]
     main = "multiply-accumulates in float" if report.cost == "macs" else "bytes added"
-    return Chart(series, f"cost, in % of the FP32 model: mainly {main}", "rel-L2")
+    return Chart(series, f"cost, in % of the FP32 model: mainly {main}", MEASURE_NAMES[report.impact_measure])
 
 
 def _settings(settings: Settings, view: View) -> Block:

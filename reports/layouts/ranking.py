@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reports.document import Block, Column, Inline, Name, Paragraph, Span, Table, Value
-from reports.layouts.parts import IMPACT, cell, legend, metric_cell, metric_column, section, sentences
+from reports.layouts.parts import cell, impact_caption, legend, metric_cell, metric_column, section, sentences
 from reports.records.measures import BROKEN, Comparison
 from reports.records.trace import Measured, TraceReport, UnitReport, finding_numbers
-from reports.text import count, number
+from reports.text import MEASURE_NAMES, count, number
 from reports.view import View, leading, matching, other_names
 
 _LOCAL_MEASURES = {"emulated": "emulated", "target": "target", "target_vs_emulated": "target vs emu"}
@@ -30,9 +30,24 @@ def ranking(report: TraceReport, view: View) -> Block:
         title += f" {ranked_by}" if view.order == "impact" else " in execution order"
     columns = list(_columns(report, rows, view))
     marks = legend(column for column in columns if not (column.optional and view.form == "terminal"))
-    caption = sentences(IMPACT.format(noun=noun), _impact_basis(rows, report.samples), _pooling(rows, report), marks)
+    caption = sentences(
+        impact_caption(noun, report.impact_measure),
+        _other_measures(rows, report),
+        _impact_basis(rows, report.samples),
+        _pooling(rows, report),
+        marks,
+    )
     keywords = [" ".join(other_names(row)) for row in rows]
     return section(title, Table(columns, caption, [_gain_remark(row) for row in rows], keywords, long=True))
+
+
+def _other_measures(rows: Sequence[Measured], report: TraceReport) -> str:
+    others = [row for row in rows if row.impact and row.impact_measure != report.impact_measure]
+    if not others:
+        return ""
+    ranks = ", ".join(str(row.rank) for row in others[:8]) + (" and more" if len(others) > 8 else "")
+    names = " or ".join(dict.fromkeys(MEASURE_NAMES[row.impact_measure] for row in others))
+    return f"In rows {ranks} it is the {names} of another output."
 
 
 def impact_cell(row: Measured) -> Value:
@@ -91,7 +106,7 @@ def _pooling(rows: Sequence[Measured], report: TraceReport) -> str:
     ranks = [
         str(row.rank)
         for row in rows
-        if (row.impact or 0) > report.tolerance
+        if (row.task_error or row.impact or 0) > report.tolerance
         and (local := row.target or row.emulated)
         and local.rel_l2 is not None
         and local.rel_l2 < 0.01

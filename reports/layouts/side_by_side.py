@@ -16,17 +16,17 @@ from reports.layouts.parts import (
     metric_column,
     section,
     sentences,
+    task_metrics,
 )
 from reports.layouts.verdict import verdict_of
 from reports.records.side_by_side import SideBySideReport
 from reports.records.trace import Measured, TraceReport
-from reports.records.verdict import worst_first
 from reports.text import count
 from reports.view import View, matching, other_names
 
 _WORST_FIRST: tuple[Level, ...] = ("bad", "warn", "good")
 _CAPTION = (
-    "Error is a unit's own rel-L2 on golden inputs: the target's, or with ~ the emulation's. Impact is the rel-L2 at "
+    "Error is a unit's own rel-L2 on golden inputs: the target's, or with ~ the emulation's. Impact is the error at "
     "the outputs when only that unit is in low precision."
 )
 
@@ -64,8 +64,11 @@ def _summary(report: SideBySideReport) -> Table:
         (_letter(at), Name(one.name), Span(verdict.title, verdict.level))
         for at, (one, verdict) in enumerate(zip(report.configurations, verdicts, strict=True))
     ]
-    worst = [next(iter(worst_first(one.trace.outputs)), None) for one in report.configurations]
-    metrics = (metric_column(name, [metric_cell(one, name) for one in worst]) for name in ("rel_l2", "pcc", "max_abs"))
+    worst = [next(iter(one.trace.judged_outputs), None) for one in report.configurations]
+    metrics = (
+        metric_column(name, [metric_cell(one, name) for one in worst])
+        for name in (*task_metrics(list(filter(None, worst))), "rel_l2", "pcc", "max_abs")
+    )
     return Table([*columns(["", "configuration", "verdict"], rows, words=3), *metrics])
 
 

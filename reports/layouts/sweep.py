@@ -31,6 +31,7 @@ from reports.layouts.parts import (
     made_from,
     section,
     sentences,
+    task_metrics,
 )
 from reports.names import join_numbered
 from reports.records.sweep import TIMING_NOISE, SlowKernel, SweepReport, SweepRow
@@ -170,13 +171,12 @@ def _errors(report: SweepReport, view: View) -> Block:
     rows = [row for row in report.rows[1:] if not row.error]
     if not rows:
         return None
-    metrics = ["rel_l2", "pcc", "cosine", "mean_abs", "max_abs"]
+    metrics = [*task_metrics(rows), "rel_l2", "pcc", "cosine", "mean_abs", "max_abs"]
     caption = f"Against FP32 on {count(report.samples, 'sample')}, {report.batch_size} at a time"
     caption += ", at the worst output." if len(report.rows[0].outputs) > 1 else "."
     if report.rows[0].agreement is not None and not report.sample_rate:
         metrics += ["agreement", "top5_agreement"]
         caption += " Top-1 and top-5: FP32's class is the row's first, or among its first five."
-        caption += " They mean little for embeddings."
     strays = [Value(f"{row.nan_count:,}/{row.inf_count:,}", row.nan_count + row.inf_count) for row in rows]
     measured = metric_columns(rows, metrics, optional=("cosine", "mean_abs"))
     columns = [*_names(report, rows, view), *measured, Column("NaN/∞", strays)]

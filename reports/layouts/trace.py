@@ -12,9 +12,11 @@ from reports.layouts.parts import (
     made_from,
     metric_cell,
     metric_column,
+    not_checked,
     section,
     sentences,
     subject_of,
+    task_metrics,
 )
 from reports.layouts.ranking import ranking, telling_gain
 from reports.layouts.trace_charts import trace_charts
@@ -38,7 +40,7 @@ def layout(report: TraceReport, view: View) -> Document:
         verdict.title,
         verdict.summary,
         subject_of(report.provenance),
-        lines=[Paragraph(verdict.source), Paragraph(verdict.hidden or "", "warn")],
+        lines=[Paragraph(verdict.source), Paragraph(verdict.hidden or "", "warn"), *not_checked(report.not_checked)],
         blocks=[_outputs(report, view)],
     )
     lacking = ": no unit was found to be the cause. See the ranking and the notes" if verdict.level == "bad" else ""
@@ -68,7 +70,7 @@ def layout(report: TraceReport, view: View) -> Document:
 def _outputs(report: TraceReport, view: View) -> Block:
     """Worst first."""
     limit = view.most(4, page=8)
-    outputs = worst_first(report.outputs)[:limit]
+    outputs = worst_first(report.outputs, report.tolerance)[:limit]
     if not outputs:
         return None
     traced = {output.name: output for output in report.traced_outputs}
@@ -80,7 +82,14 @@ def _outputs(report: TraceReport, view: View) -> Block:
         if (strict := traced.get(output.name)) and (limit is None or not _are_alike(output, strict)):
             names.append((Name(output.name), ", unit by unit"))
             rows.append(strict)
-    metrics = ["rel_l2", "pcc", "cosine", "max_abs", *(["gain"] if any(map(telling_gain, rows)) else [])]
+    metrics = [
+        *task_metrics(rows),
+        "rel_l2",
+        "pcc",
+        "cosine",
+        "max_abs",
+        *(["gain"] if any(map(telling_gain, rows)) else []),
+    ]
     columns = [metric_column(metric, [metric_cell(row, metric) for row in rows]) for metric in metrics]
     if any(row.agreement is not None for row in rows):
         cells = ["" if row.agreement is None else cell(row.agreement, None, "agreement") for row in rows]
@@ -90,6 +99,8 @@ def _outputs(report: TraceReport, view: View) -> Block:
         for output in outputs
         if (output.small_channel_rel_l2 or 0) > max(report.tolerance, 2 * (output.rel_l2 or 0))
     ]
+    tasks = {(output.task, output.task_reason): output.name for output in reversed(outputs) if output.task_reason}
+    remarks += [f"Task of {name}: {task}, as {reason}." for (task, reason), name in reversed(tasks.items())]
     if len(outputs) < len(report.outputs):
         remarks.append(f"These are the worst {len(outputs)} of {len(report.outputs):,} outputs.")
     return Table([Column("output", names, words=True), *columns], sentences(*remarks))

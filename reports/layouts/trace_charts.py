@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from reports.document import Block, Chart, Details, Mark, Name, Paragraph, Series, Shape, Span, Value
-from reports.layouts.parts import IMPACT, folded, metric_cell, quiet, section
+from reports.layouts.parts import folded, impact_caption, metric_cell, quiet, section
 from reports.layouts.ranking import impact_cell
 from reports.names import shorten
 from reports.records.trace import Measured, TraceReport, finding_numbers
@@ -33,10 +33,13 @@ def _impact_chart(report: TraceReport) -> Block:
     ]
     if not marks:
         return None
-    level = (f"tolerance {number(report.tolerance)}", report.tolerance)
+    level = (f"tolerance {number(report.tolerance)}", report.tolerance) if report.impact_measure == "rel_l2" else None
     return section(
         "Impact along the model",
-        quiet(f"{IMPACT.format(noun='unit')} Numbers refer to the findings. Click a unit for its details."),
+        quiet(
+            f"{impact_caption('unit', report.impact_measure)} Numbers refer to the findings. "
+            "Click a unit for its details."
+        ),
         Chart([Series("impact", "stem", marks)], _DEPTH, "impact", x_range=(1, len(report.units)), level=level),
     )
 

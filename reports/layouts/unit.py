@@ -9,7 +9,7 @@ from reports.layouts.findings import finding_card, fix_commands
 from reports.layouts.parts import HEADINGS, bullets, cell, columns, legend, metric_cell, quiet, section, sentences
 from reports.records.measures import Bin, Comparison, Distribution, Worst
 from reports.records.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
-from reports.text import MISSING_WORDS, count, error, number
+from reports.text import MEASURE_NAMES, MISSING_WORDS, count, error, number
 from reports.view import View
 
 _MEASURES = ("emulated", "target", "target_vs_emulated", "cumulative")
@@ -54,7 +54,11 @@ def _facts(report: TraceReport, row: UnitReport | BlockReport) -> list[tuple[str
 def _impact(row: Measured) -> str:
     if row.impact == 0 and not row.impact_samples:
         return "0: it changes nothing, so it was not run"
-    size = MISSING_WORDS[row.impact_missing or "not_measured"] if row.impact is None else f"rel-L2 {error(row.impact)}"
+    size = (
+        MISSING_WORDS[row.impact_missing or "not_measured"]
+        if row.impact is None
+        else f"{MEASURE_NAMES[row.impact_measure]} {error(row.impact)}"
+    )
     at = f" at {row.impact_at}" if row.impact_at else ""
     return size + at + (f", on {count(row.impact_samples, 'sample')}" if row.impact_samples else "")
 

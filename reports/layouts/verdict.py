@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reports.document import Level
-from reports.records.measures import severity
+from reports.records.measures import Criterion, severity
 from reports.records.trace import OutputReport, TraceReport
-from reports.records.verdict import Outcome, hidden_fault, judged_outputs, outcome_of
-from reports.text import count, error, not_finite_values, number, percent
+from reports.records.verdict import is_lost
+from reports.text import correlation, count, error, not_finite_values, number, percent
 
 # How the outputs came about, as a sentence's start and as a title's end.
 _SOURCES = {
@@ -18,6 +18,20 @@ _SOURCES = {
 }
 # A teacher-forced dump has run, but never as a whole.
 _ESTIMATED = ("Estimated from the emulation and what the device added in each unit,", " by estimate")
+
+
+_STANDINGS = {
+    "rel_l2": "is off by rel-L2 {}",
+    "sample_rel_l2": "is off by rel-L2 {} when each sample counts alike",
+    "worst_rel_l2": "is off by rel-L2 {} in its worst sample",
+    "channel_rel_l2": "is off by rel-L2 {} in a small channel",
+    "agreement": "changes its top-1 class in {} of cases",
+    "kl": "has a KL divergence of {}",
+    "worst_kl": "has a KL divergence of {} in its worst sample",
+    "pooled_cosine": "has a pooled cosine of {}",
+    "worst_pooled_cosine": "has a pooled cosine of {} in its worst sample",
+    "matched": "has {} of its rows unmatched",
+}
 
 
 @dataclass(frozen=True)
@@ -30,38 +44,63 @@ class Verdict:
 
 
 def verdict_of(report: TraceReport) -> Verdict:
-    outcome, judged, findings = outcome_of(report), judged_outputs(report), count(len(report.findings), "finding")
-    if outcome == "unjudged":
+    judged, findings = report.judged_outputs, count(len(report.findings), "finding")
+    if not judged:
         title = f"No verdict on the outputs, with {findings}" if report.findings else "No verdict"
         return Verdict("warn", title, "The model's outputs could not be compared; the notes say why.", "")
     source, basis = _SOURCES[report.outputs_from]
     if report.outputs_from == "emulated" and report.provenance.target_kind == "dump":
         source, basis = _ESTIMATED
     source += f" over {count(report.samples, 'sample')}."
-    is_partial = len(judged) < len(report.outputs)
-    if is_partial:
+    if len(judged) < len(report.outputs):
         source += f" {count(len(report.outputs) - len(judged), 'output')} could not be compared."
-    headlines: dict[Outcome, tuple[Level, str]] = {
-        "lost": ("bad", f"Accuracy lost{basis}"),
-        "hidden": ("warn", "Fault hidden by this runtime"),
-        "lost_in_small_channels": ("bad", f"Accuracy lost in small channels{basis}"),
-        "within_with_findings": ("warn", f"Within tolerance{basis}, with {findings}"),
-        "within": ("warn" if is_partial else "good", f"Within tolerance{basis}"),
-    }
-    return Verdict(*headlines[outcome], _summary(outcome, judged, report.tolerance), source, _hidden(report))
+    worst, summary = judged[0], _summary(judged, report.tolerance)
+    level: Level = "bad"
+    if is_lost(worst, report.tolerance):
+        missed = next((criterion.measure for criterion in worst.criteria if not criterion.met), None)
+        title = f"Accuracy lost{' in small channels' if missed == 'channel_rel_l2' else ''}{basis}"
+    elif report.hidden_fault:
+        level, title = "warn", "Fault hidden by this runtime"
+    elif dead := report.dead_channel:
+        title = f"Accuracy lost in small channels{basis}"
+        summary += f" But that norm hides {dead.name}'s {small_channel(dead)}."
+    else:
+        level = "good" if report.verdict == "ok" and not report.findings else "warn"
+        title = f"Within tolerance{basis}" if not report.not_checked else f"Incomplete{basis}"
+        title += f", with {findings}" if report.findings else ""
+    return Verdict(level, title, summary, source, _hidden(report))
 
 
-def _summary(outcome: Outcome, judged: Sequence[OutputReport], tolerance: float) -> str:
+def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
     worst = judged[0]
-    if outcome == "lost":
-        past = f", past the tolerance of {number(tolerance)}" if severity(worst) != math.inf else ""
-        return f"{_output(worst)} {_damage(worst)}{past}.{_changed_answers(worst)}"
-    lead = _output(worst) if len(judged) == 1 else f"At worst, output {worst.name}"
-    summary = f"{lead} {_damage(worst)}, within the tolerance of {number(tolerance)}.{_changed_answers(worst)}"
-    if outcome == "lost_in_small_channels":
-        small = max(judged, key=lambda output: output.small_channel_rel_l2 or 0)
-        summary += f" But that norm hides {small.name}'s {small_channel(small)}."
-    return summary
+    lead = _output(worst) if len(judged) == 1 or is_lost(worst, tolerance) else f"At worst, output {worst.name}"
+    if severity(worst) == math.inf and is_lost(worst, tolerance):
+        return f"{lead} {_damage(worst)}.{_changed_answers(worst)}"
+    plain = Criterion(measure="rel_l2", value=worst.rel_l2, limit=tolerance, met=not is_lost(worst, tolerance))
+    main, *guards = worst.criteria or [plain]
+    side = "within" if main.met else "past"
+    summary = f"{lead} {_standing(main) if main.value is not None else _damage(worst)}, {side} {_limit(main)}."
+    for guard in [guard for guard in guards if main.met and not guard.met][:1]:
+        if guard.measure == "channel_rel_l2":
+            summary += f" But that norm hides {worst.name}'s {small_channel(worst)}."
+        else:
+            summary += f" But it {_standing(guard)}, past {_limit(guard)}."
+    if worst.perplexity_ratio is not None:
+        summary += f" Perplexity is {number(worst.perplexity_ratio, 4)} times FP32's."
+    return summary + ("" if main.measure == "agreement" else _changed_answers(worst))
+
+
+def _standing(criterion: Criterion) -> str:
+    value = math.nan if criterion.value is None else criterion.value
+    if criterion.measure in ("agreement", "matched"):
+        return _STANDINGS[criterion.measure].format(percent(1 - value))
+    return _STANDINGS[criterion.measure].format(correlation(value) if "cosine" in criterion.measure else error(value))
+
+
+def _limit(criterion: Criterion) -> str:
+    if criterion.measure in ("agreement", "matched"):
+        return f"the limit of {percent(1 - criterion.limit)}"
+    return f"the {'tolerance' if criterion.measure == 'rel_l2' else 'limit'} of {number(criterion.limit, 4)}"
 
 
 def small_channel(output: OutputReport) -> str:
@@ -77,6 +116,8 @@ def _output(output: OutputReport) -> str:
 def _damage(output: OutputReport) -> str:
     if strays := not_finite_values(output.nan_count, output.inf_count):
         return f"has {strays}"
+    if missed := next((one for one in output.criteria if not one.met and one.value is not None), None):
+        return _standing(missed)
     if output.rel_l2 is not None:
         return f"is off by rel-L2 {error(output.rel_l2)}"
     if output.why_missing("rel_l2") == "shape_mismatch":
@@ -89,13 +130,14 @@ def _damage(output: OutputReport) -> str:
 def _changed_answers(output: OutputReport) -> str:
     if output.agreement is None:
         return ""
+    noun = "token" if output.task == "tokens" else "class"
     if output.agreement == 1:
-        return " No top-1 class changes."
-    return f" The top-1 class changes in {percent(1 - output.agreement)} of cases."
+        return f" No top-1 {noun} changes."
+    return f" The top-1 {noun} changes in {percent(1 - output.agreement)} of cases."
 
 
 def _hidden(report: TraceReport) -> str | None:
-    if (output := hidden_fault(report)) is None:
+    if (output := report.hidden_fault) is None:
         return None
     return (
         f"With strict rounding, as the graph asks, {output.name} {_damage(output)}. "

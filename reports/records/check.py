@@ -7,6 +7,7 @@ from reports.records.closeness import Closeness
 from reports.records.provenance import Provenance
 from reports.records.record import FORMS, Report
 from reports.records.trace import Finding
+from reports.records.verdict import Verdict
 
 # XFAIL: a known limit. XPASS: a known limit that now passes. ERROR: the check's own input is bad.
 Status = Literal["PASS", "FAIL", "XFAIL", "XPASS", "ERROR"]
@@ -35,20 +36,33 @@ class CheckResult(Closeness):
 class CheckReport(Report):
     results: tuple[CheckResult, ...]
     suite: str | None = None
-    strict: bool = False  # an XPASS fails the run
+    strict: bool = False  # an XPASS, or a pass with something not checked, fails the run
     provenance: Provenance
 
     @property
     def exit_status(self) -> int:
         found = {result.status for result in self.results}
-        return 2 if "ERROR" in found else int("FAIL" in found or (self.strict and "XPASS" in found))
+        return (
+            2
+            if "ERROR" in found
+            else int("FAIL" in found or (self.strict and ("XPASS" in found or self.is_incomplete)))
+        )
+
+    @property
+    def is_incomplete(self) -> bool:
+        return any(result.status == "PASS" and result.not_checked for result in self.results)
+
+    @property
+    def verdict(self) -> Verdict:
+        found = {result.status for result in self.results}
+        return "lost" if "FAIL" in found else "incomplete" if self.is_incomplete or "ERROR" in found else "ok"
 
     @property
     def passed(self) -> bool:
         return self.exit_status == 0
 
     def derived_fields(self) -> dict[str, object]:
-        return {"passed": self.passed, "exit_status": self.exit_status}
+        return {"verdict": self.verdict, "passed": self.passed, "exit_status": self.exit_status}
 
     def to_junit(self) -> str:
         return FORMS["junit"](self)

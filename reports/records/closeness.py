@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from reports.records.measures import Missing
+from reports.records.measures import Missing, TaskKind
 
 FIGURES = ("rel_l2", "pcc", "cosine", "mean_abs", "max_abs", "agreement", "top5_agreement", "accuracy", "metric")
+TASK_FIGURES = ("kl", "perplexity_ratio", "pooled_cosine", "matched")
 Stage = Literal["build", "load", "run"]
 
 
@@ -19,6 +20,10 @@ class Figures:
     agreement: float | None = None  # share of decisions whose top class is FP32's
     top5_agreement: float | None = None  # share whose five top classes hold FP32's first
     accuracy: float | None = None
+    kl: float | None = None
+    perplexity_ratio: float | None = None
+    pooled_cosine: float | None = None
+    matched: float | None = None
     nan_count: int = 0
     inf_count: int = 0
 
@@ -26,6 +31,7 @@ class Figures:
 @dataclass(frozen=True, kw_only=True)
 class OutputFigures(Figures):
     name: str
+    task: TaskKind = "tensor"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +49,8 @@ class Closeness(Figures):
 
     name: str
     metric: float | None = None  # the user's
+    task_error: float | None = None  # of the worst output for its task, on the scale of rel-L2
+    not_checked: tuple[str, ...] = ()  # what was not rounded or run as asked
     emulated: bool = False  # no runtime ran it
     reshaped: int = 0  # samples with an output of another shape than in FP32, which the metrics leave out
     reshaped_example: str | None = None

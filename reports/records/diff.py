@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from reports.records.measures import Missing
+from reports.records.measures import ImpactMeasure, Missing
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import title_and_blame
@@ -49,6 +49,7 @@ class DiffReport(Report):
     outputs: tuple[Change, ...]
     findings: tuple[FindingChange, ...]
     units: tuple[Change, ...]  # those that changed, the largest change first
+    impact_measure: ImpactMeasure = "rel_l2"
     notes: tuple[str, ...] = ()
     before_provenance: Provenance | None = None
     after_provenance: Provenance | None = None

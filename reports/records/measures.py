@@ -9,6 +9,11 @@ Missing = Literal["not_measured", "not_finite", "shape_mismatch", "undefined"]
 BROKEN: tuple[Missing, ...] = ("not_finite", "shape_mismatch")
 
 
+TaskKind = Literal["classes", "tokens", "embedding", "detections", "tensor"]
+# "cosine_distance" is one less the pooled cosine, and "unmatched" a share of the detected rows.
+ImpactMeasure = Literal["rel_l2", "kl", "cosine_distance", "unmatched"]
+
+
 @dataclass(frozen=True)
 class Worst:
     """One sample or channel, with the rel-L2 of its values alone. None stands for an error that is not finite."""
@@ -38,6 +43,34 @@ class Comparison:
     def why_missing(self, figure: str) -> Missing:
         """The reason for a metric that is None."""
         return self.missing.get(figure, "not_measured")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Criterion:
+    """One thing that an output's task asks of it. `measure` is named as in a goal."""
+
+    measure: str
+    value: float | None
+    limit: float
+    met: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputReport(Comparison):
+    """One output of the model against golden. A metric that its task lacks is None."""
+
+    name: str
+    task: TaskKind = "tensor"
+    task_reason: str = ""
+    criteria: tuple[Criterion, ...] = ()  # the main one first
+    task_error: float | None = None  # the task's error, on the scale of the tolerance
+    agreement: float | None = None  # share of equal top-1 classes
+    kl: float | None = None  # in nats, from FP32's distribution
+    perplexity_ratio: float | None = None
+    pooled_cosine: float | None = None
+    matched: float | None = None  # share of the detected rows
+    small_channel: str | None = None  # the worst of the channels too small to show in rel_l2, as "axis 1, index 4"
+    small_channel_rel_l2: float | None = None
 
 
 def severity(comparison: Comparison) -> float | None:

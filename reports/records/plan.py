@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from reports.records.measures import ImpactMeasure
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.trace import Cause
@@ -72,7 +73,7 @@ class CurvePoint:
     cost: float
     float_mac_share: float
     added_bytes: int
-    error: float  # the largest rel-L2 of any output; infinite if one is broken
+    error: float  # the largest of any output; infinite if one is broken
     figures: dict[str, float | None]  # by goal, on the search's samples
     samples: int
     kept: tuple[str, ...]
@@ -119,4 +120,6 @@ class PlanReport(Report):
     notes: tuple[str, ...] = ()
     recipe: str | None = field(default=None, repr=False)  # the plan as the text of a recipe file
     settings: Settings | None = None
+    impact_measure: ImpactMeasure = "rel_l2"  # of each change's impact, and of the curve's error
+    not_checked: tuple[str, ...] = ()  # what was not rounded, read or run as asked
     provenance: Provenance

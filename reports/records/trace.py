@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reports.records.measures import Comparison, Distribution, Missing
+from reports.records.measures import Comparison, Distribution, ImpactMeasure, Missing
+from reports.records.measures import OutputReport as OutputReport
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import Blame, title_and_blame
+from reports.records.verdict import Verdict, hidden_fault, is_lost, task_error, worst_first
 
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
 Cause = str
@@ -14,24 +16,6 @@ Cause = str
 # The stored `remedy` is the advice, then this, then a command for a shell. Scripts read it, so it stays as released.
 # Only `Finding.advice` and `Finding.command` take it apart.
 RUN = " To mend it, run: "
-
-# Rounding at every node moves a healthy result a little. This many times the error is a fault.
-HIDDEN_FACTOR = 2
-
-
-def runtime_hides_fault(end_to_end: float, unit_by_unit: float, tolerance: float) -> bool:
-    """Whether the outputs' errors show a runtime that computes in more bits than the graph asks for."""
-    return unit_by_unit > max(tolerance, HIDDEN_FACTOR * end_to_end)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputReport(Comparison):
-    """One output of the model against golden."""
-
-    name: str
-    agreement: float | None = None  # share of equal top-1 classes, where the output looks like class scores
-    small_channel: str | None = None  # the worst of the channels too small to show in rel_l2, as "axis 1, index 4"
-    small_channel_rel_l2: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +52,9 @@ class Measured:
     target: Comparison | None = None
     target_vs_emulated: Comparison | None = None
     cumulative: Comparison | None = None
-    impact: float | None = None  # rel-L2 at the worst output when only this is rounded
+    impact: float | None = None  # the error of the worst output when only this is rounded
+    impact_measure: ImpactMeasure = "rel_l2"
+    task_error: float | None = None  # the impact on the scale of the tolerance, where that is not the impact itself
     impact_missing: Missing | None = None
     impact_samples: int = 0  # 0 with an impact of 0: it changes nothing, so it was not run
     impact_at: str | None = None  # the output, and its channel where that set the value
@@ -128,6 +114,8 @@ class Finding:
     remedy: str
     impact: float | None = None  # the largest of its units'; for `runtime` and `graph_mismatch`, of all together
     impact_missing: Missing | None = None
+    impact_measure: ImpactMeasure = "rel_l2"
+    task_error: float | None = None  # the impact on the scale of the tolerance, by which findings are ordered
     figures: dict[str, float] = field(default_factory=dict)  # the numbers in `evidence`, by name
     title: str = ""  # the cause in a few words, as a heading
     blame: Blame = "unknown"
@@ -191,7 +179,34 @@ class TraceReport(Report):
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()  # what a reader must know to trust the metrics
     warnings: tuple[str, ...] = ()  # risks that have not struck yet
+    not_checked: tuple[str, ...] = ()  # what was not rounded, read or run as asked
+    impact_measure: ImpactMeasure = "rel_l2"  # that of the worst output; a unit may be worst at another
     provenance: Provenance
+
+    @property
+    def judged_outputs(self) -> list[OutputReport]:
+        """Those that could be compared, worst first."""
+        return [output for output in worst_first(self.outputs, self.tolerance) if task_error(output) is not None]
+
+    @property
+    def hidden_fault(self) -> OutputReport | None:
+        return hidden_fault(self.outputs, self.traced_outputs, self.tolerance)
+
+    @property
+    def dead_channel(self) -> OutputReport | None:
+        """In a report from before there were criteria, a small channel counts only with a finding."""
+        old = (output for output in self.outputs if output.task_error is None and self.findings)
+        return next((output for output in old if (output.small_channel_rel_l2 or 0) > self.tolerance), None)
+
+    @property
+    def verdict(self) -> Verdict:
+        judged = self.judged_outputs
+        if any(is_lost(output, self.tolerance) for output in judged) or self.hidden_fault or self.dead_channel:
+            return "lost"
+        return "incomplete" if self.not_checked or not judged or len(judged) < len(self.outputs) else "ok"
+
+    def derived_fields(self) -> dict[str, object]:
+        return {"verdict": self.verdict}
 
 
 def finding_numbers(report: TraceReport) -> dict[str, int]:

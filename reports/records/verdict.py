@@ -3,41 +3,41 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from reports.records.measures import severity
-from reports.records.trace import OutputReport, TraceReport, runtime_hides_fault
+from reports.records.measures import OutputReport, severity
 
-Outcome = Literal["unjudged", "lost", "hidden", "lost_in_small_channels", "within_with_findings", "within"]
+Verdict = Literal["ok", "lost", "incomplete"]
 
-
-def outcome_of(report: TraceReport) -> Outcome:
-    judged = judged_outputs(report)
-    if not judged:
-        return "unjudged"
-    if (severity(judged[0]) or 0) > report.tolerance:
-        return "lost"
-    if hidden_fault(report):
-        return "hidden"
-    if not report.findings:
-        return "within"
-    if any((output.small_channel_rel_l2 or 0) > report.tolerance for output in judged):
-        return "lost_in_small_channels"
-    return "within_with_findings"
+# Rounding at every node moves a healthy result a little. This many times the error is a fault.
+HIDDEN_FACTOR = 2
 
 
-def worst_first(outputs: Sequence[OutputReport]) -> list[OutputReport]:
-    return sorted(outputs, key=lambda output: -(severity(output) or 0))
+def runtime_hides_fault(end_to_end: float, unit_by_unit: float, tolerance: float) -> bool:
+    """Whether the outputs' errors show a runtime that computes in more bits than the graph asks for."""
+    return unit_by_unit > max(tolerance, HIDDEN_FACTOR * end_to_end)
 
 
-def judged_outputs(report: TraceReport) -> list[OutputReport]:
-    """Those that could be compared, worst first."""
-    return [output for output in worst_first(report.outputs) if severity(output) is not None]
+def task_error(output: OutputReport) -> float | None:
+    """None where nothing is known. A report from before there were tasks has only the rel-L2."""
+    return severity(output) if output.task_error is None else output.task_error
 
 
-def hidden_fault(report: TraceReport) -> OutputReport | None:
+def is_lost(output: OutputReport, tolerance: float) -> bool:
+    if output.criteria:
+        return not all(criterion.met for criterion in output.criteria)
+    return (task_error(output) or 0) > tolerance
+
+
+def worst_first(outputs: Sequence[OutputReport], tolerance: float) -> list[OutputReport]:
+    return sorted(outputs, key=lambda output: (not is_lost(output, tolerance), -(task_error(output) or 0)))
+
+
+def hidden_fault(
+    end_to_end: Sequence[OutputReport], unit_by_unit: Sequence[OutputReport], tolerance: float
+) -> OutputReport | None:
     """The worst output of the run unit by unit whose fault the runtime hides end to end."""
-    end_to_end = {output.name: severity(output) for output in report.outputs}
-    for output in worst_first(report.traced_outputs):
-        whole = end_to_end.get(output.name)
-        if whole is not None and runtime_hides_fault(whole, severity(output) or 0, report.tolerance):
+    errors = {output.name: task_error(output) for output in end_to_end}
+    for output in worst_first(unit_by_unit, tolerance):
+        whole = errors.get(output.name)
+        if whole is not None and is_lost(output, tolerance) and runtime_hides_fault(whole, task_error(output) or 0, 0):
             return output
     return None

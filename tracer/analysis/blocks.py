@@ -15,7 +15,7 @@ from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Step, Unit
 from tracer.metrics.comparing import Reference
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, joined, total
 
@@ -116,7 +116,7 @@ def _measure_batch(case: Case, job: tuple[tuple[int, ...], Blocks]) -> dict[str,
     """Blocks come in execution order, so each one's runs are sorted by their first unit, as `resume` asks."""
     samples, blocks = job
     batch, points, target, units = case.data.load(samples), case.setup.points, case.setup.target, case.model.units
-    judge = GoldenOutputs(golden_outputs(case, batch), samples)
+    judge = GoldenOutputs(golden_outputs(case, batch), batch, Scorer(case.tasks))
     runs: dict[str, _BlockRuns] = {}
     changes: list[tuple[_Recorder, Sequence[str]]] = []
     for name, members in blocks.items():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from reports.text import amount
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Perturbation
@@ -25,10 +26,10 @@ class Evidence:
 
 
 def effect(scores: Scores) -> str:
-    size, where = scores.worst
+    error, where = scores.worst
     if scores.failure:
         return f"stops the model: {scores.failure}"
     output = f"the {where}" if where and where.partition(" ")[0] == "output" else f"output {where}"
-    if math.isfinite(size):
-        return f"puts {output} off by {size:.2g}"
+    if math.isfinite(error.size):
+        return f"puts {output} off by {amount(error.value, error.measure)}"
     return f"changes the shape of {output}" if scores.missing == "shape_mismatch" else f"makes {output} NaN or infinite"

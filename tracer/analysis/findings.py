@@ -52,7 +52,7 @@ def unmeasured_findings(units: Sequence[Unit], tallies: Mapping[str, Tally], tar
 
 
 def weight(finding: Finding) -> float:
-    return math.inf if finding.impact is None else finding.impact
+    return math.inf if finding.task_error is None else finding.task_error
 
 
 def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:

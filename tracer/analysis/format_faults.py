@@ -144,8 +144,16 @@ class FormatFaults:
         least = thresholds.SPREAD_SHARE * largest.size
         leaders = [name for name in names[: thresholds.SPREAD_LEADERS] if impacts[name].size >= least]
         text = (
-            f"No unit stands out: the outputs are off by {total:.2g}, from the rounding in "
+            "No unit stands out: the error of the outputs adds up from the rounding in "
             f"{count(len(names), 'unit')}. These lose most; the first alone {self._effect(largest)}."
         )
         cause = Resolution()
-        return [cause.finding(leaders, text, cause.remedy("", self._target), largest.scores, {"total_rel_l2": total})]
+        return [
+            cause.finding(
+                leaders,
+                text,
+                cause.remedy("", self._target),
+                largest.scores,
+                {"total_rel_l2": total} if largest.scores.worst[0].measure == "rel_l2" else {},
+            )
+        ]

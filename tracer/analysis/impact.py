@@ -86,9 +86,13 @@ def measure_impacts(
 
 def _discount(picked: Scores, picked_samples: int, whole: Impact, count: int) -> float:
     """The picked samples stand for themselves, and the random ones after them for all the rest."""
-    name = max(whole.scores.outputs, key=lambda name: whole.scores.outputs[name].sums.size, default=None)
-    if name is None or name not in picked.outputs:
+    name = max(whole.scores.outputs, key=lambda name: whole.scores.outputs[name].error.size, default=None)
+    if name is None or name not in picked.outputs or not 0 < whole.size < math.inf:
         return 1.0
+    if whole.scores.worst[0].measure != "rel_l2":  # a mean over samples, of which the size is the root
+        later = (whole.size**2 * whole.samples - picked.size**2 * picked_samples) / (whole.samples - picked_samples)
+        mean = (picked.size**2 * picked_samples + max(later, 0) * (count - picked_samples)) / count
+        return min(math.sqrt(mean) / whole.size, 1.0)
     first, both = picked.outputs[name].sums, whole.scores.outputs[name].sums
     if not 0 < both.size < math.inf or both.flips is not None:
         return 1.0

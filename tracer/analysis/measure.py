@@ -16,8 +16,9 @@ from tracer.analysis.trials import emulate_fully
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
-from tracer.metrics.comparing import Reference, are_equal, as_array, compare_taps
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.comparing import Reference, are_equal, as_array, as_arrays, compare_taps
+from tracer.metrics.outputs import GoldenOutputs, Scorer
+from tracer.metrics.padding import along, over_tap
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, joined, total
 
@@ -107,7 +108,8 @@ class Meter:
 
     def __init__(self, case: Case, batch: Batch, job: MeasureJob) -> None:
         self._points, self._target = case.setup.points, case.setup.target
-        self._batch, self._job = batch, job
+        self._batch, self._job, self._tasks = batch, job, case.tasks
+        self._kept = case.tasks.positions(batch.feed)
         self._units: dict[str, Tally] = {}
         if self._target is None:
             self._free = case.model.follow(batch, partial(emulate_fully, case.setup))
@@ -192,13 +194,20 @@ class Meter:
                 samples,
                 self._job.shape_probe.sample_axis(name, array.shape, len(samples)),
                 step.unit.channel_axis,
+                over_tap(self._kept, array.shape),
             )
             for name, array in arrays.items()
         }
 
+    def _shown(self, outputs: Arrays) -> Arrays:
+        kept = {
+            name: along(self._kept, v.shape, self._tasks.of(name).token_axis) for name, v in as_arrays(outputs).items()
+        }
+        return {name: v if (mask := kept.get(name)) is None else np.where(mask, v, 0) for name, v in outputs.items()}
+
     def finish(self, golden: Arrays) -> Measurement:
         measurement = Measurement(self._units)
-        judge = GoldenOutputs(golden, self._batch.samples)
+        judge = GoldenOutputs(golden, self._batch, Scorer(self._tasks))
         traced = end_to_end = None
         try:
             traced = self._free.outputs()
@@ -212,7 +221,7 @@ class Meter:
             except CannotRun as error:
                 measurement.end_to_end = Scores(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")
         if traced is not None and end_to_end is not None:
-            measurement.tracing_shift = compare_taps(end_to_end, traced)
+            measurement.tracing_shift = compare_taps(*(self._shown(outputs) for outputs in (end_to_end, traced)))
         return measurement
 
 

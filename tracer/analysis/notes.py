@@ -1,9 +1,12 @@
 """What a reader must know to trust a trace."""
 
-from reports.records.trace import runtime_hides_fault
+from reports.records.verdict import runtime_hides_fault
+from reports.text import amount
 from tracer.analysis import thresholds
 from tracer.analysis.measure import Measurement
 from tracer.analysis.risks import some_of
+from tracer.metrics.scores import Scores
+from tracer.metrics.verdict import is_lost
 
 
 def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
@@ -14,15 +17,15 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
     if traced is not None and traced.failure:
         notes.append(f"The run unit by unit did not reach the outputs: {traced.failure}.")
     if traced is not None and end_to_end is not None and shift is not None and tracing_changed_result(measurement):
-        if runtime_hides_fault(end_to_end.size, traced.size, tolerance):
+        if is_lost(traced, tolerance) and runtime_hides_fault(end_to_end.size, traced.size, 0):
             notes.append(
                 "This runtime hides the fault by computing in more bits than the graph asks for. The units were "
                 "measured strictly in the format, as on a device that keeps to it."
             )
         elif end_to_end.size > max(tolerance, thresholds.UNEXPLAINED * traced.size):
             notes.append(
-                f"The units do not explain the loss: run one by one they are off by {_size(traced.size)}, and "
-                f"end to end by {_size(end_to_end.size)}. Look at what the runtime fuses across units, and at "
+                f"The units do not explain the loss: run one by one they are off by {off_by(traced)}, and "
+                f"end to end by {off_by(end_to_end)}. Look at what the runtime fuses across units, and at "
                 "any nodes that are not aligned."
             )
         elif shift.is_broken:
@@ -32,7 +35,7 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
         else:
             notes.append(
                 f"Tracing changed the target's result by {_size(shift.size)}: run unit by unit it is off by "
-                f"{_size(traced.size)}, end to end by {_size(end_to_end.size)}. Fusions across units round in other "
+                f"{off_by(traced)}, end to end by {off_by(end_to_end)}. Fusions across units round in other "
                 "places, and one tie changes all that follows. The outputs shown are from end to end."
             )
     drifts = ((name, tally.cumulative) for name, tally in measurement.units.items() if tally.cumulative)
@@ -53,6 +56,11 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
 
 def tracing_changed_result(measurement: Measurement) -> bool:
     return measurement.tracing_shift is not None and measurement.tracing_shift.size > thresholds.TRACING_SHIFT
+
+
+def off_by(scores: Scores) -> str:
+    error = scores.worst[0]
+    return _size(error.value) if error.measure == "rel_l2" or scores.missing else amount(error.value, error.measure)
 
 
 def _size(size: float) -> str:

@@ -10,10 +10,11 @@ from tracer.analysis.causes.runtime import Runtime
 from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.findings import weight
 from tracer.analysis.measure import Measurement
+from tracer.analysis.notes import off_by
 from tracer.analysis.trials import TrialRunner, golden_outputs
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 
 
@@ -33,9 +34,9 @@ def with_optimizer_faults(
         on, off = on + optimized, off + plain
     if not on.size > thresholds.OPTIMIZER_FACTOR * off.size:
         return list(findings)
-    error = f"off by {on.size:.2g}" if on.missing is None else "broken"
+    error = f"off by {off_by(on)}" if on.missing is None else "broken"
     sentence = (
-        f"With the runtime's graph optimizations off the whole target is off by {off.size:.2g}; with them on it is "
+        f"With the runtime's graph optimizations off the whole target is off by {off_by(off)}; with them on it is "
         f"{error} ({len(samples)} samples)."
     )
     if not only_when_whole:
@@ -60,7 +61,7 @@ def with_optimizer_faults(
 def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Scores, Scores]:
     assert case.setup.target is not None
     batch = case.data.load(samples)
-    judge = GoldenOutputs(golden_outputs(case, batch), samples)
+    judge = GoldenOutputs(golden_outputs(case, batch), batch, Scorer(case.tasks))
     scored = []
     for run in (case.setup.target.run_end_to_end, case.setup.target.run_unoptimized):
         try:

@@ -12,7 +12,7 @@ from tracer.analysis.measure import Measurement
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.metrics.comparing import compare_taps
+from tracer.metrics.comparing import as_arrays, compare_taps
 
 
 def risks(runner: TrialRunner, measurement: Measurement) -> list[str]:
@@ -49,34 +49,39 @@ def _near_overflow(case: Case, measurement: Measurement) -> list[str]:
 
 def _batch_dependence(runner: TrialRunner) -> list[str]:
     setup = runner.case.setup
-    points = (point for points in setup.points.values() for point in points)
-    is_dynamic = any(point.role == "input" and point.rounder.encoding.scaling == "dynamic" for point in points)
     batch = runner.batches(range(len(runner.case.data)))[0]
     if (
-        not is_dynamic
+        not setup.depends_on_batch
         or setup.target is None
         or not setup.target.runs_whole
         or len(runner.case.data.split(batch, 1)) < 2
     ):
         return []
-    (shift,) = runner.workers.map("Batch dependence", _shift_when_alone, [batch])
+    ((shift, sample),) = runner.workers.map("Batch dependence", _shift_when_alone, [batch])
     if not thresholds.BATCH_SHIFT < shift < np.inf:
         return []
     return [
-        f"A sample's result depends on its batch, which shares its dynamic scales: sample {batch[0]} moves by rel-L2 "
+        f"A sample's result depends on its batch, which shares its dynamic scales: sample {sample} moves by rel-L2 "
         f"{shift:.2g} between a batch of {len(batch)} and running alone. Trace at the batch size that you deploy."
     ]
 
 
-def _shift_when_alone(case: Case, samples: tuple[int, ...]) -> float:
+def _shift_when_alone(case: Case, samples: tuple[int, ...]) -> tuple[float, int]:
+    """The largest among a few samples. A loud one sets the scale and is not moved, so the quietest are tried."""
     assert case.setup.target is not None
+    run, batch = case.setup.target.run_end_to_end, case.data.load(samples)
+    floats = [v for v in batch.feed.values() if v.dtype.kind == "f" and v.shape[:1] == (len(samples),) and v.size]
+    loudness = sum((np.abs(v).reshape(len(samples), -1).max(1) for v in floats), np.zeros(len(samples)))
     try:
-        together, alone = (case.setup.target.run_end_to_end(case.data.load(group)) for group in (samples, samples[:1]))
+        together = {name: v for name, v in as_arrays(run(batch)).items() if v.shape[:1] == (len(samples),)}
+        return max(
+            (
+                compare_taps(
+                    run(case.data.load((samples[at],))), {name: v[at : at + 1] for name, v in together.items()}
+                ).size,
+                samples[at],
+            )
+            for at in np.argsort(loudness, kind="stable")[:2]
+        )
     except CannotRun:
-        return 0.0
-    first_rows = {
-        name: value[:1]
-        for name, value in together.items()
-        if isinstance(value, np.ndarray) and value.shape[:1] == (len(samples),)
-    }
-    return compare_taps(first_rows, alone).size
+        return 0.0, samples[0]

@@ -95,3 +95,6 @@ PLAN_EXACT_SAMPLES, RANGE_SAMPLES, EXPLAINING_SAMPLES = 64, 32, 2  # for an exac
 MOST_WEIGHTS, MOST_ACTIVATIONS, MOST_EXPLAINED = 96, 24, 64  # groups that are offered remedies, and a cause
 REMEDY_LEAVES, RANGE_LEAVES = 0.9, 0.5  # of the impact, at most; a narrower range may clip other samples
 FORMAT_SHARE = 0.7  # of a group's impact, about half its squared error, for rounding and not the kernel to be the cause
+
+# Each batch costs a call for each unit, so past this a trace of dynamic scales keeps to large batches.
+MOST_SAMPLES_IN_SMALL_BATCHES = 1024

@@ -1,5 +1,6 @@
 """A whole trace: measure, screen, diagnose, and gather the record."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitRepor
 from tracer.analysis import thresholds
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
 from tracer.analysis.evidence import Evidence
+from tracer.analysis.feedback import follow_state
 from tracer.analysis.findings import find, unmeasured_findings
 from tracer.analysis.impact import Impact, measure_impacts, ranking, sift, whole_perturbation
 from tracer.analysis.measure import Measurement, Tally, measure_jobs, measure_setups
-from tracer.analysis.notes import tracing_changed_result, trust_notes
+from tracer.analysis.notes import off_by, tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import sample_order
@@ -24,9 +26,12 @@ from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
+from tracer.execution.evaluator import BATCH_SIZE
 from tracer.execution.workers import Workers
+from tracer.metrics import limits
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, finite_or_none
+from tracer.metrics.verdict import is_lost, output_reports
 
 _NEVER_RAN = "its branch was never taken on this data"
 
@@ -48,6 +53,14 @@ def usual_tolerance(setup: Setup) -> float:
     if bits is None:
         return thresholds.EXACT_TOLERANCE if setup.points else thresholds.COARSE_TOLERANCE
     return thresholds.FINE_TOLERANCE if bits > 8 else thresholds.COARSE_TOLERANCE
+
+
+def usual_batch_size(cases: Sequence[Case], shape_probe: ShapeProbe) -> int:
+    """Dynamic scales depend on the batch, so they get that of the other commands, unless that would be very slow."""
+    is_affordable = len(cases[0].data) <= thresholds.MOST_SAMPLES_IN_SMALL_BATCHES and shape_probe.batch_size > 1
+    return (
+        BATCH_SIZE if is_affordable and any(case.setup.depends_on_batch for case in cases) else shape_probe.batch_size
+    )
 
 
 def run_traces(
@@ -75,7 +88,7 @@ def _trace_family(
     workers = workers_for(first)
     blocks = choose_blocks(first.model.units, options.blocks, options.depth) if first.model.can_rerun else {}
     (shape_probe,) = workers.map("First look", probe_shapes, first.data.split([0], 1))
-    batch_size = options.batch_size or shape_probe.batch_size
+    batch_size = options.batch_size or usual_batch_size([case for case, _ in cases], shape_probe)
     task = partial(measure_setups, [case.setup for case in others])
     totals = [Measurement() for _ in cases]
     for measurements in workers.map("Measuring units", task, measure_jobs(first.data, shape_probe, batch_size)):
@@ -98,7 +111,7 @@ def _without_trials(case: Case, measurement: Measurement, options: Options, prov
         sums = tally.target or tally.cumulative
         return tally.kernel_mismatches > 0, -1.0 if sums is None else sums.size
 
-    ranked = sorted(case.model.units, key=standing, reverse=True)
+    ranked, tolerance = sorted(case.model.units, key=standing, reverse=True), options.tolerance or limits.TOLERANCE
     ranks = {unit.name: rank for rank, unit in enumerate(ranked, 1)}
     units = (
         _unit_report(unit, measurement.units.get(unit.name), None, ranks[unit.name], None) for unit in case.model.units
@@ -106,12 +119,13 @@ def _without_trials(case: Case, measurement: Measurement, options: Options, prov
     return TraceReport(
         samples=len(case.data),
         batch_size=1,
-        tolerance=options.tolerance or thresholds.COARSE_TOLERANCE,
+        tolerance=tolerance,
         outputs_from="traced",
-        outputs=measurement.traced.figures() if measurement.traced else (),
+        outputs=output_reports(measurement.traced, tolerance) if measurement.traced else (),
         findings=tuple(unmeasured_findings(ranked, tallies, case.setup.target)),
         units=tuple(replace(unit, impact=None, impact_missing="not_measured") for unit in units),
         notes=_setup_notes(case.setup),
+        not_checked=case.setup.not_checked,
         provenance=provenance,
     )
 
@@ -146,7 +160,13 @@ def _explain(
     few = order.samples if is_cheap else order.first(thresholds.CLOSE_LOOK_SAMPLES)
     tolerance = options.tolerance or usual_tolerance(setup)
     runs = [scores for scores in (measurement.end_to_end, measurement.traced) if scores is not None]
-    errors = [scores.size for scores in runs]
+    fed_back, steps = follow_state(runner.case) if runner.case.state else (None, ())
+    # A task may hold at a large error, or fail by a criterion that its error does not show.
+    errors = [
+        max(scores.size, tolerance) if is_lost(scores, tolerance) else min(scores.size, math.nextafter(tolerance, 0))
+        for scores in (*filter(None, [fed_back]), *runs)
+    ]
+    outputs = fed_back or runs[0]
     evidence = Evidence(tallies, perturbations, impacts, ranked, max(errors), errors[-1], tolerance, is_cheap)
     findings = with_optimizer_faults(runner, measurement, find(runner, evidence, few), tolerance, few)
     block_samples = order.first(count if is_cheap or options.exact or options.blocks else thresholds.BLOCK_SAMPLES)
@@ -161,8 +181,13 @@ def _explain(
         batch_size=len(runner.batches(range(count))[0]),
         tolerance=tolerance,
         outputs_from="emulated" if is_emulated else "traced" if measurement.end_to_end is None else "target",
-        outputs=runs[0].figures(),
-        traced_outputs=runs[-1].figures() if tracing_changed_result(measurement) else (),
+        outputs=output_reports(outputs, tolerance),
+        impact_measure=outputs.impact_measure,
+        steps=steps,
+        not_checked=(*setup.not_checked, *_lacking_outputs(outputs, runner.case)),
+        traced_outputs=output_reports(runs[-1], tolerance)
+        if tracing_changed_result(measurement) and not fed_back
+        else (),
         findings=tuple(findings),
         units=tuple(
             _unit_report(
@@ -183,14 +208,21 @@ def _explain(
     )
 
 
+def _lacking_outputs(scores: Scores, case: Case) -> list[str]:
+    lacking = [name for name, task in case.tasks.outputs.items() if task.is_judged and name not in scores.outputs]
+    return [f"The target does not give the output {', '.join(lacking[:8])}."] if lacking and not scores.failure else []
+
+
 def _comparison(sums: Sums | None) -> Comparison | None:
     return None if sums is None else sums.figures()
 
 
 def _impact_fields(scores: Scores, samples: int) -> dict[str, Any]:
-    size, where = scores.worst
+    error, where = scores.worst
     return {
-        "impact": finite_or_none(size),
+        "impact": finite_or_none(error.value),
+        "impact_measure": error.measure,
+        "task_error": None if error.measure == "rel_l2" else finite_or_none(error.size),
         "impact_missing": scores.missing,
         "impact_samples": samples,
         "impact_at": where,
@@ -220,7 +252,7 @@ def _unit_report(
     unmeasured: dict[str, Any] = {"impact": 0.0}
     if group is not None:
         unmeasured = {"impact_missing": "not_measured"}
-        notes += (f"Its impact was measured only in a group of {group[0]}, which together has {group[1].size:.2g}.",)
+        notes += (f"Its impact was measured only in a group of {group[0]}, which together has {off_by(group[1])}.",)
     return UnitReport(
         **identity,
         **(_impact_fields(impact.scores, impact.samples) if impact else unmeasured),

@@ -14,7 +14,7 @@ from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Arrays, Batch, Point, Setup, Step
 from tracer.execution.workers import Workers
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 
 Key = TypeVar("Key", bound=Hashable)
@@ -132,7 +132,7 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
     golden = next(results if len(waiting) == len(changes) else case.model.resume(batch, [{}]))
     if isinstance(golden, CannotRun):
         raise unusable_data(samples, golden)
-    judge = GoldenOutputs(golden, samples)
+    judge = GoldenOutputs(golden, batch, Scorer(case.tasks))
     return [judge.judge(result) for result in islice(chain(waiting, results), len(changes))]
 
 

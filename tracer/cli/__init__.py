@@ -1,6 +1,8 @@
 """The command line. One module a command; each imports its work only when it runs, so that --help answers at once."""
 
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -57,7 +59,7 @@ def _root(
     Example:
       tracer trace float.onnx --target int8.onnx --data inputs.npz
 
-    Exit status: 0 done, 1 a goal is not met or a report got worse, 2 bad input.
+    Exit status: 0 done, 1 a goal is not met or a report got worse, 2 bad input, 3 a bug of ours.
     """
 
 
@@ -68,4 +70,17 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except (InputError, ReportError) as problem:
         say_error(str(problem))
         sys.exit(2)
+    except MemoryError:
+        say_error("The machine ran out of memory. Give a smaller --batch-size, or fewer --samples.")
+        sys.exit(2)
+    except Exception as problem:
+        if os.environ.get("TRACER_TRACEBACK"):
+            traceback.print_exc()
+        frames = traceback.extract_tb(problem.__traceback__)
+        say_error(
+            f"This is a bug in precision-tracer, and no fault of your model or data: {type(problem).__name__}: "
+            f"{problem} ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno}). "
+            "Please report it, with the output of a run that has TRACER_TRACEBACK=1 set."
+        )
+        sys.exit(3)
     sys.exit(0)

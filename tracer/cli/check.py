@@ -22,11 +22,14 @@ def check(
     batch_size: options.BatchSize = None,
     calibration_data: options.CalibrationData = None,
     judging: groups.Judging,
+    meaning: groups.Meaning,
     dump_mode: options.DumpMode = None,
     sessions: groups.Sessions,
     device: options.Device = None,
     strict_fp16: options.StrictFp16 = True,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a suite's known limit now passes.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if something was not checked, or a known limit now passes.")
+    ] = False,
     no_trace: Annotated[bool, typer.Option("--no-trace", help="Do not trace a failure for its cause.")] = False,
     junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Save JUnit XML, for CI.")] = None,
     saving: groups.Saving,

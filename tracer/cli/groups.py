@@ -70,12 +70,34 @@ class Judging:
         typer.Option("--goal", metavar="GOAL", help='What must hold, such as "agreement>=0.97". Can be repeated.'),
     ] = None
     labels: Annotated[
-        str | None, typer.Option("--labels", metavar="FILE", help="A class for each sample: .npy, or a column of text.")
+        list[str] | None,
+        typer.Option("--labels", metavar="[OUTPUT:]FILE", help="A class for each sample: .npy, or a column of text."),
     ] = None
     metric: Annotated[
         str | None,
         typer.Option(
             "--metric", metavar="FILE.py:FUNCTION", help="Your own metric: function(outputs, labels) for a sample."
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What the outputs and the inputs are."""
+
+    task: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--task", metavar="[OUTPUT:]TASK", help="classes, tokens, embedding, detections or tensor (inferred)."
+        ),
+    ] = None
+    mask: Annotated[
+        str | None, typer.Option("--mask", metavar="INPUT|none", help="The input that marks padding (inferred).")
+    ] = None
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--state", metavar="OUTPUT=INPUT", help="Feed an output back; each sample is a step. * pairs many."
         ),
     ] = None
 
@@ -166,9 +188,11 @@ def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     """A command's options, with those of its groups. What was not given is left to the function's default."""
     flat = dict(given)
     for group in given.values():
-        if isinstance(group, Inputs | Judging | Sessions):
+        if isinstance(group, Inputs | Judging | Meaning | Sessions):
             flat |= vars(group)
-    flat["session_options"] = options.entries_of(flat.get("session_options"))
+    flat |= {name: options.entries_of(flat.get(name)) for name in ("session_options", "state")}
+    labels = flat.get("labels") or []
+    flat["labels"] = labels[0] if len(labels) == 1 else labels or None
     return {name: value for name, value in flat.items() if value is not None}
 
 

@@ -17,6 +17,7 @@ def plan(
     recipe: options.Recipe = None,
     inputs: groups.Inputs,
     judging: groups.Judging,
+    meaning: groups.Meaning,
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="The fixed ONNX model; for PyTorch, the recipe (.toml)."),

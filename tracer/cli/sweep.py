@@ -29,6 +29,7 @@ def sweep(
     batch_size: options.BatchSize = None,
     calibration_data: options.CalibrationData = None,
     judging: groups.Judging,
+    meaning: groups.Meaning,
     dump_mode: options.DumpMode = None,
     sessions: groups.Sessions,
     device: options.Device = None,

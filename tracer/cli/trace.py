@@ -52,12 +52,7 @@ def trace(
     dump_mode: options.DumpMode = None,
     sessions: groups.Sessions,
     device: options.Device = None,
-    state: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--state", metavar="OUTPUT=INPUT", help="Feed an output back; each sample is a step. * pairs many."
-        ),
-    ] = None,
+    meaning: groups.Meaning,
     scheduler: Annotated[
         str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread the work over this Dask cluster.")
     ] = None,
@@ -89,7 +84,6 @@ def trace(
             target=target[0] if target and len(target) == 1 else target or None,
             recipe=recipe[0] if recipe and len(recipe) == 1 else recipe or None,
             blocks=tuple(block or ()),
-            state=options.entries_of(state),
             progress=progress,
         )
     with shown_after(report, view):

@@ -26,6 +26,9 @@ def check(
     goal: str | Sequence[str] = (),
     labels: Any = None,
     metric: Any = None,
+    task: str | Sequence[str] | Mapping[str, str] | None = None,
+    mask: str | None = None,
+    state: Mapping[str, str] | None = None,
     calibration_data: Any = None,
     samples: int | None = None,
     batch_size: int | None = None,
@@ -51,6 +54,7 @@ def check(
         goal: One goal or a list, such as "agreement>=0.99". docs/ci.md gives the defaults.
         labels: A class for each sample, for goals on accuracy.
         metric: Your own metric: `metric(outputs, labels)`, called for each sample.
+        task, mask, state: As in `trace`.
         calibration_data: The inputs that static int8 takes its ranges from. By default, `data`.
         samples: Use only the first so many samples.
         batch_size: Samples in one run. 8 by default.

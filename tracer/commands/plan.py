@@ -23,7 +23,7 @@ def plan(
     model: Any,
     data: Any,
     *,
-    goal: str | Sequence[str],
+    goal: str | Sequence[str] = (),
     target: Any = None,
     recipe: Any = None,
     output: StrPath | None = None,
@@ -37,6 +37,9 @@ def plan(
     time_budget: float | str | None = None,
     samples: int | None = None,
     batch_size: int | None = None,
+    task: str | Sequence[str] | Mapping[str, str] | None = None,
+    mask: str | None = None,
+    state: Mapping[str, str] | None = None,
     calibration_data: Any = None,
     provider: str | None = None,
     session_options: Mapping[str, Any] | None = None,
@@ -54,7 +57,7 @@ def plan(
     Args:
         model: The FP32 model, as for `trace`.
         data: Its inputs. Half of them are held out of the search, for the proof.
-        goal: One or more, such as "agreement>=0.97" or "logits:rel_l2<=0.05".
+        goal: One or more, such as "agreement>=0.97" or "logits:rel_l2<=0.05". By default, those of the tasks.
         target: The low-precision model to fix.
         recipe: In place of a target, the formats to build or emulate. With an ONNX target, a plan to start from.
         output: Where the result goes: an ONNX model where there is one to edit, and otherwise a recipe.
@@ -67,7 +70,8 @@ def plan(
         keep_low: Patterns of units to leave in low precision.
         time_budget: Seconds, or a time such as "10m", after which the search stops. The proof comes on top.
         samples: Use only the first so many samples.
-        batch_size: The most samples in one run.
+        batch_size: Samples in one run. Only dynamic scales depend on it, and otherwise the runs may be smaller.
+        task, mask, state: As in `trace`.
         calibration_data: For a recipe that is built and needs it. By default, `data`.
         provider: ONNX Runtime's execution provider.
         session_options: ONNX Runtime's session entries.
@@ -81,9 +85,7 @@ def plan(
     """
     request = Request.of(locals())
     deadline = None if time_budget is None else time.monotonic() + read_seconds(time_budget)
-    goals = parse_goals(goal)
-    if not goals:
-        raise InputError('There is no goal. Give one, such as --goal "agreement>=0.97".')
+    goals = parse_goals(goal or ())
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
     if metric is not None and not any(one.measure.startswith("metric") for one in goals):
         raise InputError('No goal uses the metric. Add one, such as --goal "metric_drop<=0.01".')
@@ -102,7 +104,7 @@ def plan(
         backend = opener.plan_backend(candidate, written)
         if not backend.divisible and "float" not in wishes.remedies:
             raise InputError("Only an integer ONNX model takes other remedies than float. Leave --remedies out.")
-        scorer = opener.scorer(candidate.data)
+        scorer = opener.scorer(candidate.data, candidate.case.tasks)
         planner = Planner(candidate.case, backend, replace(wishes, start=start), scorer, progress)
         report = planner.run(opener.provenance(candidate), None if output is None else str(output))
     if save_recipe is not None:

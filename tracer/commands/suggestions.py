@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,13 @@ from tracer.core.request import Request
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
 from tracer.inputs import model_kind, needs_calibration, read_recipe
+from tracer.metrics import limits
 
 _SHARED_OPTIONS = (
     *("target", "recipe", "data", "calibration_data", "samples", "custom_ops", "dump_mode"),
+    *("task", "mask", "state", "batch_size"),
     *("provider", "session_options", "device", "runtime", "precision_hint"),
 )
-_AGREEMENT = 0.97
 _MOST_PINS = 8
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
 _SAMPLES_FOR_AGREEMENT, _SAMPLES_FOR_AN_ERROR = 256, 32
@@ -38,9 +39,15 @@ def command_line(command: str, request: Request, **others: Any) -> str | None:
 
 
 def _words(name: str, value: Any) -> Iterator[Any]:
-    values = value if name in ("custom_ops", "keep", "goal") and isinstance(value, list | tuple) else [value]
+    values = (
+        value
+        if name in ("custom_ops", "keep", "goal", "task", "labels") and isinstance(value, list | tuple)
+        else [value]
+    )
     if name == "session_options":
         name, values = "session_option", [f"{key}={entry}" for key, entry in (value or {}).items()]
+    elif isinstance(value, Mapping) and name in ("state", "task"):
+        values = [f"{key}{'=' if name == 'state' else ':'}{entry}" for key, entry in value.items()]
     for one in values:
         if one is not None:
             yield from (f"--{name.replace('_', '-')}", str(one) if isinstance(one, int) else one)
@@ -66,7 +73,7 @@ def with_commands(report: TraceReport, request: Request, candidate: Candidate) -
 
     def with_command(finding: Finding) -> Finding:
         goal, keep = _goal(report, finding)
-        fewest = _SAMPLES_FOR_AGREEMENT if goal.startswith("agreement") else _SAMPLES_FOR_AN_ERROR
+        fewest = _SAMPLES_FOR_AGREEMENT if "agreement" in goal else _SAMPLES_FOR_AN_ERROR
         samples = request.samples and max(request.samples, fewest)
         command = plan_command(request, candidate, [goal], samples=samples, keep=keep, remedies=remedies)
         return finding if command is None else replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
@@ -76,8 +83,15 @@ def with_commands(report: TraceReport, request: Request, candidate: Candidate) -
 
 def _goal(report: TraceReport, finding: Finding) -> tuple[str, tuple[str, ...]]:
     """One that the target misses now, and the units to pin where no whole output shows the fault."""
-    if any(output.agreement is not None and output.agreement < _AGREEMENT - 0.05 for output in report.outputs):
-        return f"agreement>={_AGREEMENT}", ()
+    for output in (*report.judged_outputs, *report.traced_outputs):
+        for missed in [criterion for criterion in output.criteria if not criterion.met and criterion.value is not None][
+            :1
+        ]:
+            # A trained classifier's KL only stands in for flips that few samples do not show.
+            is_answers = output.criteria[0].measure == "agreement"
+            measure, limit = ("agreement", limits.AGREEMENT) if is_answers else (missed.measure, missed.limit)
+            named = f"{output.name}:" if len({one.task for one in report.outputs}) > 1 else ""
+            return f"{named}{measure}{'>=' if is_answers or missed.limit > (missed.value or 0) else '<='}{limit:g}", ()
     errors = [output.rel_l2 for output in (*report.outputs, *report.traced_outputs)]
     worst = max(filter(None, errors), default=0.0)
     goal = f"rel_l2<={report.tolerance:g}"

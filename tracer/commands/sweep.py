@@ -30,6 +30,9 @@ def sweep(
     goal: str | Sequence[str] = (),
     labels: Any = None,
     metric: Any = None,
+    task: str | Sequence[str] | Mapping[str, str] | None = None,
+    mask: str | None = None,
+    state: Mapping[str, str] | None = None,
     calibration_data: Any = None,
     samples: int | None = None,
     batch_size: int | None = None,
@@ -58,6 +61,7 @@ def sweep(
         goal: One goal or a list, such as "accuracy_drop<=0.01". The fastest row that meets all is recommended.
         labels: A class for each sample, for accuracy.
         metric: Your own metric: `metric(outputs, labels)`, called for each sample.
+        task, mask, state: As in `trace`.
         calibration_data: The inputs that static int8 takes its ranges from. By default, `data`.
         samples: Use only the first so many samples of `data`.
         batch_size: Samples in one run while calibrating and comparing. 8 by default.

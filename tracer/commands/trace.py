@@ -10,7 +10,6 @@ from emulators.recipes import Recipe
 from reports.records.provenance import Provenance
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import TraceReport
-from tracer.analysis.feedback import follow_state
 from tracer.analysis.tracing import Options, run_traces
 from tracer.commands.suggestions import with_commands
 from tracer.core.case import Case
@@ -54,6 +53,8 @@ def trace(  # type: ignore[misc]
     blocks: Sequence[str] = (),
     depth: int | None = None,
     tolerance: float | None = None,
+    task: str | Sequence[str] | Mapping[str, str] | None = None,
+    mask: str | None = None,
     calibration_data: Any = None,
     emulate: bool = False,
     dump_mode: str | None = None,
@@ -82,6 +83,9 @@ def trace(  # type: ignore[misc]
         blocks: Patterns of the name prefixes to force as a whole. By default they are chosen by size.
         depth: In place of `blocks`, force every name prefix or module at this depth. The outermost is 1.
         tolerance: The output rel-L2 under which rounding is ordinary noise. By default it follows the format.
+        task: What the outputs are: "classes", "tokens", "embedding", "detections" or "tensor"; for one output,
+            "OUTPUT:TASK". By default it is inferred.
+        mask: The input that marks padding, or "none". By default it is inferred.
         calibration_data: The inputs that a static int8 target is built from, in place of `data`.
         emulate: Only emulate a recipe, also where its target could be built.
         dump_mode: How a dump was made: "teacher-forced" or "free-running".
@@ -133,8 +137,7 @@ def trace(  # type: ignore[misc]
             with on_cluster(scheduler, partial(_open_on_worker, sent), progress) as cluster:
                 reports = run_traces(cases, options, lambda _: cluster)
         for position, (one, candidate) in enumerate(zip(requests, candidates, strict=True)):
-            steps = follow_state(candidate.case, opener.state) if opener.state else ()
-            reports[position] = with_commands(replace(reports[position], steps=steps), one, candidate)
+            reports[position] = with_commands(reports[position], one, candidate)
     if not isinstance(target, list | tuple) and not isinstance(recipe, list | tuple):
         return reports[0]
     return SideBySideReport(

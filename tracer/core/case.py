@@ -1,8 +1,10 @@
 """What the work on units takes: a model cut into units, one low-precision setup of it, and data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tracer.core.protocols import Data, Model, Setup
+from tracer.core.tasks import Tasks
 
 
 @dataclass(frozen=True)
@@ -10,3 +12,5 @@ class Case:
     model: Model
     setup: Setup
     data: Data
+    tasks: Tasks = field(default_factory=Tasks)
+    state: Mapping[str, str] = field(default_factory=dict)  # the input that each output feeds at the next step

@@ -218,4 +218,10 @@ class Setup:
     runtime: str
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()
-    not_checked: tuple[str, ...] = ()  # a sentence for each thing that was not rounded, read or run as asked
+    not_checked: tuple[str, ...] = ()  # a sentence for each part that is not rounded, read or run as asked
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """Whether the samples of a batch share scales that come from their values."""
+        points = (point for points in self.points.values() for point in points)
+        return any(not point.is_constant and point.rounder.encoding.scaling == "dynamic" for point in points)

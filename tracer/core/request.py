@@ -24,6 +24,8 @@ class Request:
     calibration_data: Any = None  # for a target that is built; by default the data
     labels: Any = None
     metric: Any = None
+    task: str | Sequence[str] | Mapping[str, str] | None = None
+    mask: str | None = None
     state: Mapping[str, str] | None = None
     emulate: bool = False  # build no target from a recipe
     dump_mode: str | None = None
@@ -46,13 +48,30 @@ class Request:
     @property
     def paths(self) -> list[StrPath]:
         """Those that it names, which no output may replace."""
-        files = (self.model, self.data, self.calibration_data, self.labels, self.metric)
+        files = (self.model, self.data, self.calibration_data, self.metric, *labels_by_output(self.labels).values())
         given = (*files, *listed(self.target), *listed(self.recipe), *listed(self.custom_ops))
         return [one for one in given if isinstance(one, str | os.PathLike)]
 
 
 def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def labels_by_output(given: Any) -> dict[str | None, Any]:
+    """Splits `OUTPUT:FILE`, alone or in a list. Labels that name no output are under None."""
+    texts = listed(given)
+    if not texts or not all(isinstance(text, str) for text in texts):
+        return {} if given is None else {None: given}
+    found: dict[str | None, Any] = {}
+    for text in texts:
+        colons = [] if os.path.exists(os.path.expanduser(text)) else [at for at, char in enumerate(text) if char == ":"]
+        at = next((at for at in colons if os.path.exists(os.path.expanduser(text[at + 1 :]))), None)
+        if at is None and not isinstance(given, str) and not os.path.exists(os.path.expanduser(text)):
+            return {None: given}  # labels that are words, for the user's metric
+        found[text[:at] if at else None] = text[at + 1 :] if at else text
+    if len(found) < len(texts):
+        raise InputError("Two files of labels are for the same output. Give each as OUTPUT:FILE.")
+    return found
 
 
 def label_of(source: Any, what: str) -> str:

@@ -40,6 +40,11 @@ class Candidate:
         """Cut into units and paired with the FP32 model. That is most of the cost of opening."""
         return self.open_case()
 
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        """What a run end to end does not round or run as asked."""
+        return (*self.not_checked, *(() if self.whole or self.kind == "onnx" else self.case.setup.not_checked))
+
     def runner(self) -> Runner:
         """As its user runs it. Raises BrokenModel."""
         return self.whole or partial(run_end_to_end, self.case)

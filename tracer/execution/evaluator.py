@@ -46,21 +46,21 @@ class Evaluator:
         stage: str,
         runner: Runner,
         batches: Sequence[Samples],
-        watch: Callable[[Samples, Arrays, Arrays], None] | None = None,
+        watch: Callable[[Batch, Arrays, Arrays], None] | None = None,
     ) -> Iterator[Scores]:
         """`watch` sees the golden outputs and the run's, which are dropped after that."""
 
         def score(samples: Samples) -> Scores:
             batch = self.data.load(samples)
             golden = self.golden(batch)
-            judge = GoldenOutputs(golden, samples, self.scorer)
+            judge = GoldenOutputs(golden, batch, self.scorer)
             try:
                 got = runner(batch)
             except CannotRun as error:
                 place = f"sample {samples[0]}" + (" or its batch" if len(samples) > 1 else "")
                 return judge.judge(CannotRun(f"on {place}, {error}", error.node))
             if watch is not None:
-                watch(samples, golden, got)
+                watch(batch, golden, got)
             return judge.judge(got)
 
         return in_threads(stage, score, batches, self._threads, self._progress)
@@ -70,7 +70,7 @@ class Evaluator:
         stage: str,
         runner: Runner,
         batch_size: int | None = None,
-        watch: Callable[[Samples, Arrays, Arrays], None] | None = None,
+        watch: Callable[[Batch, Arrays, Arrays], None] | None = None,
     ) -> Scores:
         """On all of the data. Raises BrokenModel at the first batch that does not run."""
         total = Scores()
@@ -80,7 +80,7 @@ class Evaluator:
             total += scores
         if not total.outputs:
             raise InputError("No output of the model holds numbers to compare. Give a model with tensor outputs.")
-        if self.scorer.labels is not None and self.scorer.metric is None:
+        if self.scorer.labels and self.scorer.metric is None:
             total.require_accuracy()
         return total
 

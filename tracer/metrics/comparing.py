@@ -48,10 +48,19 @@ class Reference:
     """A tensor that others are compared with. What depends on it alone is worked out once."""
 
     def __init__(
-        self, values: np.ndarray, samples: tuple[int, ...] = (), sample_axis: int | None = 0, channel_axis: int = -1
+        self,
+        values: np.ndarray,
+        samples: tuple[int, ...] = (),
+        sample_axis: int | None = 0,
+        channel_axis: int = -1,
+        kept: np.ndarray | None = None,
     ) -> None:
-        """The errors are told apart by sample where `sample_axis` runs over `samples`, in equal parts."""
-        self.values = values
+        """The errors are told apart by sample where `sample_axis` runs over `samples`, in equal parts.
+
+        `kept` broadcasts over the values, and is False at those that no metric counts.
+        """
+        self._kept = kept
+        self.values = values = self.shown(values)
         if len(samples) > 1 and (sample_axis is None or not values.ndim or values.shape[sample_axis] % len(samples)):
             samples = ()
         self.samples = samples
@@ -61,9 +70,14 @@ class Reference:
         is_channel = axis not in (0, self._sample_axis)
         self._inner = (values.shape[axis], math.prod(after)) if is_channel else (1, 1)
         self.rows = self._arranged(values)
+        self._counted = None if kept is None else self._arranged(np.broadcast_to(kept, values.shape))
         self.extremes = (0.0, 0.0)  # NaN if any value is
         self._powers: np.ndarray | None = None
         self.own, self._own_moments = self._summarize()  # the reference against itself
+
+    def shown(self, values: np.ndarray) -> np.ndarray:
+        """With zeros for padding, which then adds to no sum."""
+        return values if self._kept is None else np.where(self._kept, values, values.dtype.type(0))
 
     def _arranged(self, values: np.ndarray) -> np.ndarray:
         """As [sample, outer, channel, inner]."""
@@ -89,8 +103,10 @@ class Reference:
         self.extremes = float(np.min(ends)), float(np.max(ends))
         if is_quick and _SAFE_LOW < max(map(abs, self.extremes)) < _SAFE_HIGH:
             moments = np.zeros(len(self.rows), MOMENTS)
-            moments["count"] = self.rows[0].size
-            moments["mean"] = moments["mean_got"] = sums / self.rows[0].size
+            moments["count"] = (
+                self.rows[0].size if self._counted is None else np.count_nonzero(self._counted, (1, 2, 3))
+            )
+            moments["mean"] = moments["mean_got"] = sums / np.maximum(moments["count"], 1)
             moments["spread"] = moments["spread_got"] = moments["cospread"] = powers.sum(1) - sums * moments["mean"]
             own = Sums.pooled(moments, channels=np.stack([np.zeros(self._inner[0]), powers.sum(0)]))
             if own.spread > 0.02 * own.power:  # else the mean is far from zero, and the difference has lost its digits
@@ -112,7 +128,7 @@ class Reference:
                 worst_samples=tuple((math.inf, s) for s in first),
             )
             return sums, np.zeros(len(self.rows), MOMENTS)
-        if are_equal(got, self.values):
+        if are_equal(got := self.shown(got), self.values):
             return self.own, self._own_moments
         rows = self._arranged(got)
         is_quick = self._powers is not None and got.dtype == np.float32
@@ -148,6 +164,8 @@ class Reference:
         expected, got = (side.astype(np.float64).reshape(len(side), -1) for side in (self.rows, rows))
         moments = np.zeros(len(rows), MOMENTS)
         counted = np.isfinite(expected) & np.isfinite(got)
+        if self._counted is not None:
+            counted &= self._counted.reshape(counted.shape)
         moments["count"] = np.count_nonzero(counted, 1)
         if not counted.all():
             # A mask of -inf that both have is no error.

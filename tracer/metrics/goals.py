@@ -9,8 +9,14 @@ from typing import Literal
 from tracer.core.errors import InputError
 from tracer.metrics.scores import MEASURES, Scores
 
-_AT_MOST = ("rel_l2", "max_abs", "mean_abs", "accuracy_drop", "metric_drop", "metric_rise")
-_SHARES = ("pcc", "cosine", "agreement", "top5_agreement", "accuracy", "accuracy_drop")
+_ERRORS = ("rel_l2", "max_abs", "mean_abs", "kl", "sample_rel_l2", "worst_rel_l2", "channel_rel_l2", "worst_kl")
+_AT_MOST = (*_ERRORS, "perplexity_ratio", "accuracy_drop", "metric_drop", "metric_rise")
+_SHARES = (
+    *("pcc", "cosine", "pooled_cosine", "worst_pooled_cosine", "matched"),
+    *("agreement", "top5_agreement", "accuracy", "accuracy_drop"),
+)
+# What an output must be to have a measure.
+_TASKS = {"kl": "classes", "perplexity_ratio": "tokens", "pooled_cosine": "embedding", "matched": "detections"}
 _GOAL = re.compile(
     r"(?:(?P<output>.+):)?\s*(?P<measure>[a-z][a-z0-9_ -]*?)\s*(?P<sign><=|>=|≤|≥|<|>)\s*"
     r"(?P<limit>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(?P<percent>%?)",
@@ -66,7 +72,7 @@ def parse_goal(text: str) -> Goal:
         raise InputError(f"The goal {text!r} asks for a worse model. Write {measure}{right}{limit:g}.")
     if measure in _SHARES and limit > 1:
         raise InputError(f"The goal {text!r} is out of range: {measure} is at most 1. Write 0.97 or 97%, not 97.")
-    if not math.isfinite(limit) or (limit < 0 and measure in ("rel_l2", "max_abs", "mean_abs")):
+    if not math.isfinite(limit) or (limit < 0 and measure in _ERRORS):
         raise InputError(f"No model can be judged by the goal {text!r}. Give a finite limit of 0 or more.")
     return Goal(measure, sign, limit, match["output"] and match["output"].strip())
 
@@ -117,5 +123,8 @@ def judged_outputs(goal: Goal, scores: Scores) -> list[str | None]:
             f"{which} scores or classes that fit the labels, so {goal} cannot be judged. "
             "Give each sample's class as its index in the output, or your own --metric."
         )
+    if task := _TASKS.get(goal.measure.removeprefix("worst_")):
+        also = ", from a causal model that gets two tokens or more" if task == "tokens" else ""
+        raise InputError(f"{which} {task}{also}, so {goal} cannot be judged. If one does, say so with --task {task}.")
     wanted = "scores or classes" if goal.measure.endswith("agreement") else "numbers that vary"
     raise InputError(f"{which} {wanted}, so {goal} cannot be judged. Use another goal, such as max_abs<=0.01.")

@@ -1,105 +1,26 @@
-"""A run's outputs against golden, labels and the user's metric: a few sums for each sample, which merge.
-
-Keeping the samples apart lets any metric be worked out again on a resample, which gives its interval.
-"""
+"""All outputs of a run against golden, labels and the user's metric."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from reports.records.measures import Missing
-from reports.records.trace import OutputReport
+from reports.records.measures import ImpactMeasure, Missing
 from tracer.core.errors import InputError
-from tracer.metrics.channels import Channels
-from tracer.metrics.decisions import DECISIONS
-from tracer.metrics.stats import MOMENTS, Rows, Sums, joined, largest_of, powers_of
+from tracer.metrics.output_scores import OutputError, OutputScores, Picks
+from tracer.metrics.stats import Rows, joined
 
+TASK_MEASURES = ("kl", "perplexity_ratio", "pooled_cosine", "matched")
 MEASURES = (
-    *("rel_l2", "pcc", "cosine", "max_abs", "mean_abs", "agreement", "top5_agreement"),
+    *("rel_l2", "pcc", "cosine", "max_abs", "mean_abs", "agreement", "top5_agreement", *TASK_MEASURES),
+    *("sample_rel_l2", "worst_rel_l2", "channel_rel_l2", "worst_kl", "worst_pooled_cosine"),
     *("accuracy", "accuracy_drop", "metric", "metric_drop", "metric_rise"),
 )
-# "sample" is -1 in the one row of a batch whose output cannot be cut into samples.
-OUTPUT_ROW = np.dtype([*MOMENTS.descr, *((name, np.float64) for name in ("sample", "reshaped", *DECISIONS))])
 SAMPLE_ROW = np.dtype([("sample", np.int64), ("golden_metric", np.float64), ("metric", np.float64)])
 
-_CHANNEL_NOISE = 0.1  # a small channel always carries more of the noise; under this it counts as healthy
-_NARROWEST_KEPT = 4
-_SHARES = {
-    "agreement": ("agreeing", "decisions"),
-    "top5_agreement": ("in_top5", "decisions"),
-    "accuracy": ("right", "labelled"),
-    "golden_accuracy": ("right_golden", "labelled"),
-}
-
-Picks = np.ndarray | slice
-
-
-@dataclass(frozen=True)
-class OutputScores:
-    sums: Sums
-    table: Rows
-    channels: Channels = field(default_factory=Channels)
-    is_classes: bool = False  # one row of scores or one class for each sample
-
-    def __add__(self, other: "OutputScores") -> "OutputScores":
-        is_classes = self.is_classes or other.is_classes
-        return OutputScores(
-            self.sums + other.sums, self.table + other.table, self.channels + other.channels, is_classes
-        )
-
-    @property
-    def rows(self) -> np.ndarray:
-        return self.table.array
-
-    def total(self, column: str) -> float:
-        return float(self.rows[column].sum())
-
-    @property
-    def mismatch(self) -> str | None:
-        return self.sums.shapes and "shape {}, not {}".format(*self.sums.shapes)
-
-    @property
-    def broken(self) -> str | None:
-        """Why this output meets no goal."""
-        strays = ((self.sums.nan_count, "NaN"), (self.sums.inf_count, "infinite"))
-        counts = [f"{count} {kind}" for count, kind in strays if count]
-        return self.mismatch or (f"{' and '.join(counts)} values" if counts else None)
-
-    @cached_property
-    def small_channel(self) -> tuple[float, str] | None:
-        return None if self.sums.is_broken else self.channels.worst_small()
-
-    @property
-    def worst_margins(self) -> tuple[tuple[float, int], ...]:
-        """Samples with much error and a weak output. Such a one is near a decision, where every rounding tells most."""
-        rows = self.rows[self.rows["sample"] >= 0]
-        with np.errstate(all="ignore"):
-            # rel-L2 over the output's own rms, which does not depend on the length of a sample
-            sizes = np.sqrt(rows["error"] * rows["count"]) / powers_of(rows)
-        usable = np.isfinite(sizes) & (self.sums.flips is None)
-        return largest_of(np.where(usable, sizes, 0), rows["sample"].astype(int).tolist(), _NARROWEST_KEPT)
-
-    def metric(self, measure: str, picks: Picks | None = None) -> float:
-        """Over the samples that have FP32's shape. NaN where there is none."""
-        rows = self.rows if picks is None else self.rows[picks]
-        if self.sums.nan_count or self.sums.inf_count or rows["reshaped"].all():
-            return math.nan
-        with np.errstate(all="ignore"):
-            if measure == "accuracy_drop":
-                return float((rows["right_golden"].sum() - rows["right"].sum()) / rows["labelled"].sum())
-            if measure in _SHARES:
-                part, whole = _SHARES[measure]
-                return float(rows[part].sum() / rows[whole].sum())
-        return (self.sums if picks is None else Sums.pooled(rows)).metrics()[measure]
-
-    def has(self, measure: str) -> bool:
-        if measure in ("pcc", "cosine"):
-            return (self.sums.spread if measure == "pcc" else self.sums.power) > 0
-        column = "labelled" if "accuracy" in measure else "decisions" if "agreement" in measure else None
-        return column is None or self.total(column) > 0
+_ABOUT_AS_ACCURATE = 0.75  # as the best output; labels that are for another output score by chance
 
 
 @dataclass(frozen=True)
@@ -111,6 +32,7 @@ class Scores:
     table: Rows = field(default_factory=lambda: Rows((np.zeros(0, SAMPLE_ROW),)))
     golden_nan_count: int = 0
     failed_node: str | None = None
+    labelled: frozenset[str | None] = frozenset()  # the outputs that have labels of their own
 
     def __add__(self, other: "Scores") -> "Scores":
         return Scores(
@@ -122,6 +44,7 @@ class Scores:
             self.table + other.table,
             self.golden_nan_count + other.golden_nan_count,
             self.failed_node or other.failed_node,
+            self.labelled | other.labelled,
         )
 
     @property
@@ -129,19 +52,24 @@ class Scores:
         return self.table.array["sample"]
 
     @cached_property
-    def worst(self) -> tuple[float, str | None]:
-        """The largest error of any output or small channel, and where that is."""
-        if self.failure:
-            return math.inf, None
-        found: list[tuple[float, str | None]] = [(output.sums.size, name) for name, output in self.outputs.items()]
-        for name, output in self.outputs.items():
-            if output.small_channel and output.small_channel[0] >= _CHANNEL_NOISE:
-                found.append((output.small_channel[0], f"{name} ({output.small_channel[1]})"))
-        return max(found, key=lambda entry: entry[0], default=(0.0, None))
+    def worst(self) -> tuple[OutputError, str | None]:
+        """The largest error of any output for its task, and where that is."""
+        if self.failure or not self.outputs:
+            size = math.inf if self.failure else 0.0
+            return OutputError(size, size), None
+        name = max(self.outputs, key=lambda name: self.outputs[name].error.size)
+        error = self.outputs[name].error
+        return error, f"{name} ({error.part})" if error.part else name
 
     @property
     def size(self) -> float:
-        return self.worst[0]
+        return self.worst[0].size
+
+    @property
+    def impact_measure(self) -> ImpactMeasure:
+        """That of the worst output's task."""
+        judged = [output for output in self.outputs.values() if output.task.is_judged]
+        return max(judged, key=lambda output: output.error.size).task.measure if judged else "rel_l2"
 
     @property
     def resized(self) -> float:
@@ -157,18 +85,39 @@ class Scores:
     def having(self, measure: str, preferred: bool = True) -> list[str]:
         """The outputs for which a measure means something.
 
-        With `preferred`, class scores put hidden states and maps out of the count of decisions, and only the first
-        output that fits the labels has an accuracy.
+        With `preferred`, it is those that a goal without an output's name is about.
         """
         names = [name for name, output in self.outputs.items() if output.has(measure)]
-        if not preferred or not ("accuracy" in measure or "agreement" in measure):
+        if not preferred:
             return names
-        names = [name for name in names if self.outputs[name].is_classes] or names
-        return names[:1] if "accuracy" in measure else names
+        if "accuracy" in measure:
+            # Labels that name no output are for those that FP32 gets about as right as its best.
+            accuracies = {
+                name: self.outputs[name].total("right_golden") / self.outputs[name].total("labelled") for name in names
+            }
+            least = _ABOUT_AS_ACCURATE * max(accuracies.values(), default=0)
+            return [name for name in names if name in self.labelled or accuracies[name] >= least]
+        if "agreement" in measure:
+            deciding = [name for name in names if self.outputs[name].task.kind in ("classes", "tokens")]
+            return deciding or [name for name in names if self.outputs[name].is_one_decision] or names
+        return names
+
+    def shown(self, measure: str) -> list[str]:
+        """The outputs for which a report gives it unasked. A tensor or an embedding has no top class."""
+        names = self.having(measure)
+        if "agreement" in measure:
+            return [
+                n
+                for n in names
+                if self.outputs[n].task.kind in ("classes", "tokens") or self.outputs[n].has("accuracy")
+            ]
+        return names
 
     def require_accuracy(self) -> None:
         """Labels that nothing can use are a mistake, and an empty column would not say which."""
-        if not self.having("accuracy") and not any(output.mismatch for output in self.outputs.values()):
+        fitting = self.having("accuracy", preferred=False)
+        is_unused = not fitting or any(name not in (None, *fitting) for name in self.labelled)
+        if is_unused and not any(output.mismatch for output in self.outputs.values()):
             raise InputError(
                 "No output of the model holds scores or classes that fit the labels. "
                 "Give each sample's class as its index in the output, counted from 0, or your own --metric."
@@ -188,28 +137,15 @@ class Scores:
         return math.nan if scores is None or self.failure or scores.broken else scores.metric(measure, picks)
 
     def worst_first(self) -> list[int]:
-        """The samples, by the rel-L2 of their worst output."""
+        """The samples, by the error of their worst output."""
         errors = dict.fromkeys(self.samples.tolist(), 0.0)
         for output in self.outputs.values():
-            rows = output.rows[output.rows["sample"] >= 0]
-            is_broken = rows["nan_count"] + rows["inf_count"] + rows["reshaped"] > 0
-            sizes = np.where(is_broken, math.inf, rows["error"] / np.maximum(powers_of(rows), 1e-300))
-            for sample, size in zip(rows["sample"].astype(int).tolist(), sizes.tolist(), strict=True):
-                errors[sample] = max(errors[sample], size)
-        return sorted(errors, key=lambda sample: -errors[sample])
-
-    def figures(self) -> tuple[OutputReport, ...]:
-        deciding, reports = self.having("agreement"), []
-        for name, output in self.outputs.items():
-            comparison, agreement = output.sums.figures(), self.metric("agreement", name)
-            size, where = output.small_channel or (None, None)
-            reports.append(
-                OutputReport(
-                    name=name,
-                    agreement=agreement if name in deciding and not math.isnan(agreement) else None,
-                    small_channel=where,
-                    small_channel_rel_l2=size,
-                    **{item.name: getattr(comparison, item.name) for item in fields(comparison)},
-                )
+            rows = output.rows
+            sizes = output.by_sample(output.error.measure) * (
+                output.error.size / (output.error.value or 1) if math.isfinite(output.error.size) else 1
             )
-        return tuple(reports)
+            sizes = np.where(rows["nan_count"] + rows["inf_count"] + rows["reshaped"] > 0, math.inf, sizes)
+            for sample, size in zip(rows["sample"].astype(int).tolist(), sizes.tolist(), strict=True):
+                if sample >= 0:
+                    errors[sample] = max(errors[sample], size)
+        return sorted(errors, key=lambda sample: -errors[sample])

@@ -32,13 +32,12 @@ class Evidence:
         shape_probe: ShapeProbe,
         groups: Sequence[QuantizerGroup],
         remedies: Collection[Remedy],
-        watched: Collection[str],
-        pooled: bool,
+        size: Callable[[Scores], float],
     ) -> None:
-        """Only the `watched` outputs count, and with `pooled` only as a whole. `case` has the search's samples."""
+        """`size` is the error that the goals are about. `case` has the search's samples."""
         self._runner, self._runner_for = runner_for(case), runner_for
         self._shapes, self._groups, self._remedies = shape_probe, groups, remedies
-        self._watched, self._pooled = watched, pooled
+        self._size = size
         count = min(len(case.data), thresholds.PLAN_EXACT_SAMPLES)
         self.is_cheap = shape_probe.values_per_sample * count * len(groups) <= thresholds.CHEAP_SCAN
         self._rounds: Sequence[Round] = [Round(count)] if self.is_cheap else thresholds.PLAN_ROUNDS
@@ -87,12 +86,6 @@ class Evidence:
         is_opaque = group.unit not in self._runner.case.setup.points
         is_mismatch = group.tensor is None and tally is not None and (is_opaque or bool(tally.kernel_mismatches))
         return Perturbation(group.unit, group.positions, is_mismatch) if group.positions or is_mismatch else None
-
-    def _size(self, scores: Scores) -> float:
-        outputs = {name: sums for name, sums in scores.outputs.items() if name in self._watched}
-        if self._pooled and not scores.failure:
-            return max((output.sums.size for output in outputs.values()), default=0.0)
-        return Scores(outputs, scores.failure).size
 
     def _screen(
         self,

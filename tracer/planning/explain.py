@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from emulators.options import RecipeError
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe
-from reports.records.plan import Change, CurvePoint, PartResult, Remedy
+from reports.records.plan import Change, CurvePoint, PartResult, PlanReport, Remedy
 from tracer.analysis.causes import Cause
+from tracer.core.tasks import Task
 from tracer.metrics.goals import Goal, judged_outputs, standing
+from tracer.metrics.output_scores import value_at
 from tracer.planning.costs import Costs
 from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
 from tracer.planning.margins import ideal
@@ -87,6 +89,18 @@ def curve(
             )
         )
     return tuple(points)
+
+
+def in_measure(report: PlanReport, task: Task | None) -> PlanReport:
+    """The search keeps errors on the scale of rel-L2. A report gives them in their task's measure."""
+    if task is None:
+        return report
+    return replace(
+        report,
+        impact_measure=task.measure,
+        changes=tuple(replace(one, impact=one.impact and value_at(one.impact, task)) for one in report.changes),
+        curve=tuple(replace(point, error=value_at(point.error, task)) for point in report.curve),
+    )
 
 
 def recipe_text(recipe: Recipe | None) -> str | None:

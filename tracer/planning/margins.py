@@ -14,6 +14,15 @@ from tracer.metrics.scores import Scores
 STRESSES = (-1.0, 2.0, -2.0)
 DECISIONS = ("agreement", "top5_agreement", "accuracy", "accuracy_drop")
 
+_QUADRATIC = (
+    "pcc",
+    "cosine",
+    "kl",
+    "worst_kl",
+    "perplexity_ratio",
+    "pooled_cosine",
+    "worst_pooled_cosine",
+)  # in the error
 _RESAMPLES, _ROUGH_RESAMPLES = 1000, 24
 _CHANCE_TO_HOLD = 0.9
 _LEAST_AIM = 0.4  # of what a goal allows, however few samples there are
@@ -25,7 +34,7 @@ _UNSEEN_PEAK = 1.25  # other samples have other extremes, which no resample show
 def ideal(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | None = None) -> float:
     """The FP32 model's own value."""
     if goal.measure not in ("accuracy", "metric"):
-        return float(goal.sign == ">=")
+        return float(goal.sign == ">=" or goal.measure == "perplexity_ratio")
     value = scores.metric(f"golden_{goal.measure}", output, picks)
     if goal.measure == "accuracy" or math.isfinite(value):
         return value
@@ -59,7 +68,7 @@ def budget_used(
         else:
             loss = _loss(goal, scores, output) + _spread(goal, scores, output, unseen)
             ratio = 0.0 if loss <= 0 else loss / allowed if allowed > 0 else math.inf
-            budgets_used.append(math.sqrt(ratio) if goal.measure in ("pcc", "cosine") else ratio)
+            budgets_used.append(math.sqrt(ratio) if goal.measure in _QUADRATIC else ratio)
     return max(budgets_used)
 
 
@@ -87,7 +96,7 @@ def _aim(allowed: float, unseen: int) -> float:
 
 
 def _spread(goal: Goal, scores: Scores, output: str | None, unseen: int) -> float:
-    if goal.measure == "max_abs":
+    if goal.measure in ("max_abs", "channel_rel_l2") or goal.measure.startswith("worst"):
         return (_UNSEEN_PEAK - 1) * _loss(goal, scores, output) if unseen else 0.0
     losses = np.array([_loss(goal, scores, output, picks) for picks in _resamples(scores, output, _ROUGH_RESAMPLES)])
     losses = losses[np.isfinite(losses)]
@@ -104,8 +113,10 @@ def _resamples(scores: Scores, output: str | None, count: int) -> np.ndarray:
 def interval(goal: Goal, scores: Scores, output: str | None, looks: int = 1) -> tuple[float | None, float | None]:
     """95%, shared out among the `looks` that were taken at these samples."""
     tail, value, count = 0.025 / looks, scores.metric(goal.measure, output), scores.count(output)
-    if goal.measure == "max_abs":
-        return value, None
+    if goal.measure == "channel_rel_l2":  # it is not kept by sample
+        return None, None
+    if goal.measure == "max_abs" or goal.measure.startswith("worst"):
+        return (value, None) if goal.sign == "<=" else (None, value)
     if goal.measure in DECISIONS and output is not None:
         rows = scores.outputs[output].rows
         # A resample of samples that all agree shows no doubt at all, so counts get Wilson's interval.

@@ -11,17 +11,20 @@ from emulators.recipes import Recipe
 from reports.records.plan import CostKind, Footprint, PartResult, PlanReport, Remedy
 from reports.records.provenance import Provenance
 from tracer.analysis.shape_probe import probe_shapes
+from tracer.analysis.tracing import usual_tolerance
 from tracer.analysis.trials import TrialRunner, golden_outputs
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Runner
 from tracer.data import Dataset
-from tracer.execution.evaluator import Evaluator
+from tracer.execution.evaluator import BATCH_SIZE, Evaluator
+from tracer.execution.state import fed_back
 from tracer.execution.workers import Threads
 from tracer.metrics.goals import Goal
 from tracer.metrics.outputs import Scorer
 from tracer.metrics.scores import Scores
+from tracer.metrics.verdict import default_goals
 from tracer.planning import explain, proof
 from tracer.planning.backend import Delivery, PlanBackend
 from tracer.planning.costs import Costs, measure_sizes
@@ -37,7 +40,6 @@ _EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1
 _FEWEST_RUNS, _FEW_RUNS, _MOST_RUNS = 12, 40, 300
 _MOST_LOOKS = 3
 _SAFER = 0.8  # of the budget used by a plan that missed on the held-out samples
-_POOLED = ("rel_l2", "pcc", "cosine", "max_abs", "mean_abs")
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,12 @@ class Planner:
         workers = Threads(case, self._tick)
         self._probe = case.data.split([0], 1)[0]
         (shape_probe,) = workers.map("First look", probe_shapes, [self._probe])
-        self._batch_size = wishes.batch_size or shape_probe.batch_size
+        self._batch_size = wishes.batch_size or (BATCH_SIZE if case.setup.depends_on_batch else shape_probe.batch_size)
         self.costs = Costs(self.layout, measure_sizes(case, self._probe, backend.weight_shapes), wishes.cost)
         evaluator = Evaluator(case.data, partial(golden_outputs, case), scorer, self._tick, workers.count)
-        self.bench = DataSplit(evaluator, wishes.goals, self._batch_size, self._runner(frozenset()))
+        baseline = self._runner(frozenset())
+        goals = wishes.goals or self._default_goals(evaluator, baseline)
+        self.bench = DataSplit(evaluator, goals, self._batch_size, baseline, case.setup.depends_on_batch)
         # The impacts get a case of their own, which holds no held-out sample at all.
         self._samples = [sample for batch in self.bench.search for sample in batch]
         assert isinstance(case.data, Dataset)
@@ -87,8 +91,7 @@ class Planner:
             shape_probe,
             spots,
             wishes.remedies,
-            self.bench.watched,
-            all(goal.measure in _POOLED for goal in wishes.goals),
+            self.bench.error,
         )
         per_sample = self.costs.macs / len(self._probe) + _WORK_OF_A_VALUE * shape_probe.values_per_sample
         work = len(self._samples) * per_sample + _WORK_OF_A_BYTE * self.costs.bytes + _WORK_OF_A_UNIT * len(spots)
@@ -97,6 +100,16 @@ class Planner:
         self._is_expensive = runs < _FEW_RUNS
         self.search = Search(self._pinned, self.costs, self._try_out, self._runs, thrifty=self._is_expensive)
         self.search.tried[frozenset()] = self.bench.baseline()
+
+    def _default_goals(self, evaluator: Evaluator, baseline: Runner) -> Sequence[Goal]:
+        batches = evaluator.batches(self._batch_size)
+        scores = sum(evaluator.each_batch("The target as it is", baseline, batches), Scores())
+        if scores.failure or any(output.broken for output in scores.outputs.values()):
+            scores = sum(evaluator.each_batch("FP32", evaluator.golden, batches[:1]), Scores())
+        return default_goals(scores, usual_tolerance(self._case.setup), is_final=False)
+
+    def _fed_back(self, runner: Runner) -> Runner:
+        return fed_back(runner, self._case.data, self._case.state)
 
     def _pins(self) -> Plan:
         kept = matching_units(self._case.model.units, self._wishes.keep, "--keep")
@@ -130,7 +143,7 @@ class Planner:
         return max([fix.group, *inputs], key=lambda spot: self._evidence.impacts.get(spot, 0.0))
 
     def _runner(self, plan: Plan) -> Runner:
-        return self._backend.runner(self.layout, self.in_order(plan))
+        return self._fed_back(self._backend.runner(self.layout, self.in_order(plan)))
 
     def _try_out(self, plan: Plan) -> Outcome:
         stage = f"Plan {len(self.search.tried)}: {len({fix.group.unit for fix in plan})} units"
@@ -180,9 +193,11 @@ class Planner:
     def _deliver(self, plan: Plan) -> Delivery:
         self._progress("Writing the model", 0, 1)
         try:
-            return self._backend.deliver(self.layout, self.in_order(plan))
+            delivery = self._backend.deliver(self.layout, self.in_order(plan))
         except CannotRun as error:
             raise InputError(f"The changed model cannot be made: {error}. Pin that unit with --keep-low.") from None
+        lenient = delivery.as_users_run_it and self._fed_back(delivery.as_users_run_it)
+        return replace(delivery, runner=self._fed_back(delivery.runner), as_users_run_it=lenient)
 
     def _safer(self, plan: Plan, holdout: PartResult) -> Plan | None:
         """The search learns one thing only from the held-out samples: that it must aim further inside the goal."""
@@ -208,6 +223,12 @@ class Planner:
                 return plan, delivery, holdout, looks
             plan = safer
             del delivery  # and its session, before the next is loaded
+
+    def _batch_note(self) -> list[str]:
+        asked, used = self._wishes.batch_size, len(self.bench.search[0])
+        if asked is None or used >= min(asked, len(self._case.data)):
+            return []
+        return [f"Batches of {used} ran in place of {asked}, to split the data evenly. No scale depends on the batch."]
 
     def run(self, provenance: Provenance, output: str | None) -> PlanReport:
         bench = self.bench
@@ -248,10 +269,12 @@ class Planner:
             stopped=self._stopped,
             obstacles=() if met else (*misses, *explain.obstacles(state, bench, search, holdout, self.layout, plan)),
             warnings=(*delivery.warnings, *proof.hidden_channels(searched)),
-            notes=(*self._case.setup.notes, *delivery.notes),
+            notes=(*self._case.setup.notes, *delivery.notes, *self._batch_note()),
+            not_checked=self._case.setup.not_checked,
             recipe=explain.recipe_text(delivery.recipe),
             settings=delivery.settings,
             provenance=provenance,
         )
+        report = explain.in_measure(report, bench.task)
         delivery.publish()  # last, so that a run that is cut off leaves no model without its proof
         return report

@@ -51,7 +51,7 @@ def hidden_channels(scores: Scores) -> list[str]:
     """A goal on a whole output can hold while its small channels are dead, as scores are beside box coordinates."""
     return [
         f"Output {name} is still off by rel-L2 {small[0]:.2g} at {small[1]}, whose values are too small for the goal "
-        "to notice. If they matter, judge them with --metric, or --keep the units that `tracer trace` names."
+        "to notice. If they matter, add --goal 'channel_rel_l2<=0.1'."
         for name, output in scores.outputs.items()
         if (small := output.small_channel) and small[0] >= _RUINED > output.sums.size
     ]

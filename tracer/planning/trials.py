@@ -3,18 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from tracer.core.protocols import Arrays, Runner
+from tracer.core.protocols import Arrays, Batch, Runner
+from tracer.core.tasks import Task
 from tracer.execution.evaluator import Evaluator, Samples
 from tracer.metrics.comparing import as_array
 from tracer.metrics.goals import Goal, judged_outputs, standing
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 from tracer.planning import margins
 from tracer.planning.groups import Fix
 
+_POOLED = ("rel_l2", "pcc", "cosine", "max_abs", "mean_abs")
 _FEWEST_BATCHES = 32
 _MOST_SEARCH_SAMPLES = 2048
 # A plan that is this far off on the first quarter of the samples gets no more.
@@ -25,7 +28,7 @@ _HOPELESS, _FEWEST_TO_GIVE_UP = 5, 16
 class Outcome:
     scores: Scores
     budget_used: float  # 1 or less where the goals hold with their margin
-    error: float  # the largest rel-L2 of an output that a goal is about
+    error: float  # the largest of an output that a goal is about
     worst_first: Samples
     is_count: bool = False  # the budget used comes from counting flips
     refused: frozenset[Fix] = frozenset()  # the fixes for which no model could be made
@@ -33,10 +36,13 @@ class Outcome:
 
 
 class DataSplit:
-    def __init__(self, evaluator: Evaluator, goals: Sequence[Goal], batch_size: int, baseline: Runner) -> None:
+    def __init__(
+        self, evaluator: Evaluator, goals: Sequence[Goal], batch_size: int, baseline: Runner, keeps_batches: bool
+    ) -> None:
+        """With `keeps_batches` a sample's result depends on its batch, so they are those that `check` makes."""
         self._evaluator, self._data, self.goals = evaluator, evaluator.data, goals
         self._is_stressed = any(goal.measure in margins.DECISIONS for goal in goals)
-        batches = self._shuffled_batches(batch_size)
+        batches = self._shuffled_batches(batch_size, keeps_batches)
         # A goal that fits no output should fail now, and not after the whole data.
         flawless = self.score("FP32", evaluator.golden, batches[:1])
         for goal in goals:
@@ -48,8 +54,11 @@ class DataSplit:
         self._fp32 = self.flawless(batches)
         self.allowances = {goal: margins.allowance(goal, self._fp32) for goal in goals}
 
-    def _shuffled_batches(self, batch_size: int) -> list[Samples]:
+    def _shuffled_batches(self, batch_size: int, keeps_batches: bool) -> list[Samples]:
         """Data is often sorted by class or length."""
+        if keeps_batches:
+            batches = self._evaluator.batches(batch_size)
+            return [batches[at] for at in np.random.default_rng(0).permutation(len(batches))]
         order = np.random.default_rng(0).permutation(len(self._data)).tolist()
         return self._data.split(order, max(1, min(batch_size, len(order) // _FEWEST_BATCHES)))
 
@@ -64,7 +73,7 @@ class DataSplit:
         """Batches that the target gets about equally wrong are dealt to either side, so that a rare fault shows in
         both. The very worst goes to the search, or it could not be fixed.
         """
-        ranked = sorted(batches, key=lambda batch: -self._error(self._before[batch][1.0], everywhere=True))
+        ranked = sorted(batches, key=lambda batch: -self._before[batch][1.0].size)
         stride = max(2, math.ceil(len(self._data) / _MOST_SEARCH_SAMPLES))
         generator = np.random.default_rng(0)
         groups = [ranked[start : start + stride] for start in range(0, len(ranked), stride)]
@@ -91,10 +100,11 @@ class DataSplit:
     def _run(self, stage: str, runner: Runner, batches: Sequence[Samples]) -> list[Mapping[float, Scores]]:
         """For each batch, its scores by the factor on its error."""
         stressed: dict[Samples, dict[float, Scores]] = {}
+        plain = Scorer(self._evaluator.scorer.tasks, for_any_goal=True)
 
-        def stress(samples: Samples, golden: Arrays, got: Arrays) -> None:
-            judge = GoldenOutputs(golden, samples)
-            stressed[samples] = {size: judge.judge(_stressed(golden, got, size)) for size in margins.STRESSES}
+        def stress(batch: Batch, golden: Arrays, got: Arrays) -> None:
+            judge = GoldenOutputs(golden, batch, plain)
+            stressed[batch.samples] = {size: judge.judge(_stressed(golden, got, size)) for size in margins.STRESSES}
 
         results = self._evaluator.each_batch(stage, runner, batches, stress if self._is_stressed else None)
         return [{1.0: scores, **stressed.get(batch, {})} for scores, batch in zip(results, batches, strict=True)]
@@ -113,18 +123,31 @@ class DataSplit:
         )
         thin = max(margins.budget_used(*pair, scores, stressed, self.unseen, True) for pair in self.allowances.items())
         return Outcome(
-            scores, budget_used, self._error(scores), tuple(scores.worst_first()), is_count, thin_budget_used=thin
+            scores, budget_used, self.error(scores), tuple(scores.worst_first()), is_count, thin_budget_used=thin
         )
 
-    @property
-    def watched(self) -> set[str]:
-        """The outputs that a goal is about."""
-        names = {name for goal in self.goals for name in judged_outputs(goal, self._fp32)}
-        return set(self._fp32.outputs) if None in names else set(filter(None, names))
+    @cached_property
+    def _watched(self) -> dict[str, bool]:
+        """The outputs that a goal is about, and whether one of those asks more than a pooled norm."""
+        watched: dict[str, bool] = {}
+        for goal in self.goals:
+            for output in judged_outputs(goal, self._fp32):
+                for name in self._fp32.outputs if output is None else [output]:
+                    watched[name] = watched.get(name, False) or goal.measure not in _POOLED
+        return watched
 
-    def _error(self, scores: Scores, everywhere: bool = False) -> float:
-        errors = [scores.metric("rel_l2", name) for name in (scores.outputs if everywhere else self.watched)]
-        return math.inf if scores.failure or any(map(math.isnan, errors)) else max(errors, default=0.0)
+    @cached_property
+    def task(self) -> Task | None:
+        """The one whose measure the errors are in, unless that is rel-L2."""
+        tasks = (self._fp32.outputs[name].task for name, goes_by_task in self._watched.items() if goes_by_task)
+        return next((task for task in tasks if task.measure != "rel_l2"), None)
+
+    def error(self, scores: Scores) -> float:
+        outputs = [(scores.outputs[name], by_task) for name, by_task in self._watched.items() if name in scores.outputs]
+        sizes = (
+            output.error.size if by_task and output.task.is_judged else output.sums.size for output, by_task in outputs
+        )
+        return math.inf if scores.failure else max(sizes, default=0.0)
 
 
 def _stressed(golden: Arrays, got: Arrays, size: float) -> Arrays:

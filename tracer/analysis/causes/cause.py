@@ -86,7 +86,9 @@ class Cause(Protocol):
             blame=self.blame,
             evidence=f"{evidence[:1].upper()}{evidence[1:]}",
             remedy=remedy,
-            impact=None if scores is None else finite_or_none(scores.size),
+            impact=None if scores is None else finite_or_none(scores.worst[0].value),
+            impact_measure="rel_l2" if scores is None else scores.worst[0].measure,
+            task_error=None if scores is None else finite_or_none(scores.size),
             impact_missing="not_measured" if scores is None else scores.missing,
             figures={name: float(value) for name, value in figures.items() if math.isfinite(value)},
         )

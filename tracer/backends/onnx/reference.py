@@ -23,6 +23,7 @@ from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import require_file
 from tracer.core.protocols import Model, Runner, Setup
+from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
 
@@ -55,6 +56,9 @@ class Reference(ABC):
     @abstractmethod
     def golden(self) -> Runner:
         """Runs it whole. Raises BrokenModel."""
+
+    @abstractmethod
+    def structure(self) -> Structure: ...
 
     @abstractmethod
     def names(self) -> list[tuple[str, str]]:
@@ -133,6 +137,9 @@ class OnnxReference(Reference):
             advice = advice_on_loading(self.file.domains, self.file.declared_types)
             raise BrokenModel(f"The model ({self.label}) does not load: {error}. {advice}") from None
         return lambda batch: session.run(batch.feed)
+
+    def structure(self) -> Structure:
+        return self.file.structure
 
     def names(self) -> list[tuple[str, str]]:
         graphs = [model.graph for model in self._node_by_node.with_bodies()]

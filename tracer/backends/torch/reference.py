@@ -20,6 +20,7 @@ from tracer.backends.torch.cast_target import CastTarget
 from tracer.backends.torch.casting import cast_dtype
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
+from tracer.backends.torch.heads import structure_of
 from tracer.backends.torch.loading import LoadedModule, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import CastTypes, is_blanket, lay_points, unrounded_products
@@ -27,6 +28,7 @@ from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Model, Runner, Setup
+from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
 
@@ -71,6 +73,9 @@ class TorchReference(Reference):
             export = OnnxReference(*self._export)
             return export.with_onnx(export.file, OnnxRuntime()).runner()
         return self._runner.outputs
+
+    def structure(self) -> Structure:
+        return structure_of(self._runner, self.data.first_batch())
 
     def names(self) -> list[tuple[str, str]]:
         """Each unit under every operation that a rule may know it by."""

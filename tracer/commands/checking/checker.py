@@ -12,15 +12,17 @@ from reports.records.trace import Finding
 from tracer.analysis.tracing import Options, run_traces
 from tracer.commands.closeness import evaluate, failure_fields, require_whole_run
 from tracer.commands.suggestions import command_line
+from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
 from tracer.core.request import Request
 from tracer.execution.candidates import Candidate
+from tracer.execution.evaluator import BATCH_SIZE
 from tracer.execution.workers import Threads
 from tracer.inputs import Opener, target_kind
-from tracer.metrics.default_goals import default_faults, default_goals
 from tracer.metrics.goals import Goal, require_means
 from tracer.metrics.scores import Scores
+from tracer.metrics.verdict import default_faults, default_goals
 
 _TRACED_SAMPLES = 32
 
@@ -86,6 +88,7 @@ class Checker(ExitStack):
             result,
             samples=len(candidate.data),
             notes=(*opener.notes, *candidate.notes, *evaluation.notes),
+            not_checked=candidate.gaps,
             emulated=candidate.kind is None,
             runtime=candidate.runtime,
             **evaluation.fields(goals_for(scores)),
@@ -103,11 +106,12 @@ class Checker(ExitStack):
         return replace(result, trace_command=command_line("trace", check.request), finding=finding, notes=notes)
 
     def _top_finding(self, opener: Opener, candidate: Candidate, scores: Scores) -> tuple[Finding | None, str | None]:
-        # A dump holds its samples by position.
-        is_cut = len(candidate.data) > _TRACED_SAMPLES and candidate.kind != "dump"
-        data = candidate.data.subset(sorted(scores.worst_first()[:_TRACED_SAMPLES])) if is_cut else candidate.data
+        # A dump holds its samples by position, and a step needs those before it.
+        is_cut = len(candidate.data) > _TRACED_SAMPLES and candidate.kind != "dump" and not opener.state
         try:
-            traced = replace(candidate.case, data=data), opener.provenance(candidate)
+            case = opener.case(candidate)
+            data = candidate.data.subset(_worst_samples(opener, case, scores)) if is_cut else candidate.data
+            traced = replace(case, data=data), opener.provenance(candidate)
             options = Options(opener.request.batch_size)
             (report,) = run_traces([traced], options, partial(Threads, progress=self._progress))
         except Exception as error:  # the verdict stands without a finding, and the other checks must still run
@@ -116,6 +120,13 @@ class Checker(ExitStack):
             return None, "A trace found no unit that stands out as the cause."
         note = f"The finding is from a trace of the {len(data)} samples with most error."
         return report.findings[0], note if is_cut else None
+
+
+def _worst_samples(opener: Opener, case: Case, scores: Scores) -> list[int]:
+    """Where samples share scales, each comes with its batch."""
+    size = (opener.request.batch_size or BATCH_SIZE) if case.setup.depends_on_batch else 1
+    batches = list(dict.fromkeys(sample // size for sample in scores.worst_first()))[: max(1, _TRACED_SAMPLES // size)]
+    return sorted(sample for at in batches for sample in range(at * size, min((at + 1) * size, len(case.data))))
 
 
 def _status(fails: bool, has_strays: bool, known_limit: str | None) -> Status:

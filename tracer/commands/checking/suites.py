@@ -73,8 +73,10 @@ class _Reader:
         return Suite(models, strict)
 
     def _model(self, table: Options, goals: tuple[Goal, ...], shared: list[Check]) -> SuiteModel:
-        paths = {key: self._path(table, key) for key in ("model", "data", "labels", "metric", "calibration_data")}
+        paths: dict[str, Any] = {key: self._path(table, key) for key in ("model", "data", "metric", "calibration_data")}
+        paths["labels"] = self._labels(table)
         counts = {key: table.whole(key, 0, 1, 10**9) or None for key in ("samples", "batch_size")}
+        judging = {"task": table.texts("task") or None, "mask": table.text("mask") or None}
         name, own_goals, limit = table.text("name").strip() or table.text("model"), _goals(table), _known_limit(table)
         own = self._checks(table, "[[models.checks]]")
         table.finish()
@@ -95,7 +97,7 @@ class _Reader:
             require_means(asked, has_labels=bool(paths["labels"]), has_metric=bool(paths["metric"]))
         except InputError as error:
             raise table.error(str(error).replace("--", "")) from None
-        given: dict[str, Any] = paths | counts
+        given: dict[str, Any] = paths | counts | judging
         return SuiteModel(name, tuple(replace(check, request=replace(check.request, **given)) for check in checks))
 
     def _checks(self, table: Options, header: str) -> list[Check]:
@@ -124,6 +126,12 @@ class _Reader:
             )
         except InputError as error:
             raise table.error(str(error)) from None
+
+    def _labels(self, table: Options) -> Any:
+        """A path, or a table of them by output."""
+        if not isinstance(by_output := table.value("labels", None), dict):
+            return self._path(table, "labels")
+        return [f"{output}:{self._beside(str(path))}" for output, path in by_output.items()]
 
     def _path(self, table: Options, key: str) -> str | None:
         if table.has(key) and (not table.text(key).strip() or not table.text(key).isprintable()):

@@ -11,7 +11,7 @@ import numpy as np
 from reports.records.sweep import Clip
 from tracer.core.errors import InputError
 from tracer.core.files import atomic_output
-from tracer.core.protocols import Arrays
+from tracer.core.protocols import Arrays, Batch
 
 _FRAME = 1024
 _FLOOR = 1e-8  # of the spectrum's peak: 80 dB under it, nothing is heard
@@ -23,8 +23,9 @@ class Recorder:
     folder: Path
     sample_rate: int
 
-    def record(self, stem: str, clips: list[Clip], samples: tuple[int, ...], golden: Arrays, got: Arrays) -> None:
+    def record(self, stem: str, clips: list[Clip], batch: Batch, golden: Arrays, got: Arrays) -> None:
         """Writes each sample's file, and adds its metrics to `clips`."""
+        samples = batch.samples
         name = _audio_output(golden, len(samples))
         wanted, sounds = (_sounds(side.get(name), len(samples)) or [] for side in (golden, got))
         for sample, expected, sound in zip(samples, wanted, sounds, strict=False):

@@ -47,4 +47,4 @@ def _latency(row: SweepRow) -> float:
 
 
 def _error(row: SweepRow) -> float:
-    return float("inf") if row.rel_l2 is None else row.rel_l2
+    return next((size for size in (row.task_error, row.rel_l2) if size is not None), float("inf"))

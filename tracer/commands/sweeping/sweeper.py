@@ -104,13 +104,18 @@ class Sweeper:
         row = replace(
             row,
             emulated=candidate.kind is None,
+            not_checked=candidate.gaps,
             clips=tuple(clips),
-            notes=(*(() if candidate.is_built else candidate.notes), *evaluation.notes),
+            notes=(
+                *(() if candidate.is_built else candidate.notes),
+                *evaluation.notes,
+                *(f"Not checked: {gap}" for gap in candidate.gaps),
+            ),
             **evaluation.fields(self.goals),
         )
         is_met = all(goal.met for goal in row.goals)
         if not is_met and not fp32 and candidate.kind is not None:
-            judging = {"labels": request.labels, "metric": request.metric, "batch_size": request.batch_size}
+            judging = {"labels": request.labels, "metric": request.metric}
             row = replace(row, plan_command=plan_command(request, candidate, list(map(str, self.goals)), **judging))
         return replace(row, meets_goal=is_met and not row.is_broken if self.goals else None), candidate
 

@@ -19,12 +19,14 @@ from tracer.backends.onnx.graph.graph import Graph, name_nodes, nested_nodes, st
 from tracer.backends.onnx.graph.limits import check_limits
 from tracer.backends.onnx.graph.noise import pin_noise, random_nodes
 from tracer.backends.onnx.graph.reading import densify, is_placeholder, read_apart, split_apart
+from tracer.backends.onnx.graph.structure import structure_of
 from tracer.backends.onnx.graph.weight_reader import WeightReader
 from tracer.backends.onnx.opening.flattening import flattened
 from tracer.backends.onnx.opening.simplifying import simplified
 from tracer.core.errors import InputError
 from tracer.core.files import require_file
 from tracer.core.protocols import InputSpec
+from tracer.core.tasks import Structure
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -82,6 +84,10 @@ class OnnxFile:
     def writers(self) -> Mapping[str, str]:
         """The name of the node that writes each tensor."""
         return {name: node.name for node in nested_nodes(self._proto.graph.node) for name in node.output}
+
+    @property
+    def structure(self) -> Structure:
+        return structure_of(self._proto.graph)
 
     @cached_property
     def has_half(self) -> bool:

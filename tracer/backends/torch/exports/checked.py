@@ -22,7 +22,7 @@ from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Batch, Runner
 from tracer.data import Dataset
 from tracer.data.datasets import Adapted
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 
 PARITY_BATCHES = (1, 2, 64)
 _PARITY_LIMIT = 1e-3  # two FP32 runtimes stay far below this rel-L2
@@ -84,7 +84,7 @@ def _run(module: nn.Module, feed: Arrays) -> Arrays | None:
 
 def _distance(running: Runner, feed: Arrays, wanted: Arrays, where: str) -> float:
     try:
-        scores = GoldenOutputs(wanted, (0,)).judge(running(Batch((0,), feed)))
+        scores = GoldenOutputs(wanted, Batch((0,), feed), Scorer()).judge(running(Batch((0,), feed)))
     except CannotRun as problem:
         raise InputError(f"The module's ONNX export does not run at {where}: {problem}. {_EXPORT_IT}") from None
     sizes = {name: scores.metric("rel_l2", name) for name in scores.outputs}

@@ -1,0 +1,170 @@
+"""What each task asks of its output. A trace's verdict, a check without goals and a plan without one all ask this."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from reports.records.measures import Criterion, OutputReport
+from reports.text import error
+from tracer.metrics import limits
+from tracer.metrics.goals import Goal
+from tracer.metrics.output_scores import OutputScores
+from tracer.metrics.scores import TASK_MEASURES, Scores
+from tracer.metrics.stats import Sums, finite_or_none
+
+# Rounding leaves noise. An error that one gain and one offset explain this well is no rounding.
+_EXPLAINED = 0.99
+_FEWEST_VALUES = 8
+_FLOAT_NOISE = 1e-5
+_LEAST_PCC = 0.99
+_AT_LEAST = ("agreement", "matched", "pooled_cosine", "worst_pooled_cosine")
+
+
+@dataclass(frozen=True)
+class Demand:
+    goal: Goal
+    is_guard: bool = False  # against what the main measure hides
+
+
+def demands(name: str, output: OutputScores, tolerance: float, samples_count: bool = True) -> list[Demand]:
+    """With `samples_count`, few samples may have as many flips as chance gives them."""
+    task, scale = output.task, (tolerance / limits.TOLERANCE) ** 2
+    found: list[Demand] = []
+
+    def ask(measure: str, limit: float, is_guard: bool = False) -> None:
+        if output.has(measure) or output.broken:
+            found.append(
+                Demand(Goal(measure, ">=" if measure in _AT_LEAST else "<=", float(f"{limit:.4g}"), name), is_guard)
+            )
+
+    if not task.is_judged:
+        return []
+    if task.kind == "detections":
+        ask("matched", 1 - limits.UNMATCHED * max(1, math.sqrt(scale)))
+    if task.kind == "classes" and task.is_trained:
+        flips = (1 - limits.AGREEMENT) * max(1, math.sqrt(scale))
+        ask("agreement", 1 - (_flips_by_chance(flips, int(output.total("decisions"))) if samples_count else flips))
+    if task.kind in ("classes", "tokens") and task.limit:
+        is_second = task.kind == "classes" and task.is_trained
+        limit = task.limit * scale * (limits.CLASS_KL_FACTOR if is_second else 1)
+        ask("kl", limit, is_guard=is_second or task.measure != "kl")
+        if task.kind == "tokens":
+            ask("worst_kl", limits.WORST_SAMPLE**2 * limit, is_guard=True)
+    if task.kind == "embedding":
+        ask("pooled_cosine", 1 - task.limit * scale, is_guard=task.is_guess)
+        ask("worst_pooled_cosine", 1 - 2 * limits.WORST_SAMPLE * task.limit * scale, is_guard=True)
+    if task.kind == "tensor" or task.is_guess:
+        ask("rel_l2", tolerance, is_guard=task.measure != "rel_l2")
+        ask("sample_rel_l2", limits.TYPICAL_SAMPLE * tolerance, is_guard=True)
+        ask("worst_rel_l2", limits.WORST_SAMPLE * tolerance, is_guard=True)
+    if output.small_channel:
+        ask("channel_rel_l2", max(limits.SMALL_CHANNEL, tolerance), is_guard=True)
+    return sorted(found, key=lambda demand: demand.is_guard)
+
+
+def _flips_by_chance(rate: float, decisions: int) -> float:
+    """The share of flips that a model with this rate seldom passes. Never half of them."""
+    mean = rate * decisions
+    if mean > 100:  # as good as normal
+        return rate + 1.2816 * math.sqrt(rate / decisions)
+    flips, term = 0, math.exp(-mean)
+    below = term
+    while below < 1 - limits.CHANCE:
+        flips += 1
+        term *= mean / flips
+        below += term
+    return max(rate, min((flips + 0.5) / max(decisions, 1), 0.49))
+
+
+def criteria(name: str, output: OutputScores, tolerance: float) -> tuple[Criterion, ...]:
+    found = []
+    for goal in (demand.goal for demand in demands(name, output, tolerance)):
+        value = math.nan if output.broken else output.metric(goal.measure)
+        if goal.measure == "rel_l2" and output.sums.flips is not None:
+            value = output.sums.size
+        met = not math.isnan(value) and goal.admits(value)
+        found.append(Criterion(measure=goal.measure, value=finite_or_none(value), limit=goal.limit, met=met))
+    return tuple(found)
+
+
+def is_lost(scores: Scores, tolerance: float) -> bool:
+    outputs = scores.outputs.items()
+    return bool(scores.failure) or any(
+        output.broken or not all(one.met for one in criteria(name, output, tolerance)) for name, output in outputs
+    )
+
+
+def default_goals(scores: Scores, tolerance: float = limits.TOLERANCE, is_final: bool = True) -> tuple[Goal, ...]:
+    """The main ones. Unless the scores are final, those that guard too, where they are missed now."""
+    goals = []
+    for name, output in scores.outputs.items():
+        for demand in demands(name, output, tolerance, samples_count=is_final):
+            if not demand.is_guard or not (is_final or demand.goal.admits(output.metric(demand.goal.measure))):
+                goals.append(demand.goal)
+        if is_final and output.task.measure == "rel_l2" and output.task.is_judged and output.has("pcc"):
+            goals += [Goal("pcc", ">=", _LEAST_PCC, name)] if output.sums.flips is None else []
+    return _shared(goals, scores)
+
+
+def _shared(goals: list[Goal], scores: Scores) -> tuple[Goal, ...]:
+    """A goal that every output with its measure has needs no output's name."""
+
+    def general(goal: Goal) -> Goal:
+        is_shared = all(
+            Goal(goal.measure, goal.sign, goal.limit, name) in goals for name in scores.having(goal.measure)
+        )
+        return Goal(goal.measure, goal.sign, goal.limit) if is_shared else goal
+
+    return tuple(dict.fromkeys(map(general, goals)))
+
+
+def default_faults(scores: Scores) -> Iterator[str]:
+    """Those that the main goals miss."""
+    for name, output in scores.outputs.items():
+        if output.broken or not output.task.is_judged:
+            continue
+        if output.task.measure == "rel_l2" and (line := _fitted_line(output.sums)):
+            yield f"{name} is FP32's times {line[0]:.4g}, plus {line[1]:.3g}: no rounding does that"
+        asked = demands(name, output, limits.TOLERANCE)
+        missed = [demand for demand in asked if not demand.goal.admits(output.metric(demand.goal.measure))]
+        for goal in (demand.goal for demand in missed[:1] if demand.is_guard):
+            if goal.measure == "channel_rel_l2" and (small := output.small_channel):
+                yield f"{name} has a small channel ({small[1]}) that is off by rel-L2 {error(small[0])}"
+            else:
+                yield f"{goal} is not met: {output.metric(goal.measure):.4g}"
+
+
+def _fitted_line(sums: Sums) -> tuple[float, float] | None:
+    """The gain and the offset from golden to the run, if they are nearly all of its error."""
+    if sums.count < _FEWEST_VALUES or sums.spread <= 0 or sums.error <= _FLOAT_NOISE**2 * sums.power:
+        return None
+    if sums.spread_got - sums.cospread**2 / sums.spread > (1 - _EXPLAINED) * sums.error:
+        return None
+    gain = sums.cospread / sums.spread
+    offset = sums.mean_got - gain * sums.mean
+    return gain, offset if abs(offset) > 1e-3 * math.sqrt(sums.error / sums.count) else 0.0
+
+
+def output_reports(scores: Scores, tolerance: float) -> tuple[OutputReport, ...]:
+    having = {measure: scores.shown(measure) for measure in ("agreement", *TASK_MEASURES)}
+    reports = []
+    for name, output in scores.outputs.items():
+        comparison, (size, where) = output.sums.figures(), output.small_channel or (None, None)
+        metrics: dict[str, Any] = {
+            one: finite_or_none(scores.metric(one, name)) for one in having if name in having[one]
+        }
+        reports.append(
+            OutputReport(
+                name=name,
+                task=output.task.kind,
+                task_reason=output.task.reason,
+                criteria=criteria(name, output, tolerance),
+                task_error=finite_or_none(output.error.size),
+                small_channel=where,
+                small_channel_rel_l2=size,
+                **metrics,
+                **{item.name: getattr(comparison, item.name) for item in fields(comparison)},
+            )
+        )
+    return tuple(reports)
