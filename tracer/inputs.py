@@ -25,6 +25,8 @@ from tracer.backends.device.dumps import is_dump, is_free_running, samples_in, s
 from tracer.backends.device.manifest import read_manifest as read_manifest
 from tracer.backends.device.stored import is_capture as is_capture
 from tracer.backends.device.stored import open_capture as open_capture
+from tracer.backends.hf.processor import HubProcessor, folder_beside
+from tracer.backends.hf.sources import Source, is_checkpoint
 from tracer.backends.onnx.annotate import write_annotated as write_annotated
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.extraction import extract_unit as extract_unit
@@ -53,6 +55,7 @@ from tracer.core.request import Request, labels_by_output, listed
 from tracer.core.tasks import Tasks
 from tracer.data import Dataset, labels_for, load_data
 from tracer.data.readers import DECODERS
+from tracer.data.sources import images_in, is_text
 from tracer.execution.candidates import Candidate
 from tracer.execution.evaluator import Evaluator
 from tracer.metrics.inferring import infer_tasks, read_tasks
@@ -72,7 +75,7 @@ _CALIBRATED = (
 def model_kind(model: Any) -> TargetKind:
     torch = sys.modules.get("torch")  # a module cannot exist before torch is imported
     is_module = is_function_reference(model) or (torch is not None and isinstance(model, torch.nn.Module))
-    return "module" if is_module else "onnx"
+    return "module" if is_module or is_checkpoint(model) else "onnx"
 
 
 def target_kind(target: Any) -> TargetKind | None:
@@ -127,6 +130,7 @@ class Opener(ExitStack):
         self._emulations: dict[tuple[str, ...], tuple[Recipe, Model, Setup]] = {}
         self._evaluators: dict[Dataset, Evaluator] = {}
         self._tasks: Tasks | None = None
+        self._config: Any = None  # of a transformers model
         self.state: Mapping[str, str] = {}  # the input that each output feeds
         read_tasks(request.task)
         use_custom_ops(request.custom_ops)
@@ -143,14 +147,18 @@ class Opener(ExitStack):
         request = self.request
         if request.data is None:
             raise InputError("There is no data. Give the model's inputs.")
+        _check_raw_options(request)
         if model_kind(request.model) == "module":
             if request.state:
                 raise InputError("--state is for ONNX models. For a PyTorch module, pass the cache among its inputs.")
             from tracer.backends.torch.loading import load_module
+            from tracer.backends.torch.pretrained import config_of
             from tracer.backends.torch.reference import TorchReference
 
-            data = self._load_data(())
-            return TorchReference(load_module(request.model, request.device), data, request.batch_size)
+            data = None if _is_raw(request.data) else self._load_data(())  # a fault in it shows before a long load
+            source = load_module(request.model, request.device, request.trust_remote_code)
+            self._config = config_of(source.module)
+            return TorchReference(source, data or self._load_data(()), request.batch_size)
         if request.device is not None:
             raise InputError("--device is for PyTorch models. For an ONNX target, choose a --provider.")
         if isinstance(request.model, str | os.PathLike) and Path(request.model).suffix.lower() in (
@@ -168,8 +176,28 @@ class Opener(ExitStack):
         steps, self.state = roll_out(file, request.data, request.state, request.samples)
         return OnnxReference(file, steps, self._opens_loops)
 
+    @cached_property
+    def processor(self) -> HubProcessor:
+        """The one that was named, or else the one that lies with the model."""
+        request, config = self.request, self._config
+        given = request.processor or (request.model if is_checkpoint(request.model) else None)
+        if given is None and config is not None and config.name_or_path:
+            # It was loaded by name, so its tokenizer may be in the cache. The user named no download.
+            return HubProcessor(Source(config.name_or_path, config.name_or_path), config)
+        if given is None and isinstance(request.model, str | os.PathLike):
+            given = folder_beside(request.model)
+        if given is None:
+            raise InputError(
+                "Text and images need the model's tokenizer or image processor, and none lies with the model. "
+                "Name it with --processor FOLDER or --processor hf:NAME."
+            )
+        return HubProcessor(Source.of(given, request.trust_remote_code), config)
+
+    def _read(self, source: Any, specs: Sequence[InputSpec], samples: int | None = None) -> Dataset:
+        return load_data(source, specs, samples=samples, processor=lambda: self.processor, context=self.request.context)
+
     def _load_data(self, specs: Sequence[InputSpec]) -> Dataset:
-        data = load_data(self.request.data, specs, samples=self.request.samples)
+        data = self._read(self.request.data, specs, self.request.samples)
         # A sample that a dump lacks would count as one without error.
         return (
             singly(data).first(min(filter(None, map(samples_in, self._dumps)), default=None))
@@ -361,7 +389,7 @@ class Opener(ExitStack):
     @cached_property
     def _calibration(self) -> Dataset:
         (file, data), given = self._in_onnx, self.request.calibration_data
-        return data if given is None else load_data(given, file.inputs)
+        return data if given is None else self._read(given, file.inputs)
 
     @cached_property
     def _builder(self) -> Builder:
@@ -393,6 +421,22 @@ def apply_recipe(module: Any, recipe: Recipe) -> Any:
 def _runtime(request: Request) -> Runtime:
     options = RuntimeOptions(request.provider, request.session_options, request.precision_hint)
     return choose_runtime(request.runtime, options)
+
+
+def _is_raw(data: Any) -> bool:
+    return is_text(data) or bool(images_in(data))
+
+
+def _check_raw_options(request: Request) -> None:
+    sources = (request.data, request.calibration_data)
+    if isinstance(request.data, Dataset):  # read already, by a caller that had the options
+        return
+    if request.context is not None and not any(map(is_text, sources)):
+        raise InputError("--context cuts text, and the data is no .txt or .jsonl file. Leave it out.")
+    if request.processor is not None and not any(map(_is_raw, sources)):
+        raise InputError("--processor is for text or a folder of images, and the data is neither. Leave it out.")
+    if request.state and _is_raw(request.data):
+        raise InputError("--state takes one step a sample, as arrays. Leave it out with text or images.")
 
 
 def _check_pair(request: Request) -> None:

@@ -30,7 +30,7 @@ class Inputs:
 
     data: Annotated[
         str | None,
-        typer.Option("--data", metavar="PATH", help="Inputs: arrays by input name, or a folder with one feed a file."),
+        typer.Option("--data", metavar="PATH", help="Arrays, text (.txt, .jsonl), or a folder of feeds or images."),
     ] = None
     random: Annotated[
         bool, typer.Option("--random", help="Use random inputs in place of --data. They prove little.")
@@ -45,6 +45,16 @@ class Inputs:
     samples: Annotated[
         int | None, typer.Option("--samples", metavar="N", help="Use only the first N samples, in place of all.")
     ] = None
+    processor: Annotated[
+        str | None,
+        typer.Option("--processor", metavar="FOLDER|hf:NAME", help="For text or images, if the model brings none."),
+    ] = None
+    context: Annotated[
+        int | None, typer.Option("--context", metavar="N", help="Cut running text into windows of N tokens.")
+    ] = None
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let a Hugging Face repository run its own Python code.")
+    ] = False
 
     def source(self, model: str) -> "str | Dataset":
         if not self.random:

@@ -9,7 +9,9 @@ from tracer.core.errors import InputError
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="The FP32 model: an .onnx file, or file.py:function for PyTorch.", show_default=False
+        metavar="MODEL",
+        help="The FP32 model: an .onnx file, file.py:function, a Hugging Face folder, or hf:NAME.",
+        show_default=False,
     ),
 ]
 Target = Annotated[

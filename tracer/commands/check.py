@@ -31,6 +31,9 @@ def check(
     state: Mapping[str, str] | None = None,
     calibration_data: Any = None,
     samples: int | None = None,
+    processor: StrPath | None = None,
+    context: int | None = None,
+    trust_remote_code: bool = False,
     batch_size: int | None = None,
     dump_mode: str | None = None,
     provider: str | None = None,
@@ -57,6 +60,7 @@ def check(
         task, mask, state: As in `trace`.
         calibration_data: The inputs that static int8 takes its ranges from. By default, `data`.
         samples: Use only the first so many samples.
+        processor, context, trust_remote_code: As in `trace`.
         batch_size: Samples in one run. 8 by default.
         dump_mode: As in `trace`. A dump must be free-running.
         provider, session_options, device, runtime, precision_hint: As in `trace`.

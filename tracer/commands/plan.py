@@ -36,6 +36,9 @@ def plan(
     keep_low: str | Sequence[str] = (),
     time_budget: float | str | None = None,
     samples: int | None = None,
+    processor: StrPath | None = None,
+    context: int | None = None,
+    trust_remote_code: bool = False,
     batch_size: int | None = None,
     task: str | Sequence[str] | Mapping[str, str] | None = None,
     mask: str | None = None,
@@ -70,6 +73,7 @@ def plan(
         keep_low: Patterns of units to leave in low precision.
         time_budget: Seconds, or a time such as "10m", after which the search stops. The proof comes on top.
         samples: Use only the first so many samples.
+        processor, context, trust_remote_code: As in `trace`.
         batch_size: Samples in one run. Only dynamic scales depend on it, and otherwise the runs may be smaller.
         task, mask, state: As in `trace`.
         calibration_data: For a recipe that is built and needs it. By default, `data`.

@@ -18,6 +18,7 @@ from tracer.metrics import limits
 _SHARED_OPTIONS = (
     *("target", "recipe", "data", "calibration_data", "samples", "custom_ops", "dump_mode"),
     *("task", "mask", "state", "batch_size"),
+    *("processor", "context", "trust_remote_code"),
     *("provider", "session_options", "device", "runtime", "precision_hint"),
 )
 _MOST_PINS = 8
@@ -49,7 +50,9 @@ def _words(name: str, value: Any) -> Iterator[Any]:
     elif isinstance(value, Mapping) and name in ("state", "task"):
         values = [f"{key}{'=' if name == 'state' else ':'}{entry}" for key, entry in value.items()]
     for one in values:
-        if one is not None:
+        if one is True:
+            yield f"--{name.replace('_', '-')}"
+        elif one is not None and one is not False:
             yield from (f"--{name.replace('_', '-')}", str(one) if isinstance(one, int) else one)
 
 

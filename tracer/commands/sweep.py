@@ -35,6 +35,9 @@ def sweep(
     state: Mapping[str, str] | None = None,
     calibration_data: Any = None,
     samples: int | None = None,
+    processor: StrPath | None = None,
+    context: int | None = None,
+    trust_remote_code: bool = False,
     batch_size: int | None = None,
     latency: bool = True,
     latency_batches: Sequence[int] = (),
@@ -64,6 +67,7 @@ def sweep(
         task, mask, state: As in `trace`.
         calibration_data: The inputs that static int8 takes its ranges from. By default, `data`.
         samples: Use only the first so many samples of `data`.
+        processor, context, trust_remote_code: As in `trace`.
         batch_size: Samples in one run while calibrating and comparing. 8 by default.
         latency: Whether to time the models.
         latency_batches: The batch sizes to time. By default 1 and 64, or what the model allows.

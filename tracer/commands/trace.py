@@ -48,6 +48,9 @@ def trace(  # type: ignore[misc]
     target: Any = None,
     recipe: Any = None,
     samples: int | None = None,
+    processor: StrPath | None = None,
+    context: int | None = None,
+    trust_remote_code: bool = False,
     batch_size: int | None = None,
     exact: bool = False,
     blocks: Sequence[str] = (),
@@ -72,12 +75,15 @@ def trace(  # type: ignore[misc]
 
     Args:
         model: The FP32 model: an ONNX file or `onnx.ModelProto`; a `torch.nn.Module`, or `file.py:function` that
-            returns one; or the folder of a capture, which needs no data.
-        data: Its inputs: a file, a folder of feeds, arrays by input name, or an iterable of feeds.
+            returns one; a Hugging Face folder or "hf:NAME"; or the folder of a capture, which needs no data.
+        data: Its inputs: arrays, text or images in a file or folder; arrays by name; or an iterable of feeds.
         target: An ONNX model, a dump folder, or a callback `function(unit, *args, **kwargs)`.
         recipe: The formats, such as "bf16": of a target to build or emulate, or that a callback or dump is held to.
             Lists of targets or recipes give a `SideBySideReport`.
         samples: Use only the first so many samples.
+        processor: The Hugging Face folder or "hf:NAME" that prepares text or images. By default, the model's own.
+        context: Cut running text into windows of so many tokens. For a model that is not causal, the most of a line.
+        trust_remote_code: Let a Hugging Face repository run its own Python code.
         batch_size: Samples in one run. By default it follows the size of the model.
         exact: Measure every unit's impact on all samples, instead of screening them on a few.
         blocks: Patterns of the name prefixes to force as a whole. By default they are chosen by size.

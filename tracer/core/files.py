@@ -196,6 +196,11 @@ def is_function_reference(text: object) -> bool:
     return isinstance(text, str | os.PathLike) and _FUNCTION_REFERENCE.fullmatch(os.fspath(text)) is not None
 
 
+def is_hub_name(text: object) -> bool:
+    """Whether `text` has the form `hf:NAME`."""
+    return isinstance(text, str | os.PathLike) and os.fspath(text)[:3].lower() == "hf:"
+
+
 def function_file(reference: StrPath) -> Path:
     """The file of `file.py:function`."""
     return _split_reference(reference)[0]

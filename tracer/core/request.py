@@ -21,6 +21,9 @@ class Request:
     _: KW_ONLY
     samples: int | None = None
     batch_size: int | None = None
+    processor: StrPath | None = None  # of text or images; by default the model's own
+    context: int | None = None
+    trust_remote_code: bool = False
     calibration_data: Any = None  # for a target that is built; by default the data
     labels: Any = None
     metric: Any = None
@@ -39,6 +42,8 @@ class Request:
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"The batch size is {self.batch_size}. Give 1 or more.")
+        if self.context is not None and self.context < 2:
+            raise InputError(f"The context is {self.context}. Give 2 tokens or more.")
 
     @staticmethod
     def of(keywords: Mapping[str, Any]) -> "Request":

@@ -16,8 +16,7 @@ from tracer.core.files import require_file
 from tracer.data.arrays import to_array
 from tracer.data.datasets import Dataset
 from tracer.data.readers import READERS, read_file
-
-MAX_TEXT_BYTES = 256 << 20
+from tracer.data.text import MAX_TEXT_BYTES
 
 _LABEL_NAMES = {"label", "labels", "y", "target", "targets", "class", "classes", "class_id", "label_id", "y_true"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)

@@ -60,7 +60,7 @@ def read_file(path: Path, what: str = "data file") -> Any:
     if reader is None:
         raise InputError(
             f"The {what} {file} is of no known kind. Give a {', '.join(READERS)} file, a folder of them, "
-            "or file.py:function that yields the feeds."
+            "text as .txt or .jsonl, or file.py:function that yields the feeds."
         )
     with _reading(file):
         return reader(file)

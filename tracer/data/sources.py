@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,33 @@ from typing import Any
 import numpy as np
 
 from tracer.core.errors import InputError
-from tracer.core.files import describe_failure, function_file, is_function_reference, load_function
+from tracer.core.files import describe_failure, function_file, is_function_reference, load_function, require_file
 from tracer.core.protocols import InputSpec
 from tracer.data.arrays import RawFeed, is_array
 from tracer.data.datasets import Dataset, check_sample_count
 from tracer.data.feeds import Feeds, as_feed
 from tracer.data.fitting import match_inputs
 from tracer.data.labels import is_label_name
+from tracer.data.raw import IMAGE_SUFFIXES, Processor, load_images, load_text
 from tracer.data.readers import MAX_UNPACKED_BYTES, READERS, read_file
 from tracer.data.stacked import Stacked
+from tracer.data.text import TEXT_SUFFIXES
 
 MAX_STREAMED_FEEDS = 100_000
 
 
-def load_data(source: Any, specs: Sequence[InputSpec], *, samples: int | None = None) -> Dataset:
+def load_data(
+    source: Any,
+    specs: Sequence[InputSpec],
+    *,
+    samples: int | None = None,
+    processor: Callable[[], Processor] | None = None,
+    context: int | None = None,
+) -> Dataset:
     """The first `samples` samples of `source`, checked and fitted to the model's inputs. docs/data.md lists the forms.
 
-    With no `specs`, the arrays are taken under the names that they come with.
+    With no `specs`, the arrays are taken under the names that they come with. `processor` is called for text or
+    images only.
     """
     check_sample_count(samples)
     specs = tuple(specs)
@@ -40,11 +50,35 @@ def load_data(source: Any, specs: Sequence[InputSpec], *, samples: int | None = 
     label, path = os.fspath(source), Path(os.path.expanduser(source))
     if not label:
         raise InputError("The path of the data is empty. Name a file or a folder.")
+    if processor is not None and is_text(path):
+        data = load_text(require_file(path, "data file"), specs, samples, processor(), context)
+        return replace(data, label=label, paths=(path,))
+    if processor is not None and (images := images_in(path)):
+        return replace(load_images(images, specs, samples, processor(), label), paths=(path,))
     if os.path.isdir(path):
         return replace(_from_folder(path, specs, samples, label), paths=(path,))
     if path.suffix.lower() == ".py":
         raise InputError(f"{label} is a Python file. Name the function that yields the feeds: {label}:function.")
     return replace(_from_object(read_file(path), specs, samples, label), paths=(path,))
+
+
+def is_text(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(TEXT_SUFFIXES)
+
+
+def images_in(source: Any) -> list[Path]:
+    """Those in a folder and in the folders inside it, in natural order. Beside arrays, images only illustrate them."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(folder := Path(os.path.expanduser(source))):
+        return []
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__MACOSX"]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    arrays = (file for file in files if file.suffix.lower() in READERS.keys() - {".json"})
+    if any(not is_label_name(file.stem) for file in arrays):
+        return []
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    return sorted(images, key=lambda file: [_natural_order(Path(part)) for part in file.relative_to(folder).parts])
 
 
 def _choose(store: Stacked | Feeds, samples: int | None, label: str, *, complete: bool = True) -> Dataset:
@@ -79,7 +113,9 @@ def _from_folder(folder: Path, specs: Sequence[InputSpec], samples: int | None, 
     if any(file.suffix.lower() != ".json" for file in files):  # beside arrays, a JSON file describes them
         files = [file for file in files if file.suffix.lower() != ".json"]
     if not files:
-        raise InputError(f"The data folder {folder} holds no feeds. Save one feed a file, as {', '.join(READERS)}.")
+        raise InputError(
+            f"The data folder {folder} holds no feeds or images. Save one feed a file, as {', '.join(READERS)}."
+        )
     by_stem = {file.stem.casefold(): file for file in files if file.suffix.lower() == ".npy"}
     if specs and len(by_stem) == len(files) and all(spec.name.casefold() in by_stem for spec in specs):
         arrays = {spec.name: read_file(by_stem[spec.name.casefold()]) for spec in specs}  # one file an input

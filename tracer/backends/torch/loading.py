@@ -1,4 +1,4 @@
-"""From `file.py:function` or a live module to an FP32 module."""
+"""From `file.py:function`, a Hugging Face checkpoint or a live module to an FP32 module."""
 
 import copy
 import itertools
@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracer.backends.hf.sources import Source, is_checkpoint
+from tracer.backends.torch.pretrained import load_pretrained
 from tracer.core.errors import InputError
-from tracer.core.files import describe_failure, function_file, is_function_reference, load_function
+from tracer.core.files import describe_failure, function_file, load_function
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class LoadedModule:
     notes: tuple[str, ...]
 
 
-def load_module(source: Any, device: str | None = None) -> LoadedModule:
+def load_module(source: Any, device: str | None = None, trusts_code: bool = False) -> LoadedModule:
     """A live module is never moved or cast: where that is needed, a copy is."""
-    is_ours = is_function_reference(source)
-    module = _built(source) if is_ours else source
+    module, is_ours = source, not isinstance(source, nn.Module)
+    if is_ours:
+        module = load_pretrained(Source.of(source, trusts_code)) if is_checkpoint(source) else _built(source)
     label = os.fspath(source) if is_ours else f"a {type(module).__name__} in memory"
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} returns a {type(module).__name__}. Make it return a torch.nn.Module.")

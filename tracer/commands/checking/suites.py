@@ -9,7 +9,7 @@ from typing import Any
 from emulators.options import Options, parse_toml, quoted
 from tracer.commands.checking.checker import Check
 from tracer.core.errors import InputError, as_input_errors
-from tracer.core.files import StrPath, require_file
+from tracer.core.files import StrPath, is_hub_name, require_file
 from tracer.core.request import Request
 from tracer.inputs import read_recipe
 from tracer.metrics.goals import Goal, parse_goals, require_means
@@ -74,8 +74,9 @@ class _Reader:
 
     def _model(self, table: Options, goals: tuple[Goal, ...], shared: list[Check]) -> SuiteModel:
         paths: dict[str, Any] = {key: self._path(table, key) for key in ("model", "data", "metric", "calibration_data")}
+        paths["processor"] = self._path(table, "processor")
         paths["labels"] = self._labels(table)
-        counts = {key: table.whole(key, 0, 1, 10**9) or None for key in ("samples", "batch_size")}
+        counts = {key: table.whole(key, 0, 1, 10**9) or None for key in ("samples", "batch_size", "context")}
         judging = {"task": table.texts("task") or None, "mask": table.text("mask") or None}
         name, own_goals, limit = table.text("name").strip() or table.text("model"), _goals(table), _known_limit(table)
         own = self._checks(table, "[[models.checks]]")
@@ -139,7 +140,7 @@ class _Reader:
         return self._beside(table.text(key)) if table.has(key) else None
 
     def _beside(self, text: str) -> str:
-        return str(self.folder / os.path.expanduser(text.strip()))
+        return text if is_hub_name(text) else str(self.folder / os.path.expanduser(text.strip()))
 
 
 def _tables(table: Options, key: str, header: str, noun: str) -> list[Options]:

@@ -22,6 +22,7 @@ from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Batch, Runner
 from tracer.data import Dataset
 from tracer.data.datasets import Adapted
+from tracer.data.raw import Padded
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 
 PARITY_BATCHES = (1, 2, 64)
@@ -33,9 +34,10 @@ def export_model(module: nn.Module, raw: Dataset, folder: Path) -> tuple[OnnxFil
     """The file, the data fitted to it, and a note on the export's parity."""
     if any(tensor.device.type != "cpu" for tensor in own_tensors(module)):
         module = copy_of(module).cpu()
+    looked_at = len(raw) if raw.store.fixed_batch or isinstance(raw.store, Padded) else 1  # those may differ in shape
     shapes = {
         tuple(value.shape for value in feed.values()): feed
-        for feed in (raw.load(group).feed for group in raw.split(range(len(raw) if raw.store.fixed_batch else 1), 1))
+        for feed in (raw.load(group).feed for group in raw.split(range(looked_at), 1))
     }
     first, *others = shapes.values()
     varying = {

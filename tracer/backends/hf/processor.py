@@ -1,0 +1,122 @@
+"""A model's own tokenizer and image processor."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracer.backends.hf.sources import Source, library, quietly
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays
+from tracer.data.raw import TextModel, Tokens
+from tracer.data.text import Passage
+
+_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "preprocessor_config.json", "processor_config.json")
+_NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
+
+
+def folder_beside(model: Any) -> Path | None:
+    """Exporters put the tokenizer beside the model, and the Hub's repositories one folder up."""
+    folders = Path(os.path.abspath(os.path.expanduser(model))).parents[:2]
+    return next((folder for folder in folders if any(os.path.isfile(folder / name) for name in _FILES)), None)
+
+
+class HubProcessor:
+    """The `Processor` of tracer.data.raw."""
+
+    def __init__(self, source: Source, config: Any = None) -> None:
+        """`config` is the model's, where that is loaded."""
+        self._source, self._given_config = source, config
+
+    @cached_property
+    def _config(self) -> Any:
+        try:
+            return self._given_config or self._source.load("configuration", library().AutoConfig.from_pretrained)
+        except InputError:
+            return None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self._source.load("tokenizer", library().AutoTokenizer.from_pretrained)
+        # From a config.json alone, transformers makes a tokenizer that knows no words.
+        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) < 2:
+            raise InputError(f"{self._source.label} holds no tokenizer. Name one with --processor FOLDER or hf:NAME.")
+        return tokenizer
+
+    @cached_property
+    def text_model(self) -> TextModel:
+        tokenizer, config = self.tokenizer, self._config
+        settings = {} if config is None else config.get_text_config().to_dict()
+        limits = [tokenizer.model_max_length, settings.get("max_position_embeddings"), settings.get("n_positions")]
+        start = settings.get("decoder_start_token_id") if settings.get("is_encoder_decoder") else None
+        names = [name for name in tokenizer.model_input_names if name != "token_type_ids" or self._has_types(settings)]
+        return TextModel(
+            input_names=(*names, *(() if start is None else ("decoder_input_ids",))),
+            pad_id=tokenizer.pad_token_id or 0,
+            longest=min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None),
+            is_causal=None if config is None or not config.architectures else _is_causal(config.architectures),
+            first_id=tokenizer.bos_token_id if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else None,
+            decoder_first_id=start,
+        )
+
+    @staticmethod
+    def _has_types(settings: dict[str, Any]) -> bool:
+        return not settings or bool(settings.get("type_vocab_size"))
+
+    def tokenize(self, passage: Passage, longest: int | None) -> tuple[Tokens, bool]:
+        tokenizer, text = self.tokenizer, passage.text
+        if passage.chat and tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(list(passage.chat), tokenize=False)
+        elif passage.chat:
+            text = "\n".join(turn["content"] for turn in passage.chat)
+        options = {"add_special_tokens": not (passage.chat and tokenizer.chat_template), "return_token_type_ids": True}
+        tokens = tokenizer(text, passage.pair, verbose=False, **options)
+        if longest is None or len(tokens["input_ids"]) <= longest:
+            return dict(tokens), False
+        if longest <= tokenizer.num_special_tokens_to_add(passage.pair is not None):
+            raise InputError(f"{longest} tokens leave no room beside the special ones. Give a larger --context.")
+        with quietly():
+            return dict(tokenizer(text, passage.pair, truncation=True, max_length=longest, **options)), True
+
+    def token_stream(self, text: str) -> Sequence[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _image_processor(self) -> Any:
+        # The name at the top of transformers demands torchvision, which the class itself can do without.
+        library()
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self._source.load("image processor", AutoImageProcessor.from_pretrained)
+
+    def image(self, file: Path) -> Arrays:
+        try:
+            from PIL import Image, ImageOps
+        except ImportError:
+            raise InputError("Images need Pillow, which cannot be imported. Run: pip install pillow") from None
+        processor = self._image_processor
+        try:
+            with quietly(), Image.open(file) as stored:
+                upright = ImageOps.exif_transpose(stored)
+                if upright.mode.startswith("I;16"):  # Pillow would clip it at 255
+                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+                is_grey = self._config is not None and self._config.to_dict().get("num_channels") == 1
+                image = upright.convert("L" if is_grey else "RGB")
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise InputError(f"The image {file} cannot be read ({error}). Remove it, or save it again.") from None
+        with quietly():
+            arrays = processor(images=[image], return_tensors="np")
+        return {name: np.asarray(arrays[name]) for name in processor.model_input_names if name in arrays}
+
+
+def _is_causal(architectures: Sequence[str]) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    known = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+    return any(name in known or name.endswith("ForCausalLM") for name in architectures)

@@ -1,0 +1,41 @@
+"""A Hugging Face checkpoint as a module."""
+
+from typing import Any
+
+from torch import nn
+
+from tracer.backends.hf.sources import Source, library
+from tracer.core.errors import InputError
+
+_BY_SUFFIX = {"ForCausalLM": "AutoModelForCausalLM", "ForMaskedLM": "AutoModelForMaskedLM"}
+
+
+def load_pretrained(source: Source, **options: Any) -> nn.Module:
+    """With the head and in the type that it was saved with. `options` go to `from_pretrained`."""
+    transformers = library()
+    config = source.load("configuration", transformers.AutoConfig.from_pretrained)
+    name = next(iter(config.architectures or ()), "AutoModel")
+    own_code = {path.rpartition(".")[2]: auto for auto, path in (config.to_dict().get("auto_map") or {}).items()}
+    if name in own_code and (source.trusts_code or name not in dir(transformers)):
+        name = own_code[name]
+    elif name not in dir(transformers):
+        name = next((auto for suffix, auto in _BY_SUFFIX.items() if name.endswith(suffix)), "AutoModel")
+    load = getattr(transformers, name).from_pretrained
+    module, loading = source.load("model", load, output_loading_info=True, **{"dtype": "auto", **options})
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(
+            f"{source.label} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be "
+            "random. Save the whole model with save_pretrained."
+        )
+    module.config.get_text_config().use_cache = False
+    return module.eval()
+
+
+def config_of(module: nn.Module) -> Any:
+    """The configuration of a transformers model, or of the first one inside. None for any other module."""
+    parts = (part for part in module.modules() if _is_pretrained(part))
+    return next((part.config for part in parts), None)
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)  # without importing transformers

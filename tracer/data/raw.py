@@ -1,0 +1,192 @@
+"""Text and images, made into a model's inputs by its own tokenizer or image processor."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays, InputSpec
+from tracer.data.datasets import Dataset
+from tracer.data.feeds import Feeds
+from tracer.data.readers import MAX_UNPACKED_BYTES
+from tracer.data.stacked import Stacked
+from tracer.data.text import Passage, read_passages, read_running_text
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm")
+_MOST_CHARACTERS_A_TOKEN = 64  # on average over a window, so that only the start of a long text is tokenized
+
+Tokens = Mapping[str, Sequence[int]]  # input_ids, and token_type_ids where there are two texts
+
+
+@dataclass(frozen=True)
+class TextModel:
+    """What a tokenizer's folder says of its model."""
+
+    input_names: tuple[str, ...] = ("input_ids", "attention_mask")
+    pad_id: int = 0
+    longest: int | None = None  # the most tokens that it takes
+    is_causal: bool | None = None  # None: not known
+    first_id: int | None = None  # that starts every text
+    decoder_first_id: int | None = None  # of an encoder-decoder
+
+
+class Processor(Protocol):
+    """A model's own preprocessing. Each member raises InputError where the model has none of that kind."""
+
+    @property
+    def text_model(self) -> TextModel: ...
+
+    def tokenize(self, passage: Passage, longest: int | None) -> tuple[Tokens, bool]:
+        """With its special tokens, and whether it was cut short."""
+
+    def token_stream(self, text: str) -> Sequence[int]:
+        """Without special tokens."""
+
+    def image(self, file: Path) -> Arrays:
+        """A batch of one."""
+
+
+@dataclass(frozen=True)
+class Padded:
+    """Tokenized samples. A batch is padded on the right to its longest, unless the model fixes the length."""
+
+    samples: Sequence[Tokens]
+    specs: tuple[InputSpec, ...]
+    model: TextModel
+    length: int | None
+    fixed_batch: int | None
+
+    @property
+    def count(self) -> int:
+        return len(self.samples)
+
+    def read(self, rows: Sequence[int]) -> Arrays:
+        chosen = [self.samples[row] for row in rows]
+        lengths = np.array([len(sample["input_ids"]) for sample in chosen])
+        mask = np.arange(self.length or lengths.max()) < lengths[:, None]
+        ids, types = np.full(mask.shape, self.model.pad_id), np.zeros(mask.shape, int)
+        for row, (sample, length) in enumerate(zip(chosen, lengths, strict=True)):
+            ids[row, :length], types[row, :length] = sample["input_ids"], sample.get("token_type_ids", 0)
+        made = {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "token_type_ids": types,
+            "position_ids": np.broadcast_to(np.arange(mask.shape[1]), mask.shape),
+            "decoder_input_ids": np.insert(ids[:, :-1], 0, self.model.decoder_first_id or 0, axis=1),
+            "decoder_attention_mask": mask,
+            "use_cache_branch": np.zeros(1, bool),
+        }
+        return {
+            spec.name: np.array(made[role] if role in made else _empty_cache(spec, len(rows)), spec.dtype or np.int64)
+            for spec in self.specs
+            if (role := _role(spec, self.specs))
+        }
+
+
+_ROLES = {
+    **dict.fromkeys(("input_ids", "input_word_ids", "ids", "tokens", "token_ids"), "input_ids"),
+    **dict.fromkeys(("attention_mask", "input_mask", "mask", "encoder_attention_mask"), "attention_mask"),
+    **dict.fromkeys(("token_type_ids", "segment_ids", "input_type_ids"), "token_type_ids"),
+    **{name: name for name in ("position_ids", "decoder_input_ids", "decoder_attention_mask", "use_cache_branch")},
+}
+
+
+def _role(spec: InputSpec, specs: Sequence[InputSpec]) -> str | None:
+    name = spec.name.casefold().removesuffix(":0")
+    if name.startswith("past") and spec.shape and spec.shape[1:].count(None) == 1:
+        return "cache"
+    is_only_input = len(specs) == 1 and (spec.dtype is None or np.dtype(spec.dtype).kind in "iu")
+    return "input_ids" if is_only_input else _ROLES.get(name)
+
+
+def _empty_cache(spec: InputSpec, rows: int) -> np.ndarray:
+    return np.zeros((rows, *(size or 0 for size in (spec.shape or ())[1:])))
+
+
+def load_text(
+    file: Path, specs: Sequence[InputSpec], samples: int | None, processor: Processor, context: int | None
+) -> Dataset:
+    """Windows of `context` tokens for a causal model. Otherwise a line is a sample, of at most `context` tokens."""
+    model, label = processor.text_model, os.fspath(file)
+    roles = {_role(spec, specs): spec for spec in specs}
+    if specs and (None in roles or "input_ids" not in roles):
+        raise InputError(
+            f"Text cannot be made into the model's input {roles.get(None, specs[0]).name!r}. "
+            "Save the model's inputs as arrays, and give those."
+        )
+    shape = roles["input_ids"].shape if specs else None
+    batch, length = shape if shape is not None and len(shape) == 2 else (None, None)
+    longest = length or model.longest
+    if context is not None and longest is not None and context > longest:
+        raise InputError(f"--context is {context}, and the model takes at most {longest} tokens. Give no more.")
+    names = model.input_names
+    if context is not None and model.is_causal is not False:
+        tokens, total, note = _windows(file, samples, processor, context)
+        names = ("input_ids",)
+    else:
+        tokens, total, note = _lines(file, samples, processor, context or longest)
+    if specs and "attention_mask" not in roles:  # it would read padding as text
+        sizes = {len(sample["input_ids"]) for sample in tokens}
+        batch = batch or (1 if len(sizes) > 1 else None)
+        if sizes != {length or next(iter(sizes))} and (length or batch != 1):
+            note += " The model takes no attention mask, so it reads the padding too."
+    store = Padded(tokens, tuple(specs) or tuple(map(InputSpec, names)), model, length, batch)
+    return Dataset(label, store, tuple(range(len(tokens))), total, notes=(note,)).first(samples)
+
+
+def _windows(
+    file: Path, samples: int | None, processor: Processor, context: int
+) -> tuple[list[Tokens], int | None, str]:
+    text = read_running_text(file)
+    used = text if samples is None else text[: (samples + 1) * context * _MOST_CHARACTERS_A_TOKEN]
+    first = processor.text_model.first_id
+    ids = np.array([*([] if first is None else [first]), *processor.token_stream(used)], np.int64)
+    if len(ids) < context:
+        raise InputError(f"{file} has {len(ids)} tokens, fewer than --context {context}. Give more text.")
+    windows = ids[: len(ids) - len(ids) % context].reshape(-1, context)
+    if first is not None:  # as llama-perplexity does: a model that was trained with it is lost without it
+        windows[:, 0] = first
+    total = len(windows) if len(used) == len(text) else None
+    return [{"input_ids": window} for window in windows.tolist()], total, f"A sample is a window of {context} tokens."
+
+
+def _lines(
+    file: Path, samples: int | None, processor: Processor, longest: int | None
+) -> tuple[list[Tokens], int | None, str]:
+    passages = read_passages(file)
+    results = [processor.tokenize(passage, longest) for passage in passages[:samples]]
+    if empty := [passage for passage, (tokens, _) in zip(passages, results, strict=False) if not tokens["input_ids"]]:
+        raise InputError(f"Line {empty[0].line} of {file} gives no tokens. Remove it, or check the tokenizer.")
+    note = "A sample is a line of text."
+    if cut := sum(is_cut for _, is_cut in results):
+        note += f" {cut} of {len(results)} were cut to {longest} tokens."
+    if processor.text_model.is_causal:
+        note += " For running text, give --context."
+    return [tokens for tokens, _ in results], len(passages), note
+
+
+def load_images(
+    files: Sequence[Path], specs: Sequence[InputSpec], samples: int | None, processor: Processor, label: str
+) -> Dataset:
+    batch = specs[0].shape[0] if specs and specs[0].shape else None
+    feeds, held = [], 0
+    for file in files[: samples and samples + -samples % (batch or 1)]:
+        feeds.append(dict(processor.image(file)))
+        held += sum(array.nbytes for array in feeds[-1].values())
+        if held > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"The images in {label} pass the limit of {MAX_UNPACKED_BYTES >> 30} GiB once they are prepared. "
+                f"Give --samples {len(feeds) - 1} or fewer."
+            )
+    store: Stacked | Feeds
+    if len({tuple(array.shape for array in feed.values()) for feed in feeds}) == 1:
+        store = Stacked({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}, specs, label)
+    else:
+        store = Feeds(feeds, specs, label)
+    data = Dataset(label, store, tuple(range(store.count)), len(files)).first(samples)
+    store.check(data.positions)
+    return data
