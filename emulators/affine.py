@@ -27,6 +27,39 @@ class IntFormat:
         return self.low + 2**self.bits - 1
 
 
+@dataclass(frozen=True)
+class ClippedFormat(IntFormat):
+    """Some of the codes of a wider type, as a Clip between QuantizeLinear and DequantizeLinear leaves."""
+
+    lowest: int
+    highest: int
+    container: IntFormat
+
+    @staticmethod
+    def of(format: IntFormat, low: int, high: int) -> IntFormat:
+        low, high = max(low, format.low), min(high, format.high)
+        if (low, high) == (format.low, format.high):
+            return format
+        return ClippedFormat(max((high - low).bit_length(), 1), low < 0, low, high, container_of(format))
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} (codes {self.low} to {self.high})"
+
+    @property
+    def low(self) -> int:
+        return self.lowest
+
+    @property
+    def high(self) -> int:
+        return self.highest
+
+
+def container_of(format: IntFormat) -> IntFormat:
+    """The type that the codes are stored in."""
+    return format.container if isinstance(format, ClippedFormat) else format
+
+
 INT4, UINT4 = IntFormat(4, True), IntFormat(4, False)
 INT8, UINT8 = IntFormat(8, True), IntFormat(8, False)
 INT16, UINT16 = IntFormat(16, True), IntFormat(16, False)

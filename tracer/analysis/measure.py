@@ -36,6 +36,7 @@ class Tally:
     cumulative: Sums | None = None
     kernel_mismatches: int = 0  # batches in which the target is not the emulation
     graph_mismatches: int = 0  # those of them in which the target's own graph is not, either
+    unread_mismatches: int = 0  # those of them in which that graph could not be run to tell
     inherited_overflows: int = 0  # batches in which an input had overflowed already
     steps_off: float = 0.0  # the target's largest distance from the emulation, in steps of the output
     reasons: dict[str, None] = field(default_factory=dict)  # why something was not measured
@@ -177,6 +178,7 @@ class Meter:
         try:
             written = self._target.run_as_written(step)
         except CannotRun:
+            tally.unread_mismatches = self._target.has_graph
             return
         # The graph is to blame if it is far from the emulation, whatever the kernel adds to that.
         graph_error = _compare(references, written)

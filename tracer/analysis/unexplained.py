@@ -59,9 +59,11 @@ def unexplained_loss(case: Case, evidence: Evidence, emulation: Measurement) -> 
                 f"The error first jumps at {unit.name}: free-running, the target is {_off(drifts[unit.name])} there, "
                 f"and the emulation is {_off(expected)}."
             )
+            if unread := next(filter(None, (evidence.tallies[n].facts.unread for n in names if n in drifts)), None):
+                kind, where = "unread", f"{where} {unread}"
             break
     remedy = cause.remedy(kind, case.setup.target)
-    return cause.finding(names, f"{text} {where} The cause is not known.", remedy, None, figures)
+    return cause.finding(names, f"{text} {where} The cause is not known.", remedy, None, figures, kind)
 
 
 def stretch_before(last: Unit, units: Sequence[Unit], seen: Collection[str]) -> list[Unit]:

@@ -1,7 +1,7 @@
 """What the analysis asks of a framework and of a target. Nothing here knows ONNX or PyTorch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -42,6 +42,14 @@ class Data(Protocol):
         """One group of `split`. Safe to call from several threads."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The part of the target that does a rounding."""
+
+    words: str  # a noun phrase
+    remedies: Mapping[str, str] = field(default_factory=dict)  # by cause, "" for any: advice that names its settings
+
+
 @dataclass(frozen=True, eq=False)
 class Point:
     """One place where a unit loses bits."""
@@ -52,6 +60,7 @@ class Point:
     owned: bool = True  # False where another unit is the reason for it: it counts for error, not for impact
     channel_axis: int | None = None  # of a weight: the axis of its output channels
     stored: Callable[[], np.ndarray] | None = None  # the target's own rounded weight, where it has one
+    origin: Origin | None = None
 
     @property
     def is_constant(self) -> bool:
@@ -151,6 +160,7 @@ class UnitFacts:
     notes: tuple[str, ...] = ()
     other_kernels: str | None = None  # how the kernels that were measured differ from those of the whole target
     differences: tuple[str, ...] = ()  # how the target's graph differs from the model's, beyond rounding
+    unread: str | None = None  # a sentence on the node of the target's that could not be read
     runtime_hint: str | None = None  # a known fault of these kernels, and the way round it
     risk: str | None = None  # a fault that other hardware would show here
     is_fused: bool = False  # the whole target merges it with its neighbours
@@ -171,6 +181,7 @@ class Target(Protocol):
     """The real thing. It must run a unit; by subclassing, it may leave out the rest."""
 
     runs_whole: bool = False  # whether `run_end_to_end` works
+    has_graph: bool = False  # whether `run_as_written` should work; where it then fails, no kernel is blamed
     is_under_test: bool = False  # its kernels are the question, so a mismatch counts however small its impact
     is_recording: bool = False  # it holds the results of a run elsewhere, and cannot be given other inputs
     is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's

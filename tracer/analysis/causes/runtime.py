@@ -8,7 +8,7 @@ from tracer.core.protocols import Target, Unit
 
 class Runtime(Cause):
     name = "runtime"
-    title = "The kernel differs from exact arithmetic"
+    title = "The runtime's kernel gives a wrong result"
     remedies = {
         "": "The graph is right, so another format may not be needed. Keep these nodes off this kernel (leave them in "
         "float, or run them elsewhere), and report it to the runtime's makers.",
@@ -19,7 +19,7 @@ class Runtime(Cause):
     has_cheaper_remedies = True
 
     def in_target(self, unit: Unit, tally: Tally) -> Mismatch | None:
-        if not tally.kernel_mismatches:
+        if tally.kernel_mismatches <= tally.unread_mismatches:
             return None
         (gap, figures), kernels, hint = describe_gap(tally), tally.facts.kernels, tally.facts.runtime_hint
         whose = f"the {', '.join(kernels)} kernel's" if 0 < len(kernels) <= 3 else "the target's"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from reports.records.trace import Unaligned
+from reports.text import count
 from tracer.backends.onnx.align.boundary import SAME_MODEL, pair_boundary, partners
 from tracer.backends.onnx.align.differences import distance
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
@@ -114,7 +115,10 @@ def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unalig
     # A unit that the target lacks is computed inside others there, and loses nothing of its own.
     points = {unit.name: pieces[unit.name].points if unit.name in pieces else () for unit in units}
     emulated = {name: unit_points for name, unit_points in points.items() if unit_points is not None}
-    return Setup(emulated, target, _summarize_formats(pieces), runtime.label, unaligned)
+    unread = [piece.unread for piece in pieces.values() if piece.unread]
+    more = [f"{count(len(unread) - 1, 'more unit')} of the target cannot be read either."] if unread[1:] else []
+    formats = _summarize_formats(pieces)
+    return Setup(emulated, target, formats, runtime.label, unaligned, not_checked=(*unread[:1], *more))
 
 
 def _check_order(model: OnnxFile, target: OnnxFile) -> None:
@@ -174,6 +178,8 @@ def _summarize_formats(counterparts: Mapping[str, Counterpart]) -> str:
         for kind, labels in counts.items()
         if labels
     ]
+    if unread := sum(piece.points is None for piece in counterparts.values()):
+        kinds.append(f"unread quantization in {count(unread, 'unit')}")
     return "; ".join(kinds) or "FP32 throughout"
 
 
@@ -184,9 +190,7 @@ def _unaligned(golden: Graph, parts: Sequence[Part], target: OnnxTarget) -> tupl
         if piece is None:
             by_reason["the target has no tensor that matches them, so only golden ran them"] += part.unit.nodes
         elif piece.points is None:
-            by_reason["the target rounds inside one operator here, so it is measured but not emulated"] += (
-                part.unit.nodes
-            )
+            by_reason["the target's quantization is unread here, so it is measured but not emulated"] += part.unit.nodes
     for spec in golden.inputs:
         by_reason["they pass an input on unchanged"] += [node.name for node in golden.passed_on.get(spec.name, ())]
     found = [Unaligned("model", tuple(nodes), reason) for reason, nodes in by_reason.items() if nodes]

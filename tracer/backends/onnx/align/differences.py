@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from emulators.affine import Affine
 from emulators.rounder import Rounder
 from tracer.backends.onnx.golden.weights import Scaled
 from tracer.backends.onnx.graph import ops
@@ -16,6 +17,8 @@ from tracer.backends.onnx.graph.graph import Node
 
 # ONNX Runtime's fp16 converters move constants from outside this range to its ends.
 _MOVED_BELOW, _MOVED_ABOVE = 1e-7, 1e4
+# Codes that were chosen to suit the data are off by a step in both directions, and never so many in the same one.
+_SHIFTED_SHARE, _SHIFTED_VALUES = 0.9, 16
 
 
 def distance(got: Any, expected: Any) -> float:
@@ -44,9 +47,13 @@ def is_rounding_of(stored: np.ndarray, rounder: Rounder | None, exact: np.ndarra
         return np.array_equal(stored, exact, equal_nan=True)
     with np.errstate(all="ignore"):
         grid = rounder.grid(exact)
-        if grid.step.size == 1 and _largest_gap(stored, exact) <= grid.step:
+        if grid.step.size == 1 and _largest_gap(stored, exact) <= 0.51 * grid.step:
             return True
         nearest = rounder.round(exact)
+        if np.array_equal(stored, nearest):
+            return True
+        if shifted_codes(stored, rounder, exact):
+            return False
         off = np.where(stored == nearest, 0, np.abs(stored - nearest))
         if grid.smallest_normal is not None:
             tiny = np.maximum(np.abs(exact), np.abs(stored)) <= 2 * _MOVED_BELOW
@@ -54,6 +61,30 @@ def is_rounding_of(stored: np.ndarray, rounder: Rounder | None, exact: np.ndarra
             off = np.where(tiny | huge, 0, off)
         steps = off / (grid.step + 1e-6 * np.abs(exact))
         return bool(steps.max(initial=0) <= 1.01 or (steps.max() <= 8 and np.mean(steps**2) <= 0.6))
+
+
+def shifted_codes(stored: np.ndarray, rounder: Rounder | None, exact: np.ndarray) -> str | None:
+    """In words, if a whole weight or some of its channels are off by whole steps, as under a wrong zero point."""
+    if not isinstance(rounder, Affine) or rounder.format.bits > 16:
+        return None
+    with np.errstate(all="ignore"):
+        steps = (stored - exact) / rounder.grid(exact).step.astype(np.float32)
+    shifts = np.where(np.abs(steps) > 0.501, np.rint(steps), 0)
+    channels = [] if rounder.axis is None else range(exact.ndim) if rounder.block_size else [rounder.axis]
+    for axis in (None, *channels):
+        rows = shifts.reshape(1, -1) if axis is None else np.moveaxis(shifts, axis, 0).reshape(exact.shape[axis], -1)
+        if rows.shape[1] < _SHIFTED_VALUES:
+            continue
+        usual = np.rint(rows.mean(1, keepdims=True))
+        (found,) = np.nonzero((usual[:, 0] != 0) & ((rows == usual).mean(1) >= _SHIFTED_SHARE))
+        if found.size:
+            shift, zero_points = int(usual[found[0], 0]), rounder.zero_point.ravel()
+            where = "" if axis is None else f" in {found.size} of its {len(rows)} channels, first in {found[0]}"
+            if rounder.block_size and np.unique(zero_points).size > 1:
+                return f"is off by {-shift}{where}"
+            given = int(zero_points[found[0] if zero_points.size == len(rows) else 0])
+            return f"is {given}, not {given + shift}{where}"
+    return None
 
 
 def _largest_gap(first: np.ndarray, second: np.ndarray, piece: int = 2**16) -> float:

@@ -1,10 +1,14 @@
 """A low-precision graph as a float graph with roundings on its edges."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from emulators.rounder import Rounder
 from tracer.backends.onnx.golden.weights import Weight, same_grid
 from tracer.backends.onnx.graph.graph import Graph, Node
+from tracer.core.protocols import Origin
 
 Chain = tuple[Rounder, ...]
 
@@ -26,6 +30,15 @@ class View:
         return self if repeats else View(self.base, (*self.chain, rounder))
 
 
+@dataclass(frozen=True)
+class Misreading:
+    """A node takes codes for other values than they were written for: a fault of the graph."""
+
+    words: str
+    slot: int = 0
+    values: Callable[[np.ndarray], np.ndarray] | None = None  # in place of the input's last rounding
+
+
 @dataclass
 class Lifted:
     real: Graph
@@ -34,7 +47,9 @@ class Lifted:
     views: dict[str, View]  # by real tensor
     chains: dict[Node, tuple[Chain, ...]]  # the roundings on the way into each input of a node
     born_rounded: set[str] = field(default_factory=set)  # written by a kernel that rounds its own result
-    opaque: set[Node] = field(default_factory=set)  # they round in ways that cannot be seen from outside
+    opaque: dict[Node, str] = field(default_factory=dict)  # those that are not read, each with a sentence on why
+    origins: dict[View, Origin] = field(default_factory=dict)  # of the last rounding of a view
+    misreadings: dict[Node, list[Misreading]] = field(default_factory=dict)
 
     def edges(self, node: Node) -> list[tuple[str, Chain]]:
         return [edge for edge in zip(node.inputs + node.captures, self.chains[node], strict=True) if edge[0]]

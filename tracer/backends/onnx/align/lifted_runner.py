@@ -58,6 +58,10 @@ class LiftedRunner:
                 arguments[slot] = round_through(values[name], chain) if rounded else _clamped(values[name], chain)
             elif name in self.lifted.weights:
                 arguments[slot] = self.cache.values(self.lifted.weights[name])
+        for fault in self.lifted.misreadings.get(node, ()) if rounded else ():
+            if fault.values is not None and (name := node.inputs[fault.slot]) in values:
+                chain = self.lifted.chains[node][fault.slot]
+                arguments[slots[fault.slot]] = fault.values(round_through(values[name], chain[:-1]))
         try:
             return self._interpreter.run_node(replace(node, inputs=slots), arguments)
         except KeyError:

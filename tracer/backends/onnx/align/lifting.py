@@ -4,24 +4,26 @@ QDQ, QOperator, dynamic int8, MatMulNBits and fp16 Casts all come out in this on
 matched with the FP32 graph and run in exact arithmetic.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
 
-from emulators.affine import INT8, INT32, UINT8, Affine, DynamicAffine
+from emulators.affine import INT8, INT32, UINT8, Affine, ClippedFormat, DynamicAffine, container_of
 from emulators.floats import rounder_for_dtype
 from emulators.rounder import Rounder
-from tracer.backends.onnx.align.lifted import Chain, Lifted, View
+from emulators.scaled import ScaledFloat
+from tracer.backends.onnx.align import origins
+from tracer.backends.onnx.align.lifted import Chain, Lifted, Misreading, View
+from tracer.backends.onnx.align.schemas import NotUnderstood, require_readable
 from tracer.backends.onnx.golden.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Node, nested_nodes, subgraphs
 from tracer.backends.onnx.opening.decoded_at_load import decoded_at_load
-
-
-class _NotUnderstood(Exception):
-    """A quantized operator in a form that has no float reading, such as one with computed scales."""
+from tracer.core.protocols import Origin
 
 
 def lift(target: Graph, float_inputs: set[str], model: Graph | None = None) -> Lifted:
@@ -31,7 +33,15 @@ def lift(target: Graph, float_inputs: set[str], model: Graph | None = None) -> L
     """
     rounding = (node for node in target.nodes if ops.is_quantizing(node.op) or node.op == "Cast")
     shared = {node for node in rounding if model and _is_in(model, node, target)}
-    return _Lifter(target, float_inputs, shared).run()
+    has_own = model is None or any(_rounds_by_hand(model, node) for node in model.nodes)
+    by_hand = set() if has_own else {node for node in target.nodes if _rounds_by_hand(target, node)}
+    return _Lifter(target, float_inputs, shared, by_hand).run()
+
+
+def _rounds_by_hand(graph: Graph, node: Node) -> bool:
+    """Quantization spelled in ordinary operators, whose scale could be anywhere."""
+    is_to_codes = node.op == "Cast" and graph.dtypes[node.outputs[0]].name in ("int8", "uint8", "int16", "uint16")
+    return (node.op == "Round" or is_to_codes) and graph.is_float(node.inputs[0])
 
 
 def _is_in(model: Graph, node: Node, target: Graph) -> bool:
@@ -62,12 +72,13 @@ _QUANTIZED_OPS: Mapping[str, tuple[str, Sequence[int], int, int | None]] = {
 }
 _DYNAMIC_UINT8 = DynamicAffine(UINT8)
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
+_ONE_AXIS_SOFTMAX = 13  # before this opset, a Softmax takes all axes from its own on
 
 
 class _Lifter:
-    def __init__(self, target: Graph, float_inputs: set[str], shared: set[Node]) -> None:
+    def __init__(self, target: Graph, float_inputs: set[str], shared: set[Node], by_hand: set[Node]) -> None:
         self.real = target
-        self.shared = shared
+        self.shared, self.by_hand = shared, by_hand
         self.float_inputs = float_inputs
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
@@ -75,7 +86,10 @@ class _Lifter:
         self.codes: dict[str, View] = {}  # dynamically quantized tensors, as integers
         self.chains: dict[Node, tuple[Chain, ...]] = {}
         self.born_rounded: set[str] = set()
-        self.opaque: set[Node] = set()
+        self.opaque: dict[Node, str] = {}
+        self.origins: dict[View, Origin] = {}
+        self.misreadings: dict[Node, list[Misreading]] = {}
+        self.faults: list[Misreading] = []  # of the node at hand
         self.absorbed: set[Node] = set()
         self.dtypes = dict(target.dtypes)
 
@@ -97,20 +111,34 @@ class _Lifter:
             "MatMulNBits": self._block_matmul,
             "Cast": self._cast,
             "Transpose": self._transpose,
+            **dict.fromkeys(("Clip", "Max", "Min"), self._clip),
         }
         for node in self.real.nodes:
             if node in self.shared:
                 self._emit(node, [self._view(name) for name in node.inputs])
             elif node not in self.absorbed:
-                try:
-                    readers.get(node.op, self._plain)(node)
-                except _NotUnderstood:
-                    self.opaque.add(self._emit(node, [self.codes.get(name, self._view(name)) for name in node.inputs]))
+                self._read(node, readers.get(node.op, self._plain))
         outputs = {name: self.views[tensor].base for name, tensor in self.real.outputs.items()}
         nodes = self._needed(set(outputs.values()))
         names = dict.fromkeys(self.weights, np.empty(0))
         graph = Graph(nodes, names, self.real.inputs, outputs, self.real.opsets, self.dtypes)
-        return Lifted(self.real, graph, self.weights, self.views, self.chains, self.born_rounded, self.opaque)
+        opaque = {node: self.opaque[node] for node in nodes if node in self.opaque}
+        found = (self.born_rounded, opaque, self.origins, self.misreadings)
+        return Lifted(self.real, graph, self.weights, self.views, self.chains, *found)
+
+    def _read(self, node: Node, reader: Callable[[Node], None]) -> None:
+        self.faults, start = [], len(self.nodes)
+        try:
+            if node in self.by_hand:
+                raise NotUnderstood("it rounds where the model does not, without a QuantizeLinear")
+            require_readable(node)
+            reader(node)
+        except NotUnderstood as error:
+            lifted = self._emit(node, [self.codes.get(name, self._view(name)) for name in node.inputs])
+            self.opaque[lifted] = f"{node.op} {node.name!r} is unread: {error}"
+            return
+        if self.faults and (emitted := self.nodes[start:]):
+            self.misreadings[next((one for one in emitted if one.name == node.name), emitted[-1])] = self.faults
 
     def _needed(self, tensors: set[str]) -> tuple[Node, ...]:
         """Leaves out the arithmetic on scales, which the roundings now stand for."""
@@ -126,7 +154,7 @@ class _Lifter:
 
     def _constant(self, name: str) -> np.ndarray:
         if name not in self.real.constants:
-            raise _NotUnderstood
+            raise NotUnderstood(f"{name!r} is computed, and not a constant")
         return self.real.constants[name]
 
     def _rounder(self, node: Node, scale_slot: int, codes: str, axis: int | None = None) -> Scaled:
@@ -141,7 +169,7 @@ class _Lifter:
             bool(node.attribute("saturate", 1)),
         )
         if rounder is None:
-            raise _NotUnderstood
+            raise NotUnderstood("the type of its codes is not supported")
         return rounder
 
     def _born(self, name: str, rounder: Rounder | None = None) -> None:
@@ -179,12 +207,10 @@ class _Lifter:
     def _plain(self, node: Node) -> None:
         bodies = [inner for body in subgraphs(node.attributes) for inner in nested_nodes(body.node)]
         is_narrow = any(self._view(name).chain for name in node.reads)
-        if (
-            ops.is_quantizing(node.op)
-            or any(ops.is_quantizing(inner.op_type) for inner in bodies)
-            or (bodies and is_narrow)
-        ):
-            raise _NotUnderstood
+        if ops.is_quantizing(node.op):
+            raise NotUnderstood("it rounds inside its kernel")
+        if any(ops.is_quantizing(inner.op_type) for inner in bodies) or (bodies and is_narrow):
+            raise NotUnderstood("it rounds inside its body")
         inputs = [self._view(name) for name in node.inputs]
         coded = [name for name in node.inputs if name and self._holds_codes(name)]
         if node.op == "Gather" and node.inputs[0] in self.real.constants and (rounder := self._rounder_after(node)):
@@ -198,7 +224,31 @@ class _Lifter:
                 inputs[2] = self._decoded(node.inputs[2], carried, node)
             self._emit(node, inputs, carried)
         else:
-            raise _NotUnderstood
+            raise NotUnderstood("it computes on integer codes")
+
+    def _clip(self, node: Node) -> None:
+        """A Clip of the codes leaves a format of fewer bits."""
+        codes = next((name for name in node.inputs if name not in self.real.constants), node.inputs[0])
+        view = self._view(codes)
+        weight = self.weights.get(view.base)
+        rounder = view.rounder if weight is None else weight.rounder
+        if not isinstance(rounder, Affine) or self.real.is_float(codes):
+            self._plain(node)
+            return
+        limits = [name and self._constant(name) for name in node.inputs if name != codes]
+        if any(np.size(limit) != 1 for limit in limits) or (node.op != "Clip" and len(limits) != 1):
+            raise NotUnderstood("it computes on integer codes")
+        low, high, *_ = ("", *limits) if node.op == "Min" else (*limits, "", "")
+        low = rounder.format.low if isinstance(low, str) else int(low.item())
+        high = rounder.format.high if isinstance(high, str) else int(high.item())
+        clipped = replace(rounder, format=ClippedFormat.of(rounder.format, low, high))
+        if weight is not None:
+            self.views[node.outputs[0]] = self._add_weight(node.outputs[0], weight.rounded_by(clipped))
+            return
+        is_born = view.base in self.born_rounded and len(view.chain) == 1
+        narrowed = (view if is_born else View(view.base, view.chain[:-1])).then(clipped)
+        self.views[node.outputs[0]] = view if clipped.format == rounder.format else narrowed
+        self.origins[narrowed] = origins.clip_origin(node)
 
     def _rounder_after(self, gather: Node) -> Scaled | None:
         """Rows of a quantized table are picked as codes, and only their reader has the scale."""
@@ -222,8 +272,14 @@ class _Lifter:
             self._born(codes, rounder)
             return self.views[codes]
         if not view.chain:
-            raise _NotUnderstood
+            raise NotUnderstood(f"the scale that {codes!r} was quantized with is not known")
         written = view.chain[-1]
+        if written == _DYNAMIC_UINT8:
+            raise NotUnderstood(f"it gives a fixed scale to {codes!r}, which has a dynamic one")
+        if isinstance(written, Affine):
+            written = replace(written, format=container_of(written.format))
+        elif isinstance(written, ScaledFloat) and not same_grid(written, rounder):
+            raise NotUnderstood(f"it reads {codes!r} with another scale than that was written with")
         if isinstance(written, Affine) and isinstance(rounder, Affine) and not same_grid(written, rounder):
             return self._reinterpreted(view, written, rounder, reader)
         return view
@@ -231,7 +287,13 @@ class _Lifter:
     def _reinterpreted(self, view: View, written: Affine, read: Affine, reader: Node) -> View:
         """Codes read with another scale than they were written with: a fault, which must stay in the graph."""
         if written.scale.size > 1 or read.scale.size > 1:
-            raise _NotUnderstood
+            raise NotUnderstood("it reads codes with other scales than they were written with")
+        words = (
+            f"{reader.op} {reader.name!r} reads its input with scale {read.scale.item():.4g} and zero point "
+            f"{read.zero_point.item()}, but it was quantized with {written.scale.item():.4g} and "
+            f"{written.zero_point.item()}"
+        )
+        self.faults.append(Misreading(words))
         offset = (written.zero_point.astype(np.float32) - read.zero_point.astype(np.float32)) * read.scale
         for op, operand in (("Mul", read.scale / written.scale), ("Add", offset)):
             name = f"{view.base}#{op}#{reader.name}"
@@ -243,37 +305,74 @@ class _Lifter:
             view = View(name)
         return view
 
-    def _round_into(self, node: Node, rounder: Rounder) -> None:
+    def _round_into(self, node: Node, rounder: Rounder, origin: Origin | None = None) -> None:
         source, output = self._view(node.inputs[0]), node.outputs[0]
         if source.base in self.weights:
             self.views[output] = self._add_weight(output, self.weights[source.base].rounded_by(rounder))
         else:
             self.views[output] = source.then(rounder)
+            if origin is not None and self.views[output] != source:
+                self.origins.setdefault(self.views[output], origin)
 
     def _quantize(self, node: Node) -> None:
-        self._round_into(node, self._rounder(node, 1, node.outputs[0], node.attribute("axis", 1)))
+        rounder = self._rounder(node, 1, node.outputs[0], node.attribute("axis", 1))
+        self._round_into(node, rounder, origins.quantize_origin(node))
 
     def _quantize_dynamically(self, node: Node) -> None:
         """The node stays for readers that are not understood, and need the codes, the scale or the zero point."""
         source, codes = self._view(node.inputs[0]), f"{node.outputs[0]}#codes"
-        self.opaque.add(self._emit(replace(node, outputs=(codes, *node.outputs[1:])), [source]))
+        self.opaque[self._emit(replace(node, outputs=(codes, *node.outputs[1:])), [source])] = ""
         self.dtypes[codes], self.codes[node.outputs[0]] = ops.UINT8, View(codes)
         self._round_into(node, _DYNAMIC_UINT8)
 
     def _dequantize(self, node: Node) -> None:
         codes = node.inputs[0]
-        if self._view(codes).chain[-1:] == (_DYNAMIC_UINT8,):
-            self.views[node.outputs[0]] = self._view(codes)
+        if quantizer := self._dynamic_quantizer(codes):
+            if node.inputs[1:] != quantizer.outputs[1:]:
+                # It stays in the graph, to carry the fault.
+                view = self._operand(node, 0, node.input(2), node.inputs[1])
+                self._emit(Node(node.name, "Identity", (), node.outputs, guard=node.guard), [view])
+            else:
+                self.views[node.outputs[0]] = self._view(codes)
         else:
             rounder = self._rounder(node, 1, codes, node.attribute("axis", 1))
             self.views[node.outputs[0]] = self._decoded(codes, rounder, node)
 
+    def _dynamic_quantizer(self, codes: str) -> Node | None:
+        node = self.real.producers.get(codes)
+        while node is not None and node.op in ops.MOVES - {"Concat", "If", "Pad"}:
+            node = self.real.producers.get(node.inputs[0])
+        return node if node is not None and node.op == "DynamicQuantizeLinear" and node not in self.shared else None
+
+    def _operand(self, node: Node, slot: int, zero_point: str, scale: str | None = None) -> View:
+        """The computed codes in a slot, as this node takes them. Without `scale`, the caller checks that."""
+        codes, view = node.inputs[slot], self._view(node.inputs[slot])
+        if quantizer := self._dynamic_quantizer(codes):
+            if scale not in (None, quantizer.outputs[1]):
+                raise NotUnderstood(f"{scale!r} is not the scale of its input {codes!r}")
+            if zero_point != quantizer.outputs[2]:
+                if view.base in self.weights or (zero_point and np.size(self.real.constants.get(zero_point, ())) != 1):
+                    raise NotUnderstood(f"it is not given the zero point of its input {codes!r}")
+                given = int(self.real.constants[zero_point].item()) if zero_point else 0
+                fault = f"takes {given} for" if zero_point else "lacks"
+                words = f"{node.op} {node.name!r} {fault} the zero point of its input, {quantizer.outputs[2]!r}"
+                self.faults.append(Misreading(words, slot, partial(_with_zero_point, given)))
+            return view
+        written = self.weights[view.base].rounder if view.base in self.weights else view.rounder
+        if not isinstance(written, Affine):
+            raise NotUnderstood(f"the scale that {codes!r} was quantized with is not known")
+        zero = self._constant(zero_point).astype(np.int32) if zero_point else np.zeros((), np.int32)
+        step = written.scale if scale is None else self._constant(scale)
+        read = replace(written, format=container_of(written.format), scale=step, zero_point=zero)
+        return self._decoded(codes, read, node)
+
     def _cast(self, node: Node) -> None:
         source, output = node.inputs[0], node.outputs[0]
-        rounder = rounder_for_dtype(self.real.dtypes[output], saturate=self.real.dtypes[output].itemsize == 1)
+        saturates = self.real.dtypes[output].itemsize == 1 and bool(node.attribute("saturate", 1))
+        rounder = rounder_for_dtype(self.real.dtypes[output], saturate=saturates)
         from_float = source in self.real.dtypes and "float" in self.real.dtypes[source].name
         if from_float and rounder is not None and self.real.dtypes[source] != np.float64:
-            self._round_into(node, rounder)
+            self._round_into(node, rounder, origins.cast_origin(self.real, node))
         elif from_float and self.real.dtypes[source].itemsize < 4 and self.real.dtypes[output] == ops.FLOAT32:
             self.views[output] = self._view(source)
         elif decoded := decoded_at_load(self.real, node):
@@ -292,8 +391,9 @@ class _Lifter:
 
     def _quantized_op(self, node: Node) -> None:
         op, slots, output_slot, bias_slot = _QUANTIZED_OPS[node.op]
-        if node.attribute("channels_last"):
-            raise _NotUnderstood
+        opsets = (node.attribute("opset"), self.real.opsets.get(""))
+        if None not in opsets and min(opsets) < _ONE_AXIS_SOFTMAX <= max(opsets) and node.attribute("axis", -1) != -1:
+            raise NotUnderstood(f"opset={opsets[0]} gives its axis another meaning than the graph's opset does")
         slots = slots or range(2, len(node.inputs), 3)
         float_node = replace(node, op=op, domain="", attributes=_without(node, "opset", "channels_last"))
         axes = [ops.weight_channel_axis(float_node, position) for position in range(len(slots))]
@@ -315,7 +415,7 @@ class _Lifter:
     def _only_reader(self, tensor: str, op: str) -> Node:
         readers = self.real.readers(tensor)
         if len(readers) != 1 or readers[0].op != op:
-            raise _NotUnderstood
+            raise NotUnderstood("its sums do not go through a Cast and a Mul by the scales")
         return readers[0]
 
     def _integer_op(self, node: Node) -> None:
@@ -324,30 +424,42 @@ class _Lifter:
         rescale = self._only_reader(cast.outputs[0], "Mul")
         scales = next(name for name in rescale.inputs if name != cast.outputs[0])
         float_node = replace(node, op=node.op.removesuffix("Integer"), outputs=rescale.outputs)
-        operands = [self._view(name) for name in node.inputs[:2]]
-        if node.inputs[1] in self.real.constants:
-            rounder = self._weight_rounder(node, 1, self._weight_scale(scales, operands[0]), 3, float_node)
-            operands[1] = self._decoded(node.inputs[1], rounder, node)
-        if not all(view.chain or (view.base in self.weights and self.weights[view.base].rounder) for view in operands):
-            raise _NotUnderstood
+        if self.real.dtypes[cast.outputs[0]] != ops.FLOAT32:
+            raise NotUnderstood(f"its sums are cast to {self.real.dtypes[cast.outputs[0]]}")
+        has_weight = node.inputs[1] in self.real.constants
+        left = self._other_factors(scales, node.inputs[: 1 if has_weight else 2])
+        if not has_weight and not np.allclose(left, 1, 1e-5):
+            raise NotUnderstood(f"{scales!r} is not the product of its inputs' scales")
+        operands = [self._operand(node, 0, node.input(2))]
+        if has_weight:
+            operands.append(self._decoded(node.inputs[1], self._weight_rounder(node, 1, left, 3, float_node), node))
+        else:
+            operands.append(self._operand(node, 1, node.input(3)))
         self._emit(float_node, operands)
         self.absorbed |= {cast, rescale}
 
-    def _weight_scale(self, scales: str, activation: View) -> np.ndarray:
-        if scales in self.real.constants and activation.chain and isinstance(activation.chain[-1], Affine):
-            return self.real.constants[scales] / activation.chain[-1].scale
+    def _other_factors(self, scales: str, operands: Sequence[str]) -> np.ndarray:
+        """What is left of a product of scales without those that these codes were written with."""
         mul = self.real.producers.get(scales)
-        factors = [name for name in mul.inputs if name in self.real.constants] if mul else []
-        if mul is None or mul.op != "Mul" or len(factors) != 1:
-            raise _NotUnderstood
-        return self.real.constants[factors[0]]
+        factors = list(mul.inputs) if mul is not None and mul.op == "Mul" else [scales]
+        left = np.ones((), np.float32)
+        for codes in operands:
+            view, quantizer = self._view(codes), self._dynamic_quantizer(codes)
+            written = self.weights[view.base].rounder if view.base in self.weights else view.rounder
+            if quantizer is not None and quantizer.outputs[1] in factors:
+                factors.remove(quantizer.outputs[1])
+            elif isinstance(written, Affine):
+                left = left * written.scale
+            else:
+                raise NotUnderstood(f"{scales!r} does not have the scale of its input {codes!r} as a factor")
+        return np.asarray(math.prod(map(self._constant, factors)) / left, np.float32)
 
     def _weight_rounder(self, node: Node, slot: int, scale: np.ndarray, zero_slot: int, float_node: Node) -> Scaled:
         zero_point = self._constant(node.input(zero_slot)) if node.input(zero_slot) else None
         axis = ops.weight_channel_axis(float_node, 1)
         rounder = scaled_rounder(self._constant(node.inputs[slot]).dtype, scale, zero_point, axis)
         if rounder is None:
-            raise _NotUnderstood
+            raise NotUnderstood("the type of its codes is not supported")
         return rounder
 
     def _fused_integer_op(self, node: Node) -> None:
@@ -355,21 +467,20 @@ class _Lifter:
         scale_slot, zero_slot, bias_slot = (2, 3, 4) if node.op == "DynamicQuantizeMatMul" else (3, 5, 6)
         if node.op == "DynamicQuantizeMatMul":
             activation = activation.then(_DYNAMIC_UINT8)
-        if not activation.chain:
-            raise _NotUnderstood
+        else:
+            activation = self._operand(node, 0, node.input(4), node.inputs[2])
         scale = self._constant(node.inputs[scale_slot])
         rounder = self._weight_rounder(node, 1, scale, zero_slot, replace(node, op="MatMul"))
         self._matmul_with_bias(node, activation, self._decoded(node.inputs[1], rounder, node), node.input(bias_slot))
 
     def _block_matmul(self, node: Node) -> None:
-        if node.input(4):  # a table that reorders the blocks
-            raise _NotUnderstood
         zero_points = self._constant(node.inputs[3]) if node.input(3) else None
         sizes = (node.attribute("K"), node.attribute("N"), node.attribute("bits", 4), node.attribute("block_size"))
         weight = block_weight(self._constant(node.inputs[1]), self._constant(node.inputs[2]), zero_points, *sizes)
         activation = self._view(node.inputs[0])
         if node.attribute("accuracy_level") == _INT8_ACTIVATIONS:
             activation = activation.then(DynamicAffine(INT8, symmetric=True, axis=-1, block_size=sizes[-1]))
+            self.origins.setdefault(activation, origins.block_matmul_origin(node))
         self._matmul_with_bias(
             node, activation, self._add_weight(f"{node.inputs[1]}#{node.name}", weight), node.input(5)
         )
@@ -383,6 +494,11 @@ class _Lifter:
         self._emit(replace(matmul, outputs=(unbiased,)), [activation, weight])
         self.dtypes[unbiased] = ops.FLOAT32
         self._emit(replace(matmul, op="Add"), [View(unbiased), self._view(bias)])
+
+
+def _with_zero_point(zero_point: int, values: np.ndarray) -> np.ndarray:
+    written = _DYNAMIC_UINT8.fit(values)
+    return replace(written, zero_point=np.asarray(zero_point, np.int32)).dequantize(written.quantize(values))
 
 
 def _without(node: Node, *names: str) -> tuple[onnx.AttributeProto, ...]:

@@ -87,7 +87,7 @@ def around_body(piece: Counterpart, placer: Placer) -> Counterpart:
         for name, tap in piece.outputs.items()
         for position, rounder in enumerate(piece.output_chains[name])
     ]
-    return replace(piece, points=(*before, *after), differences=(), notes=(_NOTE,))
+    return replace(piece, points=(*before, *after), differences=(), notes=(_NOTE,), unread=None)
 
 
 class TargetWithBodies(OnnxTarget):

@@ -10,8 +10,8 @@ import numpy as np
 
 from emulators.affine import INT32, Affine
 from emulators.rounder import Role, Rounder
-from tracer.backends.onnx.align.differences import describe_nodes, describe_weight, distance
-from tracer.backends.onnx.align.lifted import Chain
+from tracer.backends.onnx.align.differences import describe_nodes, describe_weight, distance, shifted_codes
+from tracer.backends.onnx.align.lifted import Chain, View
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import Program, TargetPoint
@@ -38,6 +38,7 @@ class Counterpart:
     notes: tuple[str, ...]
     has_other_weights: bool
     is_replica: bool = False  # the model's own node between the points' roundings, and nothing else
+    unread: str | None = None  # why it cannot be emulated
 
 
 class Placer:
@@ -92,23 +93,37 @@ class Placer:
         output_chains = {name: self.producers_chain[name] for name in outputs}
         edges = dict(reversed(list(self._value_edges(nodes))))
         before = [
-            Point(tap, "input", rounder, owned=position >= len(self.producers_chain.get(name, ())))
+            Point(
+                tap,
+                "input",
+                rounder,
+                owned=position >= len(self.producers_chain.get(name, ())),
+                origin=self.lifted.origins.get(View(name, edges[name][: position + 1])),
+            )
             for name, tap in inputs.items()
             for position, rounder in enumerate(edges.get(name, ()))
         ]
         after = [
-            Point(tap, "output", rounder, owned=position > 0 or not self._is_inherited(part, nodes, rounder))
+            Point(
+                tap,
+                "output",
+                rounder,
+                owned=position > 0 or not self._is_inherited(part, nodes, rounder),
+                origin=self.lifted.origins.get(View(name, output_chains[name][: position + 1])),
+            )
             for name, tap in outputs.items()
             for position, rounder in enumerate(output_chains[name])
         ]
-        weights, differences, unplaced = self._pair_weights(part, nodes)
+        weights, differences, unplaced, faults = self._pair_weights(part, nodes)
+        faults += [fault.words for node in nodes for fault in self.lifted.misreadings.get(node, ())]
         inner = {name: chain for name, chain in edges.items() if chain and name not in inputs}
-        differences = describe_nodes(part.nodes, nodes, [point.rounder for point in after]) + differences
+        differences = faults or describe_nodes(part.nodes, nodes, [point.rounder for point in after]) + differences
         counterpart = partial(Counterpart, nodes, inputs, outputs, output_chains)
-        if opaque := [node for node in nodes if node in self.lifted.opaque]:
-            note = f"Not emulated: the rounding inside {opaque[0].op} {opaque[0].name!r} cannot be read from the graph."
-            return counterpart(None, (), (note,), False)
-        if (inner or any(weight.rounder for weight in unplaced)) and self._is_same_function(nodes, inputs, outputs):
+        if reasons := [self.lifted.opaque[node] for node in nodes if node in self.lifted.opaque]:
+            reason = f"The target's {next(filter(None, reasons), 'dynamic quantization is unread')}."
+            return counterpart(None, (), (f"Not emulated. {reason}",), False, unread=reason)
+        has_own_form = inner or any(weight.rounder for weight in unplaced)
+        if has_own_form and not faults and self._is_same_function(nodes, inputs, outputs):
             note = "Emulated on the target's own nodes: they differ from the model's, but compute the same function."
             points = self._points_in_target(nodes, inputs | outputs, inner)
             return counterpart((*before, *points, *after), (), (note,), False)
@@ -146,8 +161,10 @@ class Placer:
         )
         return only_moves and bool(sources) and all(source and same_grid(source, rounder) for source in sources)
 
-    def _pair_weights(self, part: Part, nodes: Sequence[Node]) -> tuple[list[Point], list[str], list[Weight]]:
-        """Points for the model's weights, how the target's differ, and those of the target's that have no partner."""
+    def _pair_weights(
+        self, part: Part, nodes: Sequence[Node]
+    ) -> tuple[list[Point], list[str], list[Weight], list[str]]:
+        """Points for the model's weights, how the target's differ, those that have no partner, and wrong zero points."""
         theirs = {
             (node.op, slot, name): self.lifted.weights[name]
             for node in nodes
@@ -156,7 +173,7 @@ class Placer:
         }
         unplaced = dict.fromkeys(theirs.values())
         points: dict[str, Point] = {}
-        differences = []
+        differences, faults = [], []
         for node in part.nodes:
             for slot, name in enumerate(node.inputs + node.captures):
                 if (
@@ -179,10 +196,14 @@ class Placer:
                         differences.append(f"the target's weight is the transpose of {name!r}")
                 elif forms:
                     form = forms[0][1]
-                    differences.append(describe_weight(name, self._values(form), exact))
+                    if shift := shifted_codes(self._values(form), form.rounder, exact):
+                        faults.append(f"the zero point of the weight {name!r} {shift}")
+                        unplaced.pop(forms[0][0], None)
+                    else:
+                        differences.append(describe_weight(name, self._values(form), exact))
                     if form.rounder is not None:
                         points[name] = point(_role(node, slot, form), form.rounder)
-        return list(points.values()), differences, list(unplaced)
+        return list(points.values()), differences, list(unplaced), faults
 
     def _values(self, weight: Weight) -> np.ndarray:
         return self.runner.cache.values(weight)

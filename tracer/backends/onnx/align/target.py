@@ -45,7 +45,7 @@ _FUSED_BLOCKS_HINT = (
 
 
 class OnnxTarget(Target):
-    runs_whole = True
+    runs_whole = has_graph = True
     remedies = REMEDIES
 
     def __init__(
@@ -121,10 +121,10 @@ class OnnxTarget(Target):
         piece, cutout = self.counterparts[unit.name], self.cutouts[unit.name]
         core = [node for node in cutout.core if "uantizeLinear" not in node.op and node.op != "Cast"]
         hint = risk = None
-        if self._runtime.provider == CPU and not _BYTE_PRODUCTS.isdisjoint(cutout.kernels):
+        if self.can_saturate(unit.name):
             if cpu_saturates():
-                hint = _SATURATION_HINT if any(_is_signed_byte(point) for point in piece.points or ()) else None
-            elif self._can_saturate(unit.name):
+                hint = _SATURATION_HINT
+            elif any(point.role == "weight" and _is_signed_byte(point) for point in piece.points or ()):
                 risk = _SATURATION_RISK
         elif "MatMulNBits" in cutout.kernels and all(node.op != "MatMulNBits" for node in core):
             hint = _FUSED_BLOCKS_HINT
@@ -133,6 +133,7 @@ class OnnxTarget(Target):
             notes=piece.notes,
             other_kernels=cutout.compare_kernels(self._whole.kernels),
             differences=piece.differences,
+            unread=piece.unread,
             runtime_hint=hint,
             risk=risk,
             is_fused=any(point.owned for point in piece.points or ())
@@ -140,16 +141,22 @@ class OnnxTarget(Target):
             is_emulation=unit.name in self._replicas,
         )
 
-    def _can_saturate(self, name: str) -> bool:
-        """Two products of 255 and a weight fit in 16 bits only while the weights keep to 7 bits."""
+    def can_saturate(self, name: str) -> bool:
+        """On a CPU without VNNI. Two products of 255 and a weight fit in 16 bits while the weights keep to ±64."""
+        if self._runtime.provider != CPU or _BYTE_PRODUCTS.isdisjoint(self.cutouts[name].kernels):
+            return False
         if name not in self._saturable:
-            weights = [point for point in self.counterparts[name].points or () if _is_signed_byte(point)]
-            self._saturable[name] = any(
-                np.abs(point.rounder.quantize(point.stored())).max() > 64
-                for point in weights
-                if point.stored is not None and isinstance(point.rounder, Affine)
-            )
+            points = self.counterparts[name].points or ()
+            weights = [point for point in points if point.role == "weight"]
+            signed = filter(_is_signed_byte, weights or points)
+            self._saturable[name] = any(map(_passes_seven_bits, signed))
         return self._saturable[name]
+
+
+def _passes_seven_bits(point: Point) -> bool:
+    if point.stored is None or not isinstance(point.rounder, Affine):
+        return True
+    return bool(np.abs(point.rounder.quantize(point.stored())).max() > 64)
 
 
 def _is_signed_byte(point: Point) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from emulators.affine import INT8, Affine
 from emulators.floats import FloatRounder
 from emulators.recipes import Recipe
 from reports.records.plan import Footprint, Judged
@@ -72,8 +71,7 @@ class OnnxPlanBackend:
         self._notes = [_FORCED] if self.judged == "forced_rounding" else []
         if hides and not self._notes:
             self._notes.append("This runtime can hide fp16 faults, and this graph cannot be run in strict fp16.")
-        is_signed = any(isinstance(rounder, Affine) and rounder.format == INT8 for rounder in rounders)
-        if is_signed and family_of(self._pairing) != "weights" and runtime.provider == CPU and not cpu_saturates():
+        if not cpu_saturates() and any(map(self._target.can_saturate, self._target.cutouts)):
             self._notes.append(_MAY_SATURATE)
 
     def _write(self, revision: Revision, folder: str, name: str = "model.onnx") -> tuple[Path, list[Path]]:

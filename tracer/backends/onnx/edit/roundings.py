@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from emulators.affine import UINT8, Affine, DynamicAffine, IntFormat
+from emulators.affine import UINT8, Affine, ClippedFormat, DynamicAffine, IntFormat, container_of
 from emulators.floats import FloatRounder, rounder_for_dtype
 from emulators.rounder import Rounder
 from tracer.backends.onnx.edit.graph_builder import GraphBuilder
@@ -19,7 +19,8 @@ _AXIS_OPSET, _WIDE_OPSET = 13, 21
 
 
 def code_type(format: IntFormat) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, format.name, format.name))
+    name = container_of(format).name
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 class Roundings:
@@ -31,7 +32,12 @@ class Roundings:
         if isinstance(rounder, FloatRounder) and rounder in _NARROW_FLOATS:
             kind = ir.DataType.from_numpy(_NARROW_FLOATS[rounder])
             return self._builder.add(scope, "Cast", [value], f"{value.name}_{rounder.format.name}", to=kind)
-        return self._affine(scope, "QuantizeLinear", value, rounder, f"{value.name}_quantized")
+        codes = self._affine(scope, "QuantizeLinear", value, rounder, name := f"{value.name}_quantized")
+        if not isinstance(rounder, Affine) or not isinstance(format := rounder.format, ClippedFormat):
+            return codes
+        ends = {"low": format.low, "high": format.high}
+        limits = [self._builder.constant(f"{name}_{end}", np.asarray(ends[end], code_type(format))) for end in ends]
+        return self._builder.add(scope, "Clip", [codes, *limits], f"{name}_clipped")
 
     def decode(self, scope: ir.Graph, value: ir.Value, rounder: Rounder, rank: int = 0) -> ir.Value:
         if isinstance(rounder, FloatRounder):
@@ -105,7 +111,7 @@ class Roundings:
         attributes: dict = {}
         if rounder.axis is not None and rounder.scale.size > 1:
             attributes["axis"] = rounder.axis % rank if rank else rounder.axis
-        needed = _WIDE_OPSET if rounder.format.bits in (4, 16) else _AXIS_OPSET if attributes else 0
+        needed = _WIDE_OPSET if container_of(rounder.format).bits in (4, 16) else _AXIS_OPSET if attributes else 0
         if self._builder.model.opset_imports.get("", 0) < needed:
             attributes["domain"] = MICROSOFT
         return self._builder.add(scope, op, [value, *self._parameters[rounder]], name, **attributes)

@@ -131,7 +131,8 @@ def same_grid(first: Rounder, second: Rounder) -> bool:
     if isinstance(first, Affine) and isinstance(second, Affine):
         # An int8 and a uint8 whose zero points lie 128 apart hold the same values.
         offsets = [rounder.zero_point.astype(np.float64) - rounder.format.low for rounder in (first, second)]
-        return first.format.bits == second.format.bits and _same_scale(first, second) and _all_equal(*offsets)
+        spans = {rounder.format.high - rounder.format.low for rounder in (first, second)}
+        return len(spans) == 1 and _same_scale(first, second) and _all_equal(*offsets)
     if isinstance(first, ScaledFloat) and isinstance(second, ScaledFloat):
         return first.rounder.format == second.rounder.format and _same_scale(first, second)
     return first == second

@@ -30,7 +30,8 @@ def simplified(graph: Graph) -> Graph:
             inputs=tuple(source.get(name, name) for name in node.inputs),
             guard=tuple((source.get(name, name), taken) for name, taken in node.guard),
         )
-        dtypes.update(zip(node.outputs, ops.output_dtypes(node, dtypes), strict=False))
+        typed = zip(node.outputs, ops.output_dtypes(node, dtypes), strict=False)
+        dtypes.update({name: dtype for name, dtype in typed if name})  # "" stands for whatever is left out
         if _changes_nothing(node, dtypes, constants, graph) and node.outputs[0] not in captured:
             source[node.outputs[0]] = node.inputs[0]
             passed_on[node.inputs[0]].append(node)
