@@ -28,6 +28,7 @@ def unit_blocks(report: TraceReport, row: UnitReport | BlockReport, view: View) 
             yield from fix_commands([*findings.values()][:1], view)
     yield section("Error", _errors(measures, [heading for heading in every if heading not in measures]), terse=True)
     if isinstance(row, UnitReport):
+        yield _point_errors([point for point in row.points if point.error_samples])
         yield section("Rounding points, first batch", Bullets([*map(_point, row.points)]) if row.points else None)
         yield _values(row, row.values) if row.values else None
     yield _worst("Worst channels", {name: found.worst_channels for name, found in measures.items()}, view)
@@ -92,6 +93,21 @@ def _worst(title: str, by_measure: Mapping[str, Sequence[Worst]], view: View) ->
     }
     rows = list(zip_longest(*shown.values(), fillvalue=Value("")))
     return section(f"{title} (index, rel-L2)", Table(columns(list(shown), rows, words=0))) if shown else None
+
+
+def _point_errors(points: Sequence[PointReport]) -> Block:
+    if not points:
+        return None
+    rows: list[list[Inline]] = [
+        [
+            Name(point.tensor),
+            point.role,
+            *(Value(cell(size, "not_finite").text) for size in (point.rel_l2, point.unit_rel_l2)),
+        ]
+        for point in points
+    ]
+    table = Table(columns(["tensor", "role", "of the tensor", "of the unit's result"], rows, words=2))
+    return section(f"Error of each rounding point alone (rel-L2, {count(points[0].error_samples, 'sample')})", table)
 
 
 def _point(point: PointReport) -> Inline:

@@ -33,6 +33,11 @@ class PointReport:
     step_low: float | None = None  # the smallest and largest scale; None for floating point
     step_high: float | None = None
     dynamic: bool = False  # the grid is set anew for each batch
+    # With this point alone rounded: the error of the tensor, and of the unit's result. Where it was measured, None
+    # stands for one that is not finite.
+    rel_l2: float | None = None
+    unit_rel_l2: float | None = None
+    error_samples: int = 0  # 0: not measured
 
 
 class _FlatField(property):

@@ -3,18 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracer.analysis import thresholds
 from tracer.analysis.causes import CAUSES, Cause, Effect, PointValues, Symptom
-from tracer.analysis.causes.resolution import OPAQUE, Resolution
+from tracer.analysis.causes.unknown import Unknown, not_emulated
+from tracer.analysis.flips import find_flips
 from tracer.analysis.impact import Impact
+from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Perturbation, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Point, Step
+from tracer.core.protocols import Point, Step, Unit
 from tracer.metrics.comparing import compare_taps
 from tracer.metrics.stats import Sums
 
@@ -26,12 +28,15 @@ class Diagnosis:
     tensor: str | None  # where the rounding is; None where it cannot be seen
     role: str | None
     share: float  # of the unit's impact that is this fault's, where the target adds a fault of its own
+    point: Point | None = None
+    narrower: tuple[float, float] | None = None  # a range that was tried, and helps
 
 
 @dataclass(frozen=True)
 class _Look:
     local: Sums  # the unit's output with the one perturbation on
     symptoms: Sequence[tuple[int, Cause, Symptom]]  # with their points; for each point the likeliest first
+    scalars: Mapping[int, tuple[str, float]]  # by point: constants of one value that rounding changes
 
 
 def diagnose(
@@ -40,8 +45,12 @@ def diagnose(
     impacts: Mapping[str, Impact],
     samples: Sequence[int],
     thorough: bool = False,
+    tallies: Mapping[str, Tally] | None = None,
 ) -> dict[str, Diagnosis]:
-    """A unit whose impact is all the target's own doing gets no diagnosis: that is no matter of format."""
+    """A unit whose impact is all the target's own doing gets no diagnosis: that is no matter of format.
+
+    `tallies` are of all the data, and tell how far a tensor reaches outside these samples.
+    """
     points = runner.case.setup.points
     pieces = {name: _pieces(perturbation, points.get(name) or ()) for name, perturbation in perturbations.items()}
     sizes = _piece_sizes(runner, pieces, impacts, samples, thorough)
@@ -52,21 +61,59 @@ def diagnose(
             shares[name] = _share_of_rounding(
                 [sizes[piece] for piece in roundings], sizes.get(Perturbation(name, (), True), 0)
             )
-    looks = _look(runner, worst, {name: impacts[name].size for name in worst}, samples)
+    peaks = _peaks(runner, [points[name][at] for name, piece in worst.items() for at in piece.points], tallies)
+    looks = _look(runner, worst, {name: impacts[name].size for name in worst}, peaks, samples)
     confirmed = _confirm(runner, looks, {name: sizes[perturbation] for name, perturbation in worst.items()}, samples)
-    diagnoses = {}
+    seen = {}
     for name, look in looks.items():
         proven = [(at, c, s) for at, c, s in look.symptoms if Perturbation(name, (at,), region=s.region) in confirmed]
-        seen = proven + [(at, cause, symptom) for at, cause, symptom in look.symptoms if not symptom.region]
-        point = points[name][seen[0][0] if seen else worst[name].points[0]]
-        effect = Effect(point, look.local.size, sizes[worst[name]], impacts[name].scores)
+        seen[name] = proven + [(at, cause, symptom) for at, cause, symptom in look.symptoms if not symptom.region]
+    open_cases = {name: worst[name] for name in looks if not seen[name] or seen[name][0][2].is_fallback}
+    flips, diagnoses = find_flips(runner, open_cases, samples), {}
+    for name, look in looks.items():
+        at = seen[name][0][0] if seen[name] else worst[name].points[0]
+        point, readers = points[name][at], _ops_after(runner.case.model.units, name)
+        scalar = look.scalars.get(at)
+        effect = Effect(
+            point, look.local.size, sizes[worst[name]], impacts[name].scores, flips.get(name), scalar, readers
+        )
         effects = [(cause, symptom) for cause in CAUSES.values() if (symptom := cause.in_effect(effect))]
         definite = [(cause, symptom) for cause, symptom in effects if not symptom.is_fallback]
-        cause, symptom = (definite or [entry[1:] for entry in seen] or effects)[0]
-        diagnoses[name] = Diagnosis(cause, symptom, point.tensor, point.role, shares[name])
+        cause, symptom = (definite or [entry[1:] for entry in seen[name]] or effects)[0]
+        narrower = symptom.narrower if Perturbation(name, (at,), range=symptom.narrower) in confirmed else None
+        diagnoses[name] = Diagnosis(cause, symptom, point.tensor, point.role, shares[name], point, narrower)
     for name in perturbations.keys() - points.keys():
-        diagnoses[name] = Diagnosis(Resolution(), OPAQUE, None, None, 1.0)
+        unread = (
+            target.describe(runner.case.model.units[runner.positions[name]]).unread
+            if (target := runner.case.setup.target)
+            else None
+        )
+        diagnoses[name] = Diagnosis(Unknown(), not_emulated(unread), None, None, 1.0)
     return {name: diagnoses[name] for name in perturbations if name in diagnoses}
+
+
+def _ops_after(units: Sequence[Unit], name: str) -> set[str]:
+    reached = [unit for unit in units if unit.name == name]
+    for _ in range(thresholds.NEIGHBOUR_HOPS):
+        taps = {tap for unit in reached for tap in unit.outputs}
+        reached += [unit for unit in units if not taps.isdisjoint(unit.inputs)]
+    return {unit.op for unit in reached}
+
+
+def _peaks(runner: TrialRunner, points: Sequence[Point], tallies: Mapping[str, Tally] | None) -> dict[str, float]:
+    """By tensor, the value furthest from 0 in all of the data. Of the model's inputs, only for static scales."""
+    if tallies is None:
+        return {}
+    units, data = runner.case.model.units, runner.case.data
+    spreads = ((unit, tallies[unit.name].golden) for unit in units if unit.name in tallies and len(unit.outputs) == 1)
+    peaks = {unit.outputs[0]: max(spread.low, spread.high, key=abs) for unit, spread in spreads if spread}
+    inputs = {tap for unit in units for tap in unit.inputs} - {tap for unit in units for tap in unit.outputs}
+    wanted = inputs & {point.tensor for point in points if point.rounder.encoding.scaling == "static"}
+    for batch in runner.batches(range(len(data))) if wanted else ():
+        for name, values in data.load(batch).feed.items():
+            if name in wanted and values.size:
+                peaks[name] = max(peaks.get(name, 0.0), float(values.min()), float(values.max()), key=abs)
+    return peaks
 
 
 def _pieces(perturbation: Perturbation, points: Sequence[Point]) -> list[Perturbation]:
@@ -104,28 +151,36 @@ def _share_of_rounding(roundings: Sequence[float], mismatch: float) -> float:
 
 
 def _look(
-    runner: TrialRunner, perturbations: Mapping[str, Perturbation], impacts: Mapping[str, float], samples: Sequence[int]
+    runner: TrialRunner,
+    perturbations: Mapping[str, Perturbation],
+    impacts: Mapping[str, float],
+    peaks: Mapping[str, float],
+    samples: Sequence[int],
 ) -> dict[str, _Look]:
     """The symptoms come from the batch that suffers most."""
     looks: dict[str, _Look] = {}
     sizes: dict[str, float] = {}
     causes = tuple(CAUSES.values())  # sent along, since a worker elsewhere has only the built-in ones
-    jobs = [(batch, perturbations, impacts, causes) for batch in runner.batches(samples)] if perturbations else []
+    jobs = (
+        [(batch, perturbations, impacts, peaks, causes) for batch in runner.batches(samples)] if perturbations else []
+    )
     for results in runner.workers.map("Causes", _look_at_batch, jobs):
         for name, look in results.items():
             local = looks[name].local + look.local if name in looks else look.local
             is_worse = look.local.size > sizes.get(name, -1.0)
-            looks[name] = _Look(local, look.symptoms if is_worse else looks[name].symptoms)
+            looks[name] = replace(look if is_worse else looks[name], local=local)
             sizes[name] = max(look.local.size, sizes.get(name, 0.0))
     return looks
 
 
 def _look_at_batch(
-    case: Case, job: tuple[tuple[int, ...], Mapping[str, Perturbation], Mapping[str, float], Sequence[Cause]]
+    case: Case,
+    job: tuple[tuple[int, ...], Mapping[str, Perturbation], Mapping[str, float], Mapping[str, float], Sequence[Cause]],
 ) -> dict[str, _Look]:
-    samples, perturbations, impacts, causes = job
+    samples, perturbations, impacts, peaks, causes = job
     writers = {name: unit for unit in case.model.units for name in unit.outputs}
     looks = {}
+    state = {*case.state, *case.state.values()}
 
     def visit(step: Step) -> None:
         perturbation = perturbations.get(step.unit.name)
@@ -133,7 +188,7 @@ def _look_at_batch(
             return
         local = compare_taps(step.outputs, perturb(case.setup, perturbation, step))
         is_magnified = impacts[perturbation.unit] >= thresholds.MAGNIFIED * local.size
-        symptoms = []
+        symptoms, scalars = [], {}
         for position in perturbation.points:
             point = case.setup.points[perturbation.unit][position]
             writer = writers.get(point.tensor)
@@ -144,11 +199,22 @@ def _look_at_batch(
             if isinstance(exact, np.ndarray) and exact.size:
                 # A tensor's layout may be known from either side of it.
                 axis = max((writer or step.unit).channel_axis, step.unit.channel_axis)
-                values = PointValues(point, exact, rounded, axis, bool(writer and writer.joins), is_magnified)
+                values = PointValues(
+                    point,
+                    exact,
+                    rounded,
+                    axis,
+                    bool(writer and writer.joins),
+                    is_magnified,
+                    peaks.get(point.tensor),
+                    point.tensor in state,
+                )
+                if point.is_constant and exact.size == 1 and exact.item() != rounded.item():
+                    scalars[position] = str(exact.reshape(())[()]), rounded.item()
                 with np.errstate(all="ignore"):
                     found = [(position, cause, symptom) for cause in causes for symptom in cause.in_values(values)]
                 symptoms += sorted(found, key=lambda entry: entry[2].is_fallback)
-        looks[perturbation.unit] = _Look(local, symptoms)
+        looks[perturbation.unit] = _Look(local, symptoms, scalars)
 
     case.model.golden(case.data.load(samples), visit)
     return looks
@@ -157,16 +223,23 @@ def _look_at_batch(
 def _confirm(
     runner: TrialRunner, looks: Mapping[str, _Look], sizes: Mapping[str, float], samples: Sequence[int]
 ) -> set[Perturbation]:
-    """A few values out of range, or subnormal, are common and mostly harmless. Round only those, and see."""
-    regional = [
-        Perturbation(name, (position,), region=symptom.region)
+    """A few values out of range, or subnormal, are common and mostly harmless. Round only those, and see.
+
+    A narrower range is confirmed if it helps.
+    """
+    trials = [
+        Perturbation(name, (position,), region=symptom.region, range=symptom.narrower)
         for name, look in looks.items()
         for position, _, symptom in look.symptoms
-        if symptom.region is not None
+        if symptom.region or symptom.narrower
     ]
-    scored = runner.run("Checking causes", {perturbation: (perturbation,) for perturbation in regional}, samples)
+    scored = runner.run("Checking causes", {perturbation: (perturbation,) for perturbation in trials}, samples)
     return {
-        perturbation
-        for perturbation, scores in scored.items()
-        if scores.size and scores.size >= thresholds.CONFIRMED * sizes[perturbation.unit]
+        trial
+        for trial, scores in scored.items()
+        if (
+            scores.size < thresholds.HELPS * sizes[trial.unit]
+            if trial.range
+            else scores.size and scores.size >= thresholds.CONFIRMED * sizes[trial.unit]
+        )
     }

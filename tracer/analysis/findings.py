@@ -27,7 +27,8 @@ def find(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> lis
         spoiled = {name for finding in findings if CAUSES[finding.cause].spoils_unit for name in finding.units}
         emulation = emulation_short_of(runner, evidence, samples)
         if emulation is not None and not is_explained:
-            findings.append(unexplained_loss(runner.case, evidence, emulation))
+            findings.append(unexplained := unexplained_loss(runner.case, evidence, emulation))
+            spoiled.update(name for name in unexplained.units if name not in runner.case.setup.points)
         # Beside a fault of the target's, the format may still lose too much by itself.
         if emulation is None or emulated_error(emulation) >= evidence.tolerance:
             findings += FormatFaults(runner, evidence, samples, spoiled).findings(is_explained or emulation is not None)

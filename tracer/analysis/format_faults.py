@@ -6,7 +6,9 @@ from collections.abc import Collection, Sequence
 from reports.records.trace import Finding
 from reports.text import count
 from tracer.analysis import thresholds
+from tracer.analysis.advice import Advisor
 from tracer.analysis.causes.resolution import Resolution
+from tracer.analysis.causes.values import done_by
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.evidence import Evidence, effect
 from tracer.analysis.impact import Impact
@@ -39,7 +41,8 @@ class FormatFaults:
             : thresholds.MOST_SUSPECTS
         ]
         perturbations = {name: evidence.perturbations[name] for name in suspects}
-        self._diagnoses = diagnose(runner, perturbations, impacts, samples, thorough=evidence.is_cheap)
+        self._diagnoses = diagnose(runner, perturbations, impacts, samples, evidence.is_cheap, tallies)
+        self._advisor = Advisor(runner, samples)
 
     def _size(self, name: str) -> float:
         impact, share = self._evidence.impacts[name], self._diagnoses[name].share
@@ -107,6 +110,7 @@ class FormatFaults:
     def _finding(self, group: list[str], echoes: int) -> Finding:
         cause, largest = self._diagnoses[group[0]].cause, self._evidence.impacts[group[0]].scores
         after = f" Weaker signs of the same are in {count(echoes, 'more unit')}." if echoes else ""
+        remedy = self._advisor.remedy({name: self._diagnoses[name] for name in group}, self._followers)
         if cause.carries_on:
             starts = [name for name in group if not any(self._feeds(other, name, cause.carries_on) for other in group)]
             kept = sorted({*starts, group[0]}, key=self._positions.__getitem__)
@@ -115,10 +119,9 @@ class FormatFaults:
             group = kept
         symptom, impact = self._diagnoses[group[0]].symptom, self._evidence.impacts[group[0]]
         where = f"in {group[0]}, " if len(group) > 1 else ""
-        text = (
-            f"{where}{symptom.evidence}{self._which_sample(group[0])}. This unit alone {self._effect(impact)}.{after}"
-        )
-        return cause.finding(group, text, cause.remedy(symptom.kind, self._target), largest, symptom.figures)
+        origin = done_by(point) if (point := self._diagnoses[group[0]].point) else ""
+        text = f"{where}{symptom.evidence}{self._which_sample(group[0])}{origin}. This unit alone {self._effect(impact)}.{after}"
+        return cause.finding(group, text, remedy, largest, symptom.figures, symptom.kind)
 
     def _effect(self, impact: Impact) -> str:
         is_partial = impact.samples < self._sample_count and math.isfinite(impact.size)

@@ -1,6 +1,8 @@
 """A target that is right with the runtime's graph optimizations off, and wrong with them on."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from reports.records.trace import Finding
@@ -41,21 +43,58 @@ def with_optimizer_faults(
     )
     if not only_when_whole:
         return [replace(f, evidence=f"{f.evidence} {sentence}") if f.blame == "runtime" else f for f in findings]
-    fused = [name for name, tally in measurement.units.items() if tally.facts.is_fused]
-    where = "It merges these units with their neighbours, so the fault is likely among them."
-    if not fused:
-        where = "Which nodes it gets wrong is not known."
-    cause = Runtime()
-    fault = cause.finding(
+    (fused,) = runner.workers.map("Which fusion", _wrong_fusions, [(tuple(samples), max(tolerance, off.size))])
+    target = runner.case.setup.target
+    assert target is not None
+    where, remedy = "Which nodes it gets wrong is not known.", Runtime().remedy("optimizer", target)
+    if fused:
+        where = (
+            f"It is right too once the optimizer cannot merge {' and '.join(fused)}. {target.fusion_fault(fused) or ''}"
+        )
+        remedy = f"Keep these units in FP32. Or {remedy[0].lower()}{remedy[1:]}"
+    fault = Runtime().finding(
         fused,
-        f"The optimizer is at fault: each unit is right when it runs alone. {sentence} {where}",
-        cause.remedy("optimizer", runner.case.setup.target),
+        f"The optimizer is at fault: each unit is right when it runs alone. {sentence} {where}".strip(),
+        remedy,
         end_to_end,
         {"rel_l2_unoptimized": off.size},
+        "optimizer",
     )
     findings = [f for f in findings if f.cause != Unknown.name or f.units]  # the cause is known now
     # Rounding that was only named because the outputs are off is not to blame after all.
     return [fault, *(findings if traced.size >= tolerance else [f for f in findings if f.cause != Resolution.name])]
+
+
+def _wrong_fusions(case: Case, job: tuple[tuple[int, ...], float]) -> list[str]:
+    """The units that must be kept apart from their readers, by bisection, with those readers. Empty if none helps."""
+    (samples, good), target, units = job, case.setup.target, case.model.units
+    assert target is not None
+    judged = []
+    for group in case.data.split(samples, len(samples)):
+        batch = case.data.load(group)
+        judge = GoldenOutputs(golden_outputs(case, batch), group)
+        with suppress(CannotRun):
+            judged.append((judge.judge(target.run_end_to_end(batch)).size, batch, judge))
+    if not judged:
+        return []
+    worst, batch, judge = max(judged, key=lambda entry: entry[0])
+    names, needed = [unit.name for unit in units], list[str]()
+
+    def holds(count: int) -> bool:
+        try:
+            size = judge.judge(target.run_unfused(batch, [*names[:count], *needed])).size
+        except CannotRun:
+            return False
+        return size <= thresholds.OPTIMIZER_FACTOR * good and size < worst / thresholds.OPTIMIZER_FACTOR
+
+    end = len(names)
+    if not holds(end):
+        return []
+    while len(needed) < thresholds.MOST_FUSION_FAULTS and not (needed and holds(0)):
+        end = bisect_left(range(1, end), True, key=holds)
+        needed.append(names[end])
+    taps = {tap for unit in units if unit.name in needed for tap in unit.outputs}
+    return [unit.name for unit in units if unit.name in needed or not taps.isdisjoint(unit.inputs)]
 
 
 def _both_ways(case: Case, samples: tuple[int, ...]) -> tuple[Scores, Scores]:

@@ -65,11 +65,16 @@ UNEXPLAINED = 3  # an error so many times that of its parts has a fault that non
 REPRODUCED = 2  # the target's error over the emulation's, up to which the format explains it
 OPTIMIZER_FACTOR = 2  # error with graph optimizations over error without, to blame them
 OPTIMIZER_SHARE = 0.25  # of the error, which kernels must cause for that to be tried
+MOST_FUSION_FAULTS = 4  # that are searched for; each costs a load of the model for every halving of the units
 TRACING_SHIFT, BATCH_SHIFT = 1e-5, 1e-4  # rel-L2 above FP32 noise, by running unit by unit and by another batch size
 NEAR_OVERFLOW = 0.5  # of fp16's largest value
 
 # Causes. Looser names a cause that is not there; stricter falls back on "resolution".
 CONFIRMED = 0.6  # of the impact, which rounding only the values of a region must cause
+DECIDED = 0.5  # of the impact, the most that may be left with FP32's decisions, for a flipped one to be the cause
+HELPS = 0.5  # of the error, the most that advice may leave when it is tried
+COARSE_GROUP = 8  # a group's step over the typical one's; the largest of a bell curve's groups has about 2
+NARROWED = 99.9  # the percentile that is tried as a range
 USUAL_ERROR = 0.03  # rel-L2 of a unit in 8 bits
 MAGNIFIED, AMPLIFIED = 3, 5  # impact over local error: small channels matter, and amplification is the cause
 STILL_MASKS = 30  # a softmax makes 1e-13 of a score that is so far below the rest

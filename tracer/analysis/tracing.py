@@ -19,6 +19,7 @@ from tracer.analysis.impact import Impact, measure_impacts, ranking, sift, whole
 from tracer.analysis.measure import Measurement, Tally, measure_jobs, measure_setups
 from tracer.analysis.notes import off_by, tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
+from tracer.analysis.point_errors import add_point_errors
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
@@ -169,6 +170,7 @@ def _explain(
     outputs = fed_back or runs[0]
     evidence = Evidence(tallies, perturbations, impacts, ranked, max(errors), errors[-1], tolerance, is_cheap)
     findings = with_optimizer_faults(runner, measurement, find(runner, evidence, few), tolerance, few)
+    add_point_errors(runner, tallies, order.samples if is_cheap else order.first(1))
     block_samples = order.first(count if is_cheap or options.exact or options.blocks else thresholds.BLOCK_SAMPLES)
     block_tallies = measure_blocks(runner, blocks, block_samples)
 

@@ -9,7 +9,9 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from emulators.affine import Affine, DynamicAffine
 from emulators.rounder import Encoding, Grid, Rounder
+from tracer.analysis import thresholds
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Arrays, Batch, Point, Setup, Step
@@ -18,7 +20,7 @@ from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 
 Key = TypeVar("Key", bound=Hashable)
-Region = Literal["out_of_range", "subnormal"]
+Region = Literal["out_of_range", "subnormal", "coarse_groups"]
 
 _WAITING_BYTES = 32 * 2**20
 _FEWEST_TO_HALVE = 4
@@ -32,6 +34,7 @@ class Perturbation:
     points: tuple[int, ...] = ()  # positions among the unit's points
     mismatch: bool = False  # what the target adds to the emulation
     region: Region | None = None  # round only the values that lie there
+    range: tuple[float, float] | None = None  # for static integers, in place of the calibrated one
 
 
 Trial = tuple[Perturbation, ...]
@@ -41,6 +44,8 @@ SharedScores = dict[tuple[Trial, tuple[int, ...]], Scores]  # by trial and sampl
 def in_region(region: Region, values: np.ndarray, grid: Grid) -> np.ndarray:
     if region == "out_of_range":
         return np.isfinite(values) & ((values > grid.high + grid.step / 2) | (values < grid.low - grid.step / 2))
+    if region == "coarse_groups":
+        return np.broadcast_to(grid.step > thresholds.COARSE_GROUP * np.median(grid.step), values.shape)
     return (values != 0) & (np.abs(values) < (0.0 if grid.smallest_normal is None else grid.smallest_normal))
 
 
@@ -80,6 +85,11 @@ def _restricted(step: Step, point: Point, region: Region) -> Point:
     return replace(point, rounder=within)
 
 
+def _narrowed(point: Point, ends: tuple[float, float]) -> Point:
+    assert isinstance(point.rounder, Affine)
+    return replace(point, rounder=DynamicAffine(point.rounder.format).fit(np.array(ends, np.float32)))
+
+
 def emulate_fully(setup: Setup, step: Step) -> Arrays:
     return step.emulate(setup.points.get(step.unit.name, ()))
 
@@ -96,6 +106,8 @@ def perturb(setup: Setup, perturbation: Perturbation, step: Step) -> Arrays:
     chosen = [points[position] for position in perturbation.points] if points else []
     if perturbation.region:
         chosen = [_restricted(step, point, perturbation.region) for point in chosen]
+    if perturbation.range:
+        chosen = [_narrowed(point, perturbation.range) for point in chosen]
     if not perturbation.mismatch or setup.target is None:
         return step.emulate(chosen)
     try:

@@ -163,7 +163,6 @@ class UnitFacts:
     unread: str | None = None  # a sentence on the node of the target's that could not be read
     runtime_hint: str | None = None  # a known fault of these kernels, and the way round it
     risk: str | None = None  # a fault that other hardware would show here
-    is_fused: bool = False  # the whole target merges it with its neighbours
     is_emulation: bool = False  # it runs the emulation's own nodes on the same kernels, so one run can serve as both
 
 
@@ -205,6 +204,14 @@ class Target(Protocol):
     def run_unoptimized(self, batch: Batch) -> Arrays:
         """The model's outputs with the runtime's graph optimizations off."""
         raise CannotRun("the target has no optimizer")
+
+    def run_unfused(self, batch: Batch, units: Sequence[str]) -> Arrays:
+        """The model's outputs with the optimizer on, but kept from merging these units with their readers."""
+        raise CannotRun("the target has no optimizer")
+
+    def fusion_fault(self, units: Sequence[str]) -> str | None:
+        """A sentence on what goes wrong when these units are merged, if the graph shows it."""
+        return None
 
     def describe(self, unit: Unit) -> UnitFacts:
         """What is known of a unit, once it has run."""

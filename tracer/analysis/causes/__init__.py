@@ -3,6 +3,7 @@
 from tracer.analysis.causes.amplification import Amplification
 from tracer.analysis.causes.cause import Cause, Effect, Mismatch, Symptom
 from tracer.analysis.causes.clipping import Clipping
+from tracer.analysis.causes.decision import Decision
 from tracer.analysis.causes.graph_mismatch import GraphMismatch
 from tracer.analysis.causes.mixed_ranges import MixedRanges
 from tracer.analysis.causes.outliers import Outliers
@@ -26,6 +27,7 @@ _BUILT_IN: tuple[Cause, ...] = (
     MixedRanges(),
     Outliers(),
     Underflow(),
+    Decision(),
     Amplification(),
     Resolution(),
     GraphMismatch(),

@@ -9,10 +9,12 @@ from tracer.analysis.causes.values import subject
 
 class Amplification(Cause):
     name = "amplification"
-    title = "A small error is magnified later"
+    title = "Later layers magnify a small rounding error"
     remedies = {
-        "": "Keep it in FP32, up to and including the node that magnifies the error. Or take the large common part "
-        "(an offset, whole turns of a phase) out before rounding.",
+        "": "Keep it in FP32, up to and including the node that magnifies the error. If the values share a large "
+        "offset, subtract it before rounding.",
+        "phase": "Keep it in FP32, up to and including the Sin or Cos. Or take the whole turns out of the phase "
+        "before rounding.",
         "shape": "Keep the nodes that the shape is predicted from in float. If a slightly different length or count "
         "does no harm, judge the model by a metric of your own instead of value by value.",
     }
@@ -36,4 +38,5 @@ class Amplification(Cause):
         if math.isinf(impact):
             return Symptom(f"{start}, and that breaks what follows", figures=figures, is_fallback=True)
         evidence = f"{start}, and what follows magnifies that {impact / local:,.0f} times"
-        return Symptom(evidence, figures=figures | {"magnification": impact / local}, is_fallback=True)
+        advice = "phase" if any(op.lower() in ("sin", "cos") for op in effect.readers) else None
+        return Symptom(evidence, figures=figures | {"magnification": impact / local}, is_fallback=True, advice=advice)

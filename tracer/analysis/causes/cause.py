@@ -8,6 +8,7 @@ from typing import Protocol
 from reports.records.released import Blame
 from reports.records.trace import Finding
 from tracer.analysis.causes.values import PointValues
+from tracer.analysis.flips import Flips
 from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Region
 from tracer.core.protocols import Point, Target, Unit
@@ -22,6 +23,8 @@ class Symptom:
     figures: Mapping[str, float] = field(default_factory=dict)  # the numbers in the evidence
     region: Region | None = None  # it counts only if rounding these values alone causes most of the impact
     is_fallback: bool = False  # it counts only where nothing more definite is seen
+    advice: str | None = None  # picks the remedy in place of `kind`, where that depends on the format
+    narrower: tuple[float, float] | None = None  # a range to try; it is advised only if it helps
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Effect:
     local: float  # of the unit's result
     impact: float  # of the model's outputs
     scores: Scores  # of the outputs, with all that the unit loses
+    flips: Flips | None = None
+    scalar: tuple[str, float] | None = None  # a constant of one value, as written and as rounded
+    readers: Collection[str] = ()  # the operators that soon read the unit's result
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Cause(Protocol):
     name: str
     title: str
     remedies: Mapping[str, str]  # by the symptom's kind; "" serves for any other
+    titles: Mapping[str, str] = {}  # by kind, where one has its own
     blame: Blame = "format"
     is_everywhere: bool = False  # every unit has a little of it, so it takes the whole tolerance to be named
     scattered_kinds: Collection[str] = ()  # units with one of these make one finding, however far apart they are
@@ -76,13 +83,19 @@ class Cause(Protocol):
         return (target.remedies if target else {}).get((self.name, kind), self.remedies[kind])
 
     def finding(
-        self, units: Sequence[str], evidence: str, remedy: str, scores: Scores | None, figures: Mapping[str, float]
+        self,
+        units: Sequence[str],
+        evidence: str,
+        remedy: str,
+        scores: Scores | None,
+        figures: Mapping[str, float],
+        kind: str = "",
     ) -> Finding:
         """Without `scores`, the impact was not measured."""
         return Finding(
             units=tuple(units),
             cause=self.name,
-            title=self.title,
+            title=self.titles.get(kind, self.title),
             blame=self.blame,
             evidence=f"{evidence[:1].upper()}{evidence[1:]}",
             remedy=remedy,

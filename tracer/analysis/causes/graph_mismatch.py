@@ -9,7 +9,7 @@ from tracer.core.protocols import Unit
 
 class GraphMismatch(Cause):
     name = "graph_mismatch"
-    title = "The target computes another function"
+    title = "The target's graph differs from the model"
     remedies = {
         "": "More bits will not help. Fix the step that made the target (export, optimizer or quantizer), "
         "or check that it was made from this very model."
@@ -22,7 +22,7 @@ class GraphMismatch(Cause):
             return None
         (gap, figures), differences = describe_gap(tally), tally.facts.differences
         how = f": {'; '.join(differences[:3])}" if differences else ""
-        evidence = f"The target's graph computes another function{how}. Even in exact arithmetic its result {gap}."
+        evidence = f"The target's graph is not the model's{how}. Even in exact arithmetic its result {gap}."
         return Mismatch(
             evidence, "; ".join(differences[:2]) or "the target computes another function", figures, unit.op
         )

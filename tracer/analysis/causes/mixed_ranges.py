@@ -9,7 +9,7 @@ from tracer.analysis.causes.values import PointValues
 
 class MixedRanges(Cause):
     name = "mixed_ranges"
-    title = "Unlike ranges share one scale"
+    title = "Large and small channels share one scale"
     remedies = {
         "": "Leave this tensor in float or give it 16 bits, or even out the channels by moving their factors into the "
         "weights around it (equalization).",

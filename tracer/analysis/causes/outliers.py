@@ -4,51 +4,125 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from emulators.affine import Affine
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
-from tracer.analysis.causes.values import PointValues, percent
+from tracer.analysis.causes.values import PointValues, SmallValues, channel_peaks, percent
+from tracer.analysis.trials import in_region
 
 
 class Outliers(Cause):
     name = "outliers"
     title = "A few outliers set the scale"
     remedies = {
-        "": "Leave this tensor in float or give it 16 bits. If the large values do not matter, "
-        "calibrate with a percentile instead of min-max.",
+        "": "Leave this tensor in float or give it 16 bits.",
+        "dynamic": "Leave this tensor in float, or give it a scale for each token or group.",
+        "dynamic mask": "Leave this tensor in float, or export with a small mask value, such as -30.",
+        "state": "Keep the state in float, where it is read and where it is written.",
+        "samples": "Leave this tensor in float, give it 16 bits, or quantize it dynamically.",
+        "groups": "Use a smaller group size or more bits for this tensor, or keep it in float.",
         "mask": "Leave this tensor in float, also where it is the next node's input. "
         "Or export with a small mask value, such as -30, and calibrate again.",
         "channels": "Leave this tensor in float or give it 16 bits, or move the large channels' factor into the next "
         "weights (SmoothQuant).",
-        "calibration": "Find the odd samples in the calibration data, or calibrate with a percentile.",
+        "calibration": "Find the odd samples in the calibration data, or calibrate again on data like this.",
         "weight": "Quantize this weight in groups, or keep it in float.",
     }
+    titles = {"state": "The state outgrows one scale", "samples": "One scale cannot fit both large and small samples"}
+    scattered_kinds = ("state",)
     has_cheaper_remedies = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
         if values.has_broken_scale:
             yield _infinite_scale(values)
+        yield from _in_groups(values)
+        if values.is_state and (small := values.small) and small.are_crushed and not small.mask_share:
+            yield _outgrown(values, small)
         if (channels := values.large_channels) and channels.share < thresholds.OUTLIER_CHANNELS:
             yield Symptom(channels.evidence, "channels", channels.figures)
         if not (small := values.small) or not small.are_crushed:
             return
         if small.mask_share:
             evidence = f"{percent(small.mask_share)} of {values.subject} is {small.extreme:.3g}, like a mask"
-            yield Symptom(f"{evidence}, and sets the scale; {small.fate}", "mask", small.figures)
+            advice = "dynamic mask" if values.is_dynamic else None
+            yield Symptom(f"{evidence}, and sets the scale; {small.fate}", "mask", small.figures, advice=advice)
         elif small.underfills:
-            evidence = (
-                f"{values.subject} stays within ±{abs(small.extreme):.3g}, but something in the calibration data set "
-                f"its range to {values.range[0]:.3g} to {values.range[1]:.3g}; {small.fate}"
-            )
-            yield Symptom(evidence, "calibration", small.figures, is_fallback=True)
+            yield _underfilled(values, small)
         else:
             evidence = f"a few values of {values.subject} reach {small.extreme:.3g} and set the scale; {small.fate}"
-            kind = "weight" if values.point.role == "weight" else "tail"
-            yield Symptom(evidence, kind, small.figures, is_fallback=True)
+            if values.point.role == "weight":
+                advice = "groups" if values.point.rounder.encoding.block_size else None
+                yield Symptom(evidence, "weight", small.figures, is_fallback=True, advice=advice)
+            else:
+                advice = "dynamic" if values.is_dynamic else None
+                yield Symptom(evidence, "tail", small.figures, None, True, advice, _percentile_range(values))
+
+
+def _percentile_range(values: PointValues) -> tuple[float, float] | None:
+    rounder = values.point.rounder
+    if not isinstance(rounder, Affine) or rounder.axis is not None:
+        return None
+    low, high = np.percentile(values.finite, [100 - thresholds.NARROWED, thresholds.NARROWED])
+    return float(low), float(high)
+
+
+def _outgrown(values: PointValues, small: SmallValues) -> Symptom:
+    peak = values.peak if values.peak is not None else max(values.range, key=abs)
+    reach = "reaches" if values.peak is not None else "was calibrated up to"
+    evidence = f"{values.subject} is the model's state, and {reach} {peak:.3g} over the steps; {small.fate}"
+    return Symptom(evidence, "state", small.figures | {"largest_value": peak})
+
+
+def _underfilled(values: PointValues, small: SmallValues) -> Symptom:
+    """These samples are small beside the range. Others in the data may fill it."""
+    (low, high), peak = values.range, values.peak
+    if peak is not None and abs(peak) >= thresholds.MODEST * (high - low):
+        evidence = (
+            f"{values.subject} reaches {peak:.3g} in some samples, and stays within ±{abs(small.extreme):.3g} in "
+            f"others; there {small.fate}"
+        )
+        return Symptom(evidence, "samples", small.figures | {"largest_value": peak}, is_fallback=True)
+    within = f"±{abs(small.extreme):.3g} in the samples looked at" if peak is None else f"±{abs(peak):.3g}"
+    evidence = (
+        f"{values.subject} stays within {within}, but something in the calibration data set its range to "
+        f"{low:.3g} to {high:.3g}; {small.fate}"
+    )
+    return Symptom(evidence, "calibration", small.figures, is_fallback=True)
+
+
+def _in_groups(values: PointValues) -> Iterator[Symptom]:
+    """With a scale for each group, an outlier spoils only its own, which the statistics of the whole do not show."""
+    if not values.point.rounder.encoding.block_size or not values.has_even_steps:
+        return
+    coarse, magnitudes = in_region("coarse_groups", values.exact, values.grid), values.magnitudes
+    if not coarse.any():
+        return
+    step = float(np.median(np.broadcast_to(values.grid.step, coarse.shape)[coarse]))
+    typical = float(np.median(magnitudes[coarse]))
+    if typical > thresholds.COARSE_GROUP / 2 * np.median(magnitudes):  # these groups are large throughout
+        return
+    peaks = channel_peaks(magnitudes, values.channel_axis if values.channel_axis < magnitudes.ndim else -1)
+    large = np.flatnonzero(
+        peaks > max(thresholds.LARGE_CHANNEL * peaks.max(), thresholds.COARSE_GROUP * np.median(peaks))
+    )
+    which = f"a few values of {values.subject} reach"
+    if not values.point.is_constant and 0 < len(large) <= 4:
+        many = len(large) > 1
+        which = f"{'channels' if many else 'channel'} {', '.join(map(str, large))} of {values.subject} {'reach' if many else 'reaches'}"
+    evidence = (
+        f"{which} {peaks.max():.3g}, so the step in the same group is {step:.3g} ({values.point.label}), "
+        f"while the other values there are typically {typical:.2g}"
+    )
+    figures = {"largest_value": float(peaks.max()), "step": step, "bulk_size": typical}
+    yield Symptom(evidence, "groups", figures, "coarse_groups")
 
 
 def _infinite_scale(values: PointValues) -> Symptom:
     infinite, fate = np.isinf(values.exact), f"the scale is not finite ({values.point.label}), so no value survives"
     if not infinite.any():
-        return Symptom(f"the calibration data had an infinity or a NaN in {values.subject}; {fate}", "calibration")
+        source = "there is" if values.is_dynamic else "the calibration data had"
+        advice = "" if values.is_dynamic else None
+        return Symptom(f"{source} an infinity or a NaN in {values.subject}; {fate}", "calibration", advice=advice)
     evidence = f"{percent(infinite.mean())} of {values.subject} is {values.exact[infinite][0]}, like a mask; {fate}"
-    return Symptom(evidence, "mask", {"share_out_of_range": float(infinite.mean())})
+    advice = "dynamic mask" if values.is_dynamic else None
+    return Symptom(evidence, "mask", {"share_out_of_range": float(infinite.mean())}, advice=advice)

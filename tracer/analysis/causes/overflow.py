@@ -15,6 +15,8 @@ class Overflow(Cause):
     remedies = {
         "": "Keep it in FP32, with the nodes that read it until the values are small again and no Cast to 16 bits "
         "between them. Or use bf16, which has FP32's range.",
+        "widest": "Keep it in FP32, or scale the values down. A mask should be a modest value, such as -1e4.",
+        "narrow": "Scale the tensor so that it fits the format, or give it 16 bits.",
         "bias": "A bias's scale is the input's times the weight's. Give the nearly dead weight channels a larger "
         "scale, or keep this node in float.",
     }
@@ -22,7 +24,7 @@ class Overflow(Cause):
     breaks_values = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
-        if not (excess := values.excess) or values.is_calibrated:
+        if not (excess := values.excess) or (values.is_calibrated and np.isfinite(values.rounded[excess.where]).all()):
             return
         if values.has_even_steps:
             limit = float(np.broadcast_to(values.grid.high, values.exact.shape)[excess.where].max())
@@ -32,9 +34,17 @@ class Overflow(Cause):
             )
             yield Symptom(evidence, "bias", excess.figures, "out_of_range")
         else:
-            fate = "saturate" if np.isfinite(values.rounded[excess.where]).all() else "become infinite"
+            rounded, bits = values.rounded[excess.where], values.point.rounder.encoding.bits
+            fate = (
+                "become NaN"
+                if np.isnan(rounded).any()
+                else "become infinite"
+                if np.isinf(rounded).any()
+                else "saturate"
+            )
+            advice = "widest" if values.has_widest_exponent else "narrow" if bits < 16 else None
             evidence = (
                 f"{values.subject} reaches {excess.furthest:,.6g}, past the {values.range[1]:,.6g} that "
                 f"{values.point.label} holds, so {percent(excess.share)} of the values {fate}"
             )
-            yield Symptom(evidence, "float", excess.figures, "out_of_range")
+            yield Symptom(evidence, "float", excess.figures, "out_of_range", advice=advice)

@@ -2,22 +2,32 @@
 
 from tracer.analysis.causes.cause import Cause, Effect, Symptom
 from tracer.analysis.causes.values import subject
-
-OPAQUE = Symptom(
-    "the target rounds inside this unit, where it cannot be emulated, so the cause is not known more closely", "opaque"
-)
+from tracer.core.protocols import Point
 
 
 class Resolution(Cause):
     name = "resolution"
     title = "The format has too few bits here"
-    remedies = {"": "Give these units more bits, or their weights a smaller group size, or keep them in float."}
+    remedies = {
+        "": "Give these units more bits, or keep them in float.",
+        "groups": "Give these weights more bits or a smaller group size, or keep them in float.",
+        "tensor": "Give these weights a scale for each channel or group, or more bits, or keep them in float.",
+        "channel": "Quantize these weights in groups, give them more bits, or keep them in float.",
+    }
     is_everywhere = True
-    scattered_kinds = ("", "opaque")
+    scattered_kinds = ("",)
 
     def in_effect(self, effect: Effect) -> Symptom:
         evidence = (
             f"rounding {subject(effect.point)} to {effect.point.label} changes the unit's result by rel-L2 "
             f"{effect.local:.2g}; the range suits the values, but the steps are coarse"
         )
-        return Symptom(evidence, figures={"local_rel_l2": effect.local}, is_fallback=True)
+        return Symptom(evidence, figures={"local_rel_l2": effect.local}, is_fallback=True, advice=_advice(effect.point))
+
+
+def _advice(point: Point) -> str:
+    """Only a matrix under scales can be given more of them."""
+    encoding = point.rounder.encoding
+    if point.role != "weight" or point.channel_axis is None or encoding.scaling in ("none", "block"):
+        return ""
+    return "groups" if encoding.block_size else "tensor" if encoding.static_scales == 1 else "channel"

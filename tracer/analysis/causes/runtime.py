@@ -15,6 +15,7 @@ class Runtime(Cause):
         "device": "Check this unit's kernel: on the same inputs it does not compute what the model and the recipe say.",
         "optimizer": "Turn the runtime's graph optimizations off for this model, and report it to its makers.",
     }
+    titles = {"optimizer": "The runtime's graph optimizer breaks the model"}
     blame: Blame = "runtime"
     has_cheaper_remedies = True
 

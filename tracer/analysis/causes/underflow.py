@@ -16,6 +16,7 @@ class Underflow(Cause):
     remedies = {
         "": "Keep it and the nodes that read it in FP32, or use bf16, which has FP32's range. "
         "Scaling the values up before, and down after, also works.",
+        "widest": "Scale the values up before, and down after, or keep it and the nodes that read it in FP32.",
         "probabilities": "Leave this tensor in float, or give it 16 bits.",
     }
 
@@ -49,4 +50,4 @@ def _subnormal(values: PointValues, tiny: np.ndarray, smallest: float) -> Sympto
         "typical_value": typical,
         "smallest_normal": smallest,
     }
-    return Symptom(evidence, "float", figures, "subnormal")
+    return Symptom(evidence, "float", figures, "subnormal", advice="widest" if values.has_widest_exponent else None)

@@ -21,6 +21,11 @@ def subject(point: Point) -> str:
     return "its output" if point.role == "output" else f"its {point.role} {point.tensor!r}"
 
 
+def done_by(point: Point) -> str:
+    """A sentence to end the evidence with, where the target has a node for this rounding."""
+    return f". The rounding is done by {point.origin.words}" if point.origin else ""
+
+
 def channel_peaks(magnitudes: np.ndarray, axis: int) -> np.ndarray:
     return magnitudes.max(tuple(other for other in range(magnitudes.ndim) if other != axis % magnitudes.ndim))
 
@@ -67,6 +72,8 @@ class PointValues:
     channel_axis: int
     is_joined: bool  # the tensor is parts laid side by side
     is_magnified: bool  # the outputs suffer much more than this tensor's norm does
+    peak: float | None = None  # the value furthest from 0 in all of the data, where that is known
+    is_state: bool = False  # the model gets it back at its next step
 
     @property
     def subject(self) -> str:
@@ -88,6 +95,15 @@ class PointValues:
     def has_even_steps(self) -> bool:
         return self.grid.smallest_normal is None and not self.has_broken_scale
 
+    @property
+    def is_dynamic(self) -> bool:
+        return self.point.rounder.encoding.scaling in ("dynamic", "block")
+
+    @property
+    def has_widest_exponent(self) -> bool:
+        """As bf16 has: no other float format reaches further."""
+        return self.grid.smallest_normal is not None and self.range[1] > float(np.finfo(np.float32).max) / 2
+
     @cached_property
     def finite(self) -> np.ndarray:
         """With 0 for NaN and infinity."""
@@ -100,7 +116,7 @@ class PointValues:
     @cached_property
     def excess(self) -> Excess | None:
         # A format that takes its scale from the values may cut a block's largest one. That is its way of rounding.
-        if self.has_broken_scale or self.point.rounder.encoding.scaling in ("dynamic", "block"):
+        if self.has_broken_scale or self.is_dynamic:
             return None
         outside = in_region("out_of_range", self.exact, self.grid)
         if not outside.any():

@@ -11,7 +11,7 @@ from tracer.analysis.causes.values import PointValues, channel_peaks
 
 class WeightRange(Cause):
     name = "weight_range"
-    title = "Unlike weight channels share one scale"
+    title = "One scale is too coarse for the weight's small channels"
     remedies = {
         "": "Give each channel its own scale, or keep these in float.",
         "input": "A scale for each output channel does not help here. Quantize this weight in groups, "

@@ -1,7 +1,7 @@
 """A low-precision ONNX model on ONNX Runtime, behind the Target protocol."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -10,6 +10,7 @@ import numpy as np
 from emulators.affine import INT8, Affine, DynamicAffine
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.align.cutouts import Cutout
+from tracer.backends.onnx.align.folding import folding_overflow
 from tracer.backends.onnx.align.lifted import View
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
@@ -115,6 +116,20 @@ class OnnxTarget(Target):
             self._unoptimized = self._runtime.load(self._source.runnable, optimize=False, folder=self._source.folder)
         return self.boundary.run(self._unoptimized.run, batch)
 
+    def run_unfused(self, batch: Batch, units: Sequence[str]) -> Arrays:
+        """An optimizer keeps every tensor that is an output of the model."""
+        if self._source is None:
+            return super().run_unfused(batch, units)
+        real = self.lifted.real
+        bases = (base for name in units if name in self.counterparts for base in self.counterparts[name].outputs)
+        kept = [base for base in bases if base in real.producers and not real.producers[base].guard]
+        runnable = self._source.with_outputs(name for name in kept if name not in real.outputs)
+        return self.boundary.run(self._runtime.load(runnable, folder=self._source.folder).run, batch)
+
+    def fusion_fault(self, units: Sequence[str]) -> str | None:
+        nodes = [node for name in units if name in self.cutouts for node in self.cutouts[name].core]
+        return folding_overflow(self.lifted.real, nodes)
+
     def describe(self, unit: Unit) -> UnitFacts:
         if unit.name not in self.counterparts:
             return UnitFacts()
@@ -136,8 +151,6 @@ class OnnxTarget(Target):
             unread=piece.unread,
             runtime_hint=hint,
             risk=risk,
-            is_fused=any(point.owned for point in piece.points or ())
-            and any(n.name not in self._whole.kernels for n in core),
             is_emulation=unit.name in self._replicas,
         )
 

@@ -22,7 +22,7 @@ from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.quantize import read_recipe
 from tracer.backends.onnx.quantize.storing import save_lazy
 from tracer.backends.onnx.runtimes.protocols import Session
-from tracer.backends.onnx.runtimes.sessions import CPU, OnnxRuntime
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import copy_model
 from tracer.core.protocols import Batch, Model, Runner, Step

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -114,6 +114,14 @@ class OnnxFile:
             return self.path
         with self._naming_the_file():
             return self._joined(self._pinned())
+
+    def with_outputs(self, tensors: Iterable[str]) -> bytes:
+        """The same as `runnable`, with these tensors of the main graph as further outputs."""
+        with self._naming_the_file():
+            proto = self._pinned()
+            written = {name for node in proto.graph.node for name in node.output}
+            proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name in written)
+            return self._joined(proto)
 
     @cached_property
     def graph(self) -> Graph:
