@@ -1,12 +1,13 @@
 """Works out what got better or worse between two traces."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from reports.errors import ReportError
 from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
 from reports.records.measures import BROKEN, Missing, severity
-from reports.records.trace import Finding, OutputReport, TraceReport, UnitReport
+from reports.records.trace import Finding, OutputReport, PointReport, TraceReport, UnitReport
 from reports.text import error_or_mark, printable
 
 DEFAULT_THRESHOLD = 0.1
@@ -18,6 +19,7 @@ _RESAMPLED_THRESHOLD = 1.0
 _NOTABLE = 0.1
 
 _Error = tuple[float | None, Missing | None]
+_Rounding = tuple[str | float | None, ...]
 _ABSENT: _Error = (None, "not_measured")
 
 
@@ -136,17 +138,58 @@ def _impact(unit: UnitReport | None) -> _Error:
     return (unit.impact, unit.missing.get("impact")) if unit else _ABSENT
 
 
+def _identity(point: PointReport) -> _Rounding:
+    return point.tensor, point.format, point.grid_low, point.grid_high, point.step_low, point.step_high
+
+
+def _owners(report: TraceReport) -> dict[_Rounding, set[str]]:
+    owners: dict[_Rounding, set[str]] = defaultdict(set)
+    for unit in report.units:
+        for point in unit.points:
+            if point.owned:
+                owners[_identity(point)].add(unit.name)
+    return dict(owners)
+
+
+def _donors(unit: UnitReport, owners: Mapping[_Rounding, set[str]]) -> set[str]:
+    """The units that had this one's rounding points before. A rounding belongs to its writer or to its reader."""
+    formerly = (owners.get(_identity(point), set()) for point in unit.points if point.owned)
+    return {name for names in formerly if unit.name not in names for name in names}
+
+
+def _only_took_over(
+    unit: UnitReport, later: UnitReport, owners: Mapping[_Rounding, set[str]], threshold: float
+) -> bool:
+    """Whether nothing is new in a unit but rounding points that were a neighbour's."""
+
+    def has_grown(was: float | None, now: float | None) -> bool:
+        return _direction((was, None), (now, None), threshold) == "worse"
+
+    earlier = {_identity(point): point for point in unit.points if point.role in ("weight", "bias")}
+    owned = {_identity(point): point for point in later.points if point.owned}
+    # A correct kernel differs from the emulation by ties, which is less than the format's own error.
+    kernel = max(unit.rel_l2_target_vs_emu or 0, later.rel_l2_emu or 0)
+    return (
+        bool(_donors(later, owners))
+        and owned.keys() <= owners.keys()
+        and not any(has_grown(earlier[key].rel_l2, point.rel_l2) for key, point in owned.items() if key in earlier)
+        and not has_grown(kernel, later.target_vs_emulated and severity(later.target_vs_emulated))
+    )
+
+
 def _unit_changes(
     before: TraceReport, after: TraceReport, successors: Mapping[str, list[UnitReport]], threshold: float
 ) -> dict[str, Change]:
     was_blamed, is_blamed = ({name for item in report.findings for name in item.units} for report in (before, after))
-    changes = {}
+    changes, owners = {}, _owners(before)
     for unit in before.units:
         later = min(successors[unit.name], key=lambda other: other.rank, default=None)
         alike = later is not None and later.impact_samples == unit.impact_samples
         direction = _direction(
             _impact(unit), _impact(later), threshold if alike else max(threshold, _RESAMPLED_THRESHOLD)
         )
+        if direction == "worse" and later is not None and _only_took_over(unit, later, owners, threshold):
+            direction = "same"
         cleared = is_blamed.isdisjoint(other.name for other in successors[unit.name])
         harmless = ((later and later.task_error) or _size(_impact(later)) or 0) <= after.tolerance
         if direction == "better" and unit.name in was_blamed and cleared and harmless:
@@ -162,8 +205,13 @@ def _unit_changes(
 def _finding_changes(
     before: TraceReport, after: TraceReport, successors: Mapping[str, list[UnitReport]], units: Mapping[str, Change]
 ) -> Iterator[FindingChange]:
+    owners = _owners(before)
+    donors = {unit.name: _donors(unit, owners) for unit in after.units}
+
     def later_names(finding: Finding) -> set[str]:
-        return {other.name for name in finding.units for other in successors.get(name, ())}
+        """A finding moves along with its rounding point."""
+        heirs = {name for name, names in donors.items() if not names.isdisjoint(finding.units)}
+        return heirs | {other.name for name in finding.units for other in successors.get(name, ())}
 
     known = {(finding.cause, name) for finding in before.findings for name in later_names(finding)}
     later_impacts = {unit.name: unit.impact for unit in after.units}

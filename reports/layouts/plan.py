@@ -267,4 +267,5 @@ def _settings(settings: Settings, view: View) -> Block:
     if view.is_brief:
         return quiet("--all shows this plan as settings for the runtime's own tools.")
     code = Code(settings.code.splitlines(), f"For {settings.tool}")
-    return section("Settings", code, bullets("Where that differs", settings.gaps, view), terse=True)
+    untried = None if settings.tried else quiet("Not tried: the metrics above are of the written model alone.")
+    return section("Settings", code, untried, bullets("Where that differs", settings.gaps, view), terse=True)

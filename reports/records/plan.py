@@ -95,6 +95,7 @@ class Settings:
     tool: str
     code: str
     gaps: tuple[str, ...] = ()  # what of the plan that tool cannot do
+    tried: bool = False  # whether a model was built with them and measured
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,9 +68,9 @@ def _try_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Perturbation]]) 
     golden: dict[str, list[Arrays]] = defaultdict(list)  # for each call, since a unit in a loop has several
 
     def visit(step: Step) -> None:
-        if step.unit.op not in ("Shape", "Size") and (made := _of_kinds(step.outputs, "biu")):
-            if _of_kinds(step.inputs, "f"):
-                golden[step.unit.name].append(made)
+        made = _of_kinds(step.outputs, "biu")
+        if made and step.unit.op not in ("Shape", "Size") and _of_kinds(step.inputs, "f"):
+            golden[step.unit.name].append(made)
 
     judge = GoldenOutputs(case.model.golden(batch, visit), samples)
     positions = {unit.name: position for position, unit in enumerate(case.model.units)}

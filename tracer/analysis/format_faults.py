@@ -120,7 +120,8 @@ class FormatFaults:
         symptom, impact = self._diagnoses[group[0]].symptom, self._evidence.impacts[group[0]]
         where = f"in {group[0]}, " if len(group) > 1 else ""
         origin = done_by(point) if (point := self._diagnoses[group[0]].point) else ""
-        text = f"{where}{symptom.evidence}{self._which_sample(group[0])}{origin}. This unit alone {self._effect(impact)}.{after}"
+        evidence = f"{where}{symptom.evidence}{self._which_sample(group[0])}{origin}"
+        text = f"{evidence}. This unit alone {self._effect(impact)}.{after}"
         return cause.finding(group, text, remedy, largest, symptom.figures, symptom.kind)
 
     def _effect(self, impact: Impact) -> str:

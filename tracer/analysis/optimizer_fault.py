@@ -48,9 +48,8 @@ def with_optimizer_faults(
     assert target is not None
     where, remedy = "Which nodes it gets wrong is not known.", Runtime().remedy("optimizer", target)
     if fused:
-        where = (
-            f"It is right too once the optimizer cannot merge {' and '.join(fused)}. {target.fusion_fault(fused) or ''}"
-        )
+        why = target.fusion_fault(fused) or ""
+        where = f"It is right too once the optimizer cannot merge {' and '.join(fused)}. {why}"
         remedy = f"Keep these units in FP32. Or {remedy[0].lower()}{remedy[1:]}"
     fault = Runtime().finding(
         fused,

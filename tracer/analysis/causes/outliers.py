@@ -107,8 +107,8 @@ def _in_groups(values: PointValues) -> Iterator[Symptom]:
     )
     which = f"a few values of {values.subject} reach"
     if not values.point.is_constant and 0 < len(large) <= 4:
-        many = len(large) > 1
-        which = f"{'channels' if many else 'channel'} {', '.join(map(str, large))} of {values.subject} {'reach' if many else 'reaches'}"
+        noun, verb = ("channels", "reach") if len(large) > 1 else ("channel", "reaches")
+        which = f"{noun} {', '.join(map(str, large))} of {values.subject} {verb}"
     evidence = (
         f"{which} {peaks.max():.3g}, so the step in the same group is {step:.3g} ({values.point.label}), "
         f"while the other values there are typically {typical:.2g}"

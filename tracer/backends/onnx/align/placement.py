@@ -164,7 +164,7 @@ class Placer:
     def _pair_weights(
         self, part: Part, nodes: Sequence[Node]
     ) -> tuple[list[Point], list[str], list[Weight], list[str]]:
-        """Points for the model's weights, how the target's differ, those that have no partner, and wrong zero points."""
+        """Points for the model's weights, how the target's differ, those without a partner, and wrong zero points."""
         theirs = {
             (node.op, slot, name): self.lifted.weights[name]
             for node in nodes

@@ -84,7 +84,8 @@ class _Editor:
         self.decoded: dict[tuple[ir.Graph, Weight], ir.Value] = {}
 
     def run(self) -> ir.Model:
-        touched = {*self.revision.points, *self.revision.in_float}
+        touched = {unit for unit in self.revision.points if not self._reset_accuracy_level(unit)}
+        touched |= self.revision.in_float
         for unit in filter(touched.__contains__, self.pairing.parts):
             piece = self.pairing.pieces.get(unit)
             if piece is None:
@@ -98,6 +99,20 @@ class _Editor:
                 self._hand_over(scope, base, value)
         self._rewire_outputs()
         return self.builder.finished()
+
+    def _reset_accuracy_level(self, unit: str) -> bool:
+        """Where only the rounding inside a MatMulNBits goes, sets the attribute for that. Tells whether it did."""
+        piece = self.pairing.pieces.get(unit)
+        pairs = zip(self.pairing.points.get(unit, ()), self.revision.points[unit], strict=True)
+        changed = [(was, now) for was, now in pairs if was is not now]
+        if piece is None or unit in self.revision.in_float or len(changed) != 1:
+            return False
+        (was, now), nodes = changed[0], {self.real.producers.get(base) for base in piece.outputs}
+        node = next((node for node in nodes if node is not None and node.op == "MatMulNBits"), None)
+        if node is None or now is not None or was.role != "input" or was.rounder.encoding.scaling != "dynamic":
+            return False
+        self.builder.set_attribute(node, "accuracy_level", 0)
+        return True
 
     def _chain(self, unit: str, role: str, tap: str | None, otherwise: Chain) -> Chain:
         """The roundings of a unit's input or output under the plan."""

@@ -93,11 +93,18 @@ def _is_quantized(points: Sequence[Point]) -> bool:
     return "output" in roles and len(roles) > 1
 
 
+def _runs_in_fp32(pairing: Pairing, unit: str) -> bool:
+    outputs = pairing.pieces[unit].outputs
+    return any(map(pairing.lifted.graph.is_float, outputs)) and pairing.lifted.born_rounded.isdisjoint(outputs)
+
+
 def settings_for(pairing: Pairing, fixes: Sequence[Fix], revision: Revision) -> Settings | None:
     family = family_of(pairing)
     if family is None or not fixes:
         return None
     opened = {unit for unit, points in revision.points.items() if None in points} | revision.in_float
+    if family == "fp16":  # the converter starts from the FP32 model, and must be told of all that stays so
+        opened |= {unit for unit in pairing.pieces if _runs_in_fp32(pairing, unit)}
     nodes = [node for unit, part in pairing.parts.items() if unit in opened for node in part.nodes]
     names = [node.name for node in nodes]
     if family == "int8-dynamic":  # it turns a Gemm into a MatMul of another name first

@@ -39,6 +39,9 @@ class GraphBuilder(GraphWriter):
     def branches(self, node: Node) -> list[ir.Graph]:
         return [self._nodes[node.name].attributes[name].as_graph() for name in ("then_branch", "else_branch")]
 
+    def set_attribute(self, node: Node, name: str, value: int) -> None:
+        self._nodes[node.name].attributes[name] = ir.AttrInt64(name, value)
+
     def find(self, tensor: str) -> ir.Value | None:
         """The value behind a tensor of the flat view, or what took its place."""
         producer = self._flat.producers.get(tensor)
