@@ -173,7 +173,7 @@ def _only_took_over(
         bool(_donors(later, owners))
         and owned.keys() <= owners.keys()
         and not any(has_grown(earlier[key].rel_l2, point.rel_l2) for key, point in owned.items() if key in earlier)
-        and not has_grown(kernel, later.target_vs_emulated and severity(later.target_vs_emulated))
+        and not has_grown(kernel, severity(later.target_vs_emulated) if later.target_vs_emulated else None)
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from tracer.analysis.trials import Perturbation, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.protocols import Arrays, Step, Unit
-from tracer.metrics.outputs import GoldenOutputs
+from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 
 
@@ -72,7 +72,7 @@ def _try_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Perturbation]]) 
         if made and step.unit.op not in ("Shape", "Size") and _of_kinds(step.inputs, "f"):
             golden[step.unit.name].append(made)
 
-    judge = GoldenOutputs(case.model.golden(batch, visit), samples)
+    judge = GoldenOutputs(case.model.golden(batch, visit), batch, Scorer(case.tasks))
     positions = {unit.name: position for position, unit in enumerate(case.model.units)}
 
     def run(perturbation: Perturbation, deciders: Sequence[str], settle: Callable[..., Arrays]) -> Scores:
@@ -82,7 +82,7 @@ def _try_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Perturbation]]) 
             name = step.unit.name
             outputs = perturb(case.setup, perturbation, step) if name == perturbation.unit else step.outputs
             made = next(calls[name], {}) if name in calls else {}
-            alike = {tap: value for tap, value in made.items() if np.shape(outputs.get(tap)) == value.shape}
+            alike = {tap: value for tap, value in made.items() if np.shape(outputs.get(tap, ())) == value.shape}
             return {**outputs, **settle(name, outputs, alike)}
 
         change = dict.fromkeys([perturbation.unit, *deciders], compute)

@@ -71,7 +71,7 @@ def _wrong_fusions(case: Case, job: tuple[tuple[int, ...], float]) -> list[str]:
     judged = []
     for group in case.data.split(samples, len(samples)):
         batch = case.data.load(group)
-        judge = GoldenOutputs(golden_outputs(case, batch), group)
+        judge = GoldenOutputs(golden_outputs(case, batch), batch, Scorer(case.tasks))
         with suppress(CannotRun):
             judged.append((judge.judge(target.run_end_to_end(batch)).size, batch, judge))
     if not judged:

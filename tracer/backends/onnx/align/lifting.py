@@ -239,9 +239,9 @@ class _Lifter:
         if any(np.size(limit) != 1 for limit in limits) or (node.op != "Clip" and len(limits) != 1):
             raise NotUnderstood("it computes on integer codes")
         low, high, *_ = ("", *limits) if node.op == "Min" else (*limits, "", "")
-        low = rounder.format.low if isinstance(low, str) else int(low.item())
-        high = rounder.format.high if isinstance(high, str) else int(high.item())
-        clipped = replace(rounder, format=ClippedFormat.of(rounder.format, low, high))
+        lowest = rounder.format.low if isinstance(low, str) else int(low.item())
+        highest = rounder.format.high if isinstance(high, str) else int(high.item())
+        clipped = replace(rounder, format=ClippedFormat.of(rounder.format, lowest, highest))
         if weight is not None:
             self.views[node.outputs[0]] = self._add_weight(node.outputs[0], weight.rounded_by(clipped))
             return
@@ -391,8 +391,8 @@ class _Lifter:
 
     def _quantized_op(self, node: Node) -> None:
         op, slots, output_slot, bias_slot = _QUANTIZED_OPS[node.op]
-        opsets = (node.attribute("opset"), self.real.opsets.get(""))
-        if None not in opsets and min(opsets) < _ONE_AXIS_SOFTMAX <= max(opsets) and node.attribute("axis", -1) != -1:
+        opsets = [version for version in (node.attribute("opset"), self.real.opsets.get("")) if version is not None]
+        if opsets and min(opsets) < _ONE_AXIS_SOFTMAX <= max(opsets) and node.attribute("axis", -1) != -1:
             raise NotUnderstood(f"opset={opsets[0]} gives its axis another meaning than the graph's opset does")
         slots = slots or range(2, len(node.inputs), 3)
         float_node = replace(node, op=op, domain="", attributes=_without(node, "opset", "channels_last"))
