@@ -55,9 +55,8 @@ def _status(result: CheckResult) -> Span:
 
 def _results(report: CheckReport) -> Table:
     results = report.results
-    scores = [
-        name for name in ("agreement", "accuracy", "metric") if any(getattr(r, name) is not None for r in results)
-    ]
+    scores = ["agreement"] if any(result.has_classes for result in results) else []
+    scores += [name for name in ("accuracy", "metric") if any(getattr(r, name) is not None for r in results)]
     metrics = metric_columns(results, [*task_metrics(results), "rel_l2", "pcc", "cosine", "max_abs", *scores])
     names = [Name(result.title if report.suite else PurePath(result.name).name) for result in results]
     statuses = [_status(result) for result in results]

@@ -174,7 +174,7 @@ def _errors(report: SweepReport, view: View) -> Block:
     metrics = [*task_metrics(rows), "rel_l2", "pcc", "cosine", "mean_abs", "max_abs"]
     caption = f"Against FP32 on {count(report.samples, 'sample')}, {report.batch_size} at a time"
     caption += ", at the worst output." if len(report.rows[0].outputs) > 1 else "."
-    if report.rows[0].agreement is not None and not report.sample_rate:
+    if report.rows[0].has_classes and not report.sample_rate:
         metrics += ["agreement", "top5_agreement"]
         caption += " Top-1 and top-5: FP32's class is the row's first, or among its first five."
     strays = [Value(f"{row.nan_count:,}/{row.inf_count:,}", row.nan_count + row.inf_count) for row in rows]

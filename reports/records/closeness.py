@@ -67,6 +67,12 @@ class Closeness(Figures):
     def is_broken(self) -> bool:
         return bool(self.error or self.nan_count or self.inf_count or self.reshaped)
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether its agreement means something. A report from before there were tasks always showed it."""
+        is_for_classes = self.accuracy is not None or any(one.task in ("classes", "tokens") for one in self.outputs)
+        return self.agreement is not None and (is_for_classes or self.task_error is None)
+
     def why_missing(self, figure: str) -> Missing:
         if self.nan_count or self.inf_count:
             return "not_finite"

@@ -4,7 +4,6 @@ import pytest
 
 from reports.layouts.verdict import verdict_of
 from reports.records.trace import OutputReport
-from reports.records.verdict import outcome_of
 from tests.support.records import finding, output, report
 
 NAN = OutputReport(name="y", nan_count=3, missing={"rel_l2": "not_finite"})
@@ -52,4 +51,4 @@ def test_a_little_more_error_unit_by_unit_is_no_hidden_fault(end_to_end, strict)
 
 
 def test_over_twice_the_error_unit_by_unit_is_a_hidden_fault():
-    assert outcome_of(report(outputs=(output(0.04),), traced_outputs=(output(0.1),))) == "hidden"
+    assert report(outputs=(output(0.04),), traced_outputs=(output(0.1),)).hidden_fault

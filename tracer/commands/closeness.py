@@ -76,7 +76,7 @@ def evaluate(
 
 
 def _fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
-    having = {measure: scores.shown(measure) for measure in (*_ERRORS, *_LIKENESSES)}
+    having = {measure: scores.having(measure) for measure in (*_ERRORS, *_LIKENESSES)}
     outputs = [
         OutputFigures(
             name=name,

@@ -72,7 +72,7 @@ def test_no_option_is_lost_for_want_of_a_keyword_of_its_name(command):
     body = ast.walk(ast.parse(inspect.getsource(command)))
     read = {node.id for node in body if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     for name, option in inspect.signature(command).parameters.items():
-        if option.annotation in (groups.Judging, groups.Sessions):
+        if option.annotation in (groups.Judging, groups.Meaning, groups.Sessions):
             assert {field.name for field in fields(option.annotation)} <= set(keywords)
         else:
             assert name in keywords or name in read

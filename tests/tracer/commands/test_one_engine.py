@@ -28,6 +28,7 @@ def metrics_of(record):
 def all_commands(model, data, **pair):
     """The metrics of each command. One sample is all the search's in a plan, so the data is one uncut feed."""
     feeds, goals = [data], [name + limit for name, limit in GOALS.items()]
+    pair["task"] = "classes"
     traced = tracer.trace(model, feeds, **pair)
     swept = tracer.sweep(model, feeds, latency=False, **{"recipe": "bf16"} | pair).rows[1]
     (checked,) = tracer.check(model, feeds, goal=goals, **pair).results

@@ -3,15 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.scoring import scores
 from tracer.core.errors import InputError
 from tracer.metrics.goals import Goal, parse_goal, standing
-from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
-
-
-def scores(golden, got, **means):
-    count = len(next(iter(golden.values())))
-    return GoldenOutputs(golden, tuple(range(count)), Scorer(**means)).judge(got)
 
 
 @pytest.mark.parametrize(
@@ -50,10 +45,9 @@ def test_figures_merge_to_what_numpy_gives_for_the_whole(seed, cut, offset):
     generator = np.random.default_rng(seed)
     golden = (offset + generator.normal(size=(12, 7))).astype(np.float32)
     got, labels = golden + generator.normal(size=(12, 7)).astype(np.float32), generator.integers(7, size=12)
-    scorer = Scorer(labels, lambda outputs, label: outputs["y"][0, label[0]])
     merged = Scores()
     for part in (range(cut), range(cut, 12)):
-        merged += GoldenOutputs({"y": golden[part]}, tuple(part), scorer).judge({"y": got[part]})
+        merged += scores({"y": golden[part]}, {"y": got[part]}, labels, lambda out, label: out["y"][0, label[0]], part)
     ours, theirs = got.astype(float), golden.astype(float)
     expected = {
         "rel_l2": np.linalg.norm(ours - theirs) / np.linalg.norm(theirs),

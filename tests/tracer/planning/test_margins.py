@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
+from tests.support import scoring
 from tracer.metrics.goals import parse_goal
-from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.planning.margins import interval
 
 
 def scores(golden, got, labels=None):
-    return GoldenOutputs({"y": golden}, tuple(range(len(golden))), Scorer(labels)).judge({"y": got})
+    return scoring.scores({"y": golden}, {"y": got}, labels)
 
 
 def test_a_count_gets_wilsons_interval():
