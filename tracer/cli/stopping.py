@@ -1,13 +1,15 @@
-"""Ctrl-C and a polite kill end a command with one line, after it has cleared its temporary files."""
+"""Ctrl-C, a polite kill and a closed terminal end a command with one line, after it has cleared its temporary files."""
 
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _BY_SIGNAL = 128  # plus its number is the exit status, as in a shell
 _WORDS = {signal.SIGINT: "Interrupted", signal.SIGTERM: "Terminated"}
+if sys.platform != "win32":
+    _WORDS[signal.SIGHUP] = "Hung up"
 
 
 class _Terminated(BaseException):
@@ -35,7 +37,8 @@ def stopping_cleanly() -> Iterator[None]:
         if not was_stopped:
             raise
         number = received[-1] if received else signal.SIGINT
-        print(f"{_WORDS[number]}. No file is left half-written.", file=sys.stderr)
+        with suppress(OSError):  # after a hang-up there is no terminal
+            print(f"{_WORDS[number]}. No file is left half-written.", file=sys.stderr)
         sys.exit(_BY_SIGNAL + number)
     finally:
         for number, handler in earlier.items():

@@ -183,6 +183,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     try:
         temporary.mkdir()
         yield temporary
+        if folder.is_dir():  # it is empty, and Windows renames nothing onto a folder
+            folder.rmdir()
         temporary.replace(folder)
     except OSError as error:
         advice = _way_out(error, "use --samples")

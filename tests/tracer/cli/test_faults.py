@@ -79,6 +79,7 @@ def run_with(tmp_path):
     [
         (PLAN, "tracer.planning.proof.judge", signal.SIGINT, "Interrupted"),
         (PLAN, "tracer.planning.evidence:Evidence.measure", signal.SIGTERM, "Terminated"),
+        (CHECK, SCORING, signal.SIGHUP, "Hung up"),
         (SWEEP, SYNCING, signal.SIGINT, "Interrupted"),
         (CHECK, SCORING, signal.SIGINT, "Interrupted"),
     ],
