@@ -27,5 +27,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 # The tested PyTorch goes in first; the extra's range would take the newest.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[dev,torch,hf,dask,openvino]"
+	$(INSTALL) --editable ".[dev,torch,hf,dask,openvino,qnn]"
 	@touch $@ $(VENV)/.base

@@ -16,7 +16,7 @@ from tracer.cli import main
 from tracer.demo_model import build
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The examples' own tests run these: tests/tracer/targets/test_example.py and tests/tracer/checking/test_check.py.
 RUN_ELSEWHERE = ("devices.md", "suite.toml")
 SAMPLES = 48

@@ -419,7 +419,9 @@ def apply_recipe(module: Any, recipe: Recipe) -> Any:
 
 
 def _runtime(request: Request) -> Runtime:
-    options = RuntimeOptions(request.provider, request.session_options, request.precision_hint)
+    options = RuntimeOptions(
+        request.provider, request.session_options, request.precision_hint, request.provider_options
+    )
     return choose_runtime(request.runtime, options)
 
 

@@ -67,7 +67,11 @@ def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int])
     trials = {key: tuple(Perturbation(name, (), True) for name in names) for key, names in groups.items()}
     findings = []
     for key, scores in runner.run("What the target adds", trials, samples).items():
-        if scores.size < thresholds.MISMATCH_FINDING * evidence.tolerance and not (target and target.is_under_test):
+        is_approximation = bool(target and target.approximates) and all(
+            _mismatch_size(evidence.tallies[name]) < thresholds.APPROXIMATION for name in groups[key]
+        )
+        least = thresholds.FORMAT_FINDING if is_approximation else thresholds.MISMATCH_FINDING
+        if scores.size < least * evidence.tolerance and not (target and target.is_under_test):
             continue
         cause, names, wholes = CAUSES[key[0]], list(groups[key]), []
         if cause.spoils_unit:

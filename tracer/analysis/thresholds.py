@@ -48,6 +48,9 @@ BIASED_VALUES = 100  # with fewer, that share may be chance
 FLOAT_MISMATCH = 0.4  # distance from the emulation, as a share of the format's own error
 FLOAT_EXCESS = 1.21  # squared error over the emulation's: a tenth more in rel-L2
 SPARE_EXCESS, SPARE_SCATTER = 0.4, 8  # a further rounding adds about a third to that, and scatter / sqrt(values)
+# A kernel of an accelerator this near to the emulation, in rel-L2, is held to the share of a format's finding. On
+# healthy models Qualcomm's HTP is off by up to 0.0012 in fp16 (Softmax) and 0.008 in 16-bit integers (MatMul).
+APPROXIMATION = 0.02
 GRAPH_SHARE = 0.1  # of the squared mismatch, which the target's own graph must show to be blamed
 
 # Which faults are findings. Lower buries the main fault among small ones; higher drops a second real fault.

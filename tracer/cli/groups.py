@@ -126,6 +126,10 @@ class Sessions:
         str | None,
         typer.Option("--provider", metavar="NAME", help="ONNX Runtime's execution provider for the target (CPU)."),
     ] = None
+    provider_options: Annotated[
+        list[str] | None,
+        typer.Option("--provider-option", metavar="KEY=VALUE", help="An option of that provider. Can be repeated."),
+    ] = None
     session_options: Annotated[
         list[str] | None,
         typer.Option("--session-option", metavar="KEY=VALUE", help="A session entry for the target. Can be repeated."),
@@ -200,7 +204,7 @@ def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     for group in given.values():
         if isinstance(group, Inputs | Judging | Meaning | Sessions):
             flat |= vars(group)
-    flat |= {name: options.entries_of(flat.get(name)) for name in ("session_options", "state")}
+    flat |= {name: options.entries_of(flat.get(name)) for name in ("provider_options", "session_options", "state")}
     labels = flat.get("labels") or []
     flat["labels"] = labels[0] if len(labels) == 1 else labels or None
     return {name: value for name, value in flat.items() if value is not None}

@@ -37,6 +37,7 @@ def check(
     batch_size: int | None = None,
     dump_mode: str | None = None,
     provider: str | None = None,
+    provider_options: Mapping[str, Any] | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
     runtime: str | None = None,
@@ -63,7 +64,7 @@ def check(
         processor, context, trust_remote_code: As in `trace`.
         batch_size: Samples in one run. 8 by default.
         dump_mode: As in `trace`. A dump must be free-running.
-        provider, session_options, device, runtime, precision_hint: As in `trace`.
+        provider, provider_options, session_options, device, runtime, precision_hint: As in `trace`.
         strict_fp16: Round every fp16 node, as a GPU does, where the runtime computes them in FP32.
         strict: Fail if a known limit of a suite now passes.
         explain: Trace each failure, and give its top finding.

@@ -22,6 +22,7 @@ def extract(
     context: int | None = None,
     trust_remote_code: bool = False,
     provider: str | None = None,
+    provider_options: Mapping[str, Any] | None = None,
     session_options: Mapping[str, Any] | None = None,
     runtime: str | None = None,
     precision_hint: str | None = None,

@@ -45,6 +45,7 @@ def plan(
     state: Mapping[str, str] | None = None,
     calibration_data: Any = None,
     provider: str | None = None,
+    provider_options: Mapping[str, Any] | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
     runtime: str | None = None,
@@ -78,6 +79,7 @@ def plan(
         task, mask, state: As in `trace`.
         calibration_data: For a recipe that is built and needs it. By default, `data`.
         provider: ONNX Runtime's execution provider.
+        provider_options: Its options.
         session_options: ONNX Runtime's session entries.
         device: Where a PyTorch module runs.
         runtime, precision_hint: What runs an ONNX target, as in `trace`.

@@ -1,7 +1,10 @@
 """The shell commands that a report offers as the next step."""
 
 import os
+import re
 import shlex
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +22,7 @@ _SHARED_OPTIONS = (
     *("target", "recipe", "data", "calibration_data", "samples", "custom_ops", "dump_mode"),
     *("task", "mask", "state", "batch_size"),
     *("processor", "context", "trust_remote_code"),
-    *("provider", "session_options", "device", "runtime", "precision_hint"),
+    *("provider", "provider_options", "session_options", "device", "runtime", "precision_hint"),
 )
 _MOST_PINS = 8
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
@@ -36,7 +39,21 @@ def command_line(command: str, request: Request, **others: Any) -> str | None:
     words = ["tracer", command, request.model, *(word for pair in options.items() for word in _words(*pair))]
     if not all(isinstance(word, str | os.PathLike) for word in words):
         return None
-    return shlex.join(map(os.fspath, words))
+    return shell_line(list(map(os.fspath, words)))
+
+
+def shell_line(words: Sequence[str]) -> str:
+    if sys.platform != "win32":
+        return shlex.join(words)
+    return " ".join(map(_for_windows, words))
+
+
+def _for_windows(word: str) -> str:
+    """cmd.exe knows only double quotes, and would take the > of a goal for a redirection."""
+    quoted = subprocess.list2cmdline([word])  # it quotes only what has blanks
+    if re.fullmatch(r"[\w./\\:=+-]+", word) or quoted.startswith('"'):
+        return quoted
+    return subprocess.list2cmdline([f" {word}"]).replace(" ", "", 1)
 
 
 def _words(name: str, value: Any) -> Iterator[Any]:
@@ -45,8 +62,8 @@ def _words(name: str, value: Any) -> Iterator[Any]:
         if name in ("custom_ops", "keep", "goal", "task", "labels") and isinstance(value, list | tuple)
         else [value]
     )
-    if name == "session_options":
-        name, values = "session_option", [f"{key}={entry}" for key, entry in (value or {}).items()]
+    if name in ("provider_options", "session_options"):
+        name, values = name.removesuffix("s"), [f"{key}={entry}" for key, entry in (value or {}).items()]
     elif isinstance(value, Mapping) and name in ("state", "task"):
         values = [f"{key}{'=' if name == 'state' else ':'}{entry}" for key, entry in value.items()]
     for one in values:

@@ -46,6 +46,7 @@ def sweep(
     sample_rate: int | None = None,
     dump_mode: str | None = None,
     provider: str | None = None,
+    provider_options: Mapping[str, Any] | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
     runtime: str | None = None,
@@ -73,7 +74,7 @@ def sweep(
         latency_batches: The batch sizes to time. By default 1 and 64, or what the model allows.
         keep: A folder to save the built models in.
         wav: A folder for each row's audio, which needs `sample_rate`.
-        dump_mode, provider, session_options, device, runtime, precision_hint: As in `trace`.
+        dump_mode, provider, provider_options, session_options, device, runtime, precision_hint: As in `trace`.
         strict_fp16: Round every fp16 node, as a GPU does, where the runtime computes them in FP32.
         custom_ops: Shared libraries with ONNX Runtime operators.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.

@@ -62,6 +62,7 @@ def trace(  # type: ignore[misc]
     emulate: bool = False,
     dump_mode: str | None = None,
     provider: str | None = None,
+    provider_options: Mapping[str, Any] | None = None,
     session_options: Mapping[str, Any] | None = None,
     device: str | None = None,
     runtime: str | None = None,
@@ -96,6 +97,7 @@ def trace(  # type: ignore[misc]
         emulate: Only emulate a recipe, also where its target could be built.
         dump_mode: How a dump was made: "teacher-forced" or "free-running".
         provider: ONNX Runtime's execution provider for the target.
+        provider_options: Its options, such as {"device_id": 1}.
         session_options: ONNX Runtime's session entries for the target.
         device: Where a PyTorch model runs: "cpu" or "cuda".
         runtime: What runs an ONNX target: "onnxruntime" or "openvino".

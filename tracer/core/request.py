@@ -35,6 +35,7 @@ class Request:
     device: str | None = None
     runtime: str | None = None
     provider: str | None = None
+    provider_options: Mapping[str, Any] | None = None
     session_options: Mapping[str, Any] | None = None
     precision_hint: str | None = None
     custom_ops: Sequence[StrPath] = ()

@@ -161,7 +161,8 @@ class Reference:
         return (pooled, moments) if pooled.spread_got > 0.01 * max(pooled.spread, pooled.error) else None
 
     def _compare_in_float64(self, rows: np.ndarray) -> tuple[Sums, np.ndarray]:
-        expected, got = (side.astype(np.float64).reshape(len(side), -1) for side in (self.rows, rows))
+        with np.errstate(invalid="ignore"):  # a device may give signalling NaNs
+            expected, got = (side.astype(np.float64).reshape(len(side), -1) for side in (self.rows, rows))
         moments = np.zeros(len(rows), MOMENTS)
         counted = np.isfinite(expected) & np.isfinite(got)
         if self._counted is not None:

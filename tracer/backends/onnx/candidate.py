@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from tracer.backends.onnx.align.boundary import Boundary
+from tracer.backends.onnx.align.fallbacks import fallback_gaps
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.align.whole import load_whole
 from tracer.backends.onnx.opening.file import OnnxFile
-from tracer.backends.onnx.runtimes.protocols import Runtime
+from tracer.backends.onnx.runtimes.protocols import Placement, Runtime
 from tracer.core.errors import BrokenModel
 from tracer.core.protocols import Batch, Runner
 from tracer.execution.candidates import Candidate
@@ -23,13 +24,19 @@ class OnnxCandidate(Candidate):
     pair: Callable[[], Boundary]
     model: OnnxFile  # whose names its nodes are reported by
     opens_loops: bool = True  # whether its case has the units in the bodies of Loop and Scan
+    _placement: Placement = field(default_factory=Placement)  # of its last runner
 
     @cached_property
     def boundary(self) -> Boundary:
         return self.pair()
 
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        return (*super().gaps, *(fallback_gaps(self._placement, self.file.graph) if self._placement.on_cpu else ()))
+
     def runner(self) -> Runner:
         session = load_whole(self.file, self.runs_on, deployed=True)
+        self._placement = session.placement
         if self.boundary.lacking:
             raise BrokenModel(f"it lacks the model's output {self.boundary.lacking[0]!r}")
         return partial(self.boundary.run, session.run)

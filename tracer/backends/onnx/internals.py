@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from tracer.core.errors import InputError
 
-OLDEST_SUPPORTED, NEWEST_TESTED = "1.23", "1.32"
+OLDEST_SUPPORTED, NEWEST_TESTED = "1.24", "1.32"
 
 
 def drop_model_bytes(session: ort.InferenceSession) -> None:

@@ -108,7 +108,7 @@ class _Reader:
             goals, limit = _goals(entry), _known_limit(entry)
             strict_fp16 = entry.flag("strict_fp16", self.strict_fp16)
             placement: dict[str, Any] = {key: entry.text(key) or None for key in _PLACEMENT}
-            placement["session_options"] = _session_options(entry)
+            placement |= {key: _entries(entry, key) for key in ("provider_options", "session_options")}
             entry.finish()
             if not recipe and not target:
                 raise entry.error('add recipe = "int8" or target = "int8.onnx".')
@@ -157,10 +157,10 @@ def _goals(table: Options) -> tuple[Goal, ...]:
         raise table.error(str(error)) from None
 
 
-def _session_options(table: Options) -> dict[str, str]:
-    pairs = [text.partition("=") for text in table.texts("session_options")]
+def _entries(table: Options, name: str) -> dict[str, str]:
+    pairs = [text.partition("=") for text in table.texts(name)]
     if not all(sign for _, sign, _ in pairs):
-        raise table.error('write session_options as a list such as ["session.x64quantprecision=1"].')
+        raise table.error(f'write {name} as a list such as ["key=value"].')
     return {key: value for key, _, value in pairs}
 
 

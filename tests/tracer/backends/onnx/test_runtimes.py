@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tracer
-from tests.support.onnx_models import Net, convnet, static, with_weight
+from tests.support.onnx_models import Net, convnet, mlp, static, with_weight
 from tests.support.planted_faults import FAULTS
 
 # Not importorskip: a plain import of OpenVINO sends telemetry.
@@ -73,3 +73,10 @@ def test_a_library_of_custom_operators():
     assert [finding.units for finding in report.findings] == [("after",)]
     with pytest.raises(tracer.InputError, match="RegisterCustomOps"):
         tracer.trace(model, net.data, target=model, custom_ops=[__file__])
+
+
+@needs_openvino
+def test_openvino_does_not_quantize_activations_of_its_own_accord():
+    model, data = mlp(width=128)
+    report = tracer.trace(model, data, recipe="int8-weights:symmetric=false", runtime="openvino")
+    assert max(unit.target_vs_emulated.rel_l2 for unit in report.units) < 1e-5

@@ -11,6 +11,7 @@ from reports.records.trace import Unaligned
 from reports.text import count
 from tracer.backends.onnx.align.boundary import SAME_MODEL, pair_boundary, partners
 from tracer.backends.onnx.align.differences import distance
+from tracer.backends.onnx.align.fallbacks import fallback_gaps, fallback_notes
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.align.lifting import lift
 from tracer.backends.onnx.align.loops import GraphPair, TargetWithBodies, around_body, pair_bodies
@@ -104,7 +105,7 @@ def with_target(
         graphs = aligned.targets(session, boundary, runtime, target)
         onnx_model, onnx_target = graphs[0]
         checked = helper.submit(_check_same_model, golden, onnx_model.parts, onnx_target, probe, taps, target.label)
-        list(helper.map(onnx_target.prepare, aligned.probe_steps()))
+        list(helper.map(onnx_target.prepare, [] if runtime.compiles else aligned.probe_steps()))
     checked.result()
     unaligned = tuple(entry for one, its_target in graphs for entry in _unaligned(one.graph, one.parts, its_target))
     return onnx_model, setup_of(onnx_model.units, onnx_target, runtime, unaligned)
@@ -118,7 +119,9 @@ def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unalig
     unread = [piece.unread for piece in pieces.values() if piece.unread]
     more = [f"{count(len(unread) - 1, 'more unit')} of the target cannot be read either."] if unread[1:] else []
     formats = _summarize_formats(pieces)
-    return Setup(emulated, target, formats, runtime.label, unaligned, not_checked=(*unread[:1], *more))
+    placed = target.placement, target.lifted.real
+    gaps = (*unread[:1], *more, *fallback_gaps(*placed))
+    return Setup(emulated, target, formats, runtime.label, unaligned, fallback_notes(*placed), gaps)
 
 
 def _check_order(model: OnnxFile, target: OnnxFile) -> None:
@@ -149,6 +152,8 @@ def _check_same_model(
     try:
         results = target.run_end_to_end(probe)
     except CannotRun as error:
+        if error.advice:
+            raise InputError(f"The target ({label}) does not run: {error}. {error.advice}") from None
         raise InputError(
             f"The target ({label}) does not run on data that the model takes: {error}. {SAME_MODEL}"
         ) from None

@@ -1,7 +1,7 @@
 """One unit cut out of the real target, on the kernels that the whole target runs."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,15 @@ class Cutout:
     """
 
     def __init__(
-        self, runner: LiftedRunner, counterpart: Counterpart, tensors: Mapping[View, list[str]], runtime: Runtime
+        self,
+        runner: LiftedRunner,
+        counterpart: Counterpart,
+        tensors: Mapping[View, list[str]],
+        runtime: Runtime,
+        left_to_cpu: Container[str] = (),
     ) -> None:
+        """`left_to_cpu` are the nodes that the provider does not take in the whole target, once that has run."""
+        self._left_to_cpu = left_to_cpu
         lifted = runner.lifted
         self._lifted, self._real, self._runtime, self._cache = lifted, lifted.real, runtime, runner.cache
         self._exits = {
@@ -71,6 +78,10 @@ class Cutout:
             and len(self.core) == 1
             and all(isinstance(rounder, Affine) for chain in chains for rounder in chain)
         )
+
+    @property
+    def _is_left_to_cpu(self) -> bool:
+        return bool(self.core) and all(node.name in self._left_to_cpu for node in self.core)
 
     def _is_fp16(self, name: str) -> bool:
         return self._real.dtypes.get(name) == np.float16 and len(self._lifted.views[name].chain) == 1
@@ -112,6 +123,8 @@ class Cutout:
     def _compile(
         self, feed: Mapping[str, Any], whole_kernels: Mapping[str, str], interpreter: Interpreter
     ) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
+        if self._is_left_to_cpu:  # alone, the provider might take it
+            self._runtime = OnnxRuntime()
         is_low_precision = any(
             self._lifted.views.get(name, View("")).chain for node in self.nodes for name in node.writes
         )
@@ -165,6 +178,8 @@ class Cutout:
         whole = {whole_kernels[node.name] for node in self.core if node.name in whole_kernels} - _CONVERSIONS
         # These two differ only in whether the input's quantization is shared with other readers.
         alike = {"DynamicQuantizeMatMul": "MatMulIntegerToFloat"}
+        if self._is_left_to_cpu:
+            return None
         if self._inspected is None or {alike.get(op, op) for op in whole} <= {alike.get(op, op) for op in self.kernels}:
             return None
         return f"Alone it runs as {', '.join(self.kernels)}; in the whole target as {', '.join(sorted(whole))}."

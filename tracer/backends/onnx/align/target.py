@@ -62,6 +62,8 @@ class OnnxTarget(Target):
         self.counterparts = counterparts
         self._runner, self._whole, self.boundary, self._runtime = runner, whole, boundary, runtime
         self._source = source
+        self.placement, self.compiles = whole.placement, runtime.compiles
+        self.approximates = bool(whole.placement.provider)
         self._saturable: dict[str, bool] = {}
         self._replicas: set[str] = set()
         self._unoptimized: Session | None = None
@@ -69,7 +71,10 @@ class OnnxTarget(Target):
         self.tensors: dict[View, list[str]] = defaultdict(list)  # the real ones that hold each view
         for name, view in self.lifted.views.items():
             self.tensors[view].append(name)
-        self.cutouts = {name: Cutout(runner, piece, self.tensors, runtime) for name, piece in counterparts.items()}
+        self.cutouts = {
+            name: Cutout(runner, piece, self.tensors, runtime, self.placement.on_cpu)
+            for name, piece in counterparts.items()
+        }
 
     def prepare(self, step: Step) -> None:
         """Makes a unit's session, and sees on this step whether it is the emulation over again.

@@ -1,5 +1,10 @@
 """Loads a whole ONNX model on a runtime, and says where it fails if it does."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from tracer.backends.onnx.opening.file import OnnxFile
@@ -15,7 +20,8 @@ def load_whole(target: OnnxFile, runtime: Runtime, *, inspect: bool = False, dep
     try:
         if target.has_half:
             refuse_fp16_crash(runnable, target.ops, runtime, target.folder)
-        return runtime.load(runnable, folder=target.folder, inspect=inspect, deployed=deployed)
+        session = runtime.load(runnable, folder=target.folder, inspect=inspect, deployed=deployed)
+        return replace(session, run=partial(_run_on_provider, session)) if session.placement.provider else session
     except CannotRun as error:
         is_named = error.node is not None
         reason = error if is_named else CannotRun(str(error), _failing_node(target, runtime))
@@ -25,6 +31,16 @@ def load_whole(target: OnnxFile, runtime: Runtime, *, inspect: bool = False, dep
             "Fix or convert it again; a format that this runtime lacks, such as bf16, can be emulated with --recipe.",
             reason=reason,
         ) from None
+
+
+def _run_on_provider(session: Session, feed: Mapping[str, Any]) -> dict[str, Any]:
+    outputs = session.run(feed)
+    if not session.placement.on_provider:
+        raise CannotRun(
+            f"{session.placement.provider} takes none of its nodes, so the CPU would run it all",
+            advice="Give a model in a format that this provider runs, or leave --provider out.",
+        )
+    return outputs
 
 
 def _failing_node(target: OnnxFile, runtime: Runtime) -> str | None:

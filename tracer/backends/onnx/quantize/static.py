@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.quantization import CalibrationMethod, QuantType, TensorsData
+from onnxruntime.quantization import CalibrationMethod, QuantType
+from onnxruntime.quantization.calibrate import TensorsData
 
 from emulators.affine import INT8, UINT8, DynamicAffine, IntFormat
 from tracer.backends.onnx.graph.editable import from_proto, to_proto
@@ -90,6 +91,8 @@ def _run_quantizer(
         if formats[value] != activation
     }
     for node in nodes:
+        if (result := node.outputs[0]) in ranges and (grid := _fixed_grid(node, formats[result].format)):
+            overrides[result] = grid
         if (slot := weight_slot(node)) is not None and (override := _weight_override(node, selection)):
             overrides[node.inputs[slot]] = override
     quantized = quantize_qdq(
@@ -113,6 +116,16 @@ def _run_quantizer(
         },
     )
     return from_proto(quantized)
+
+
+def _fixed_grid(node: ir.Node, format: IntFormat) -> dict[str, Any]:
+    """An NPU's 16-bit Sigmoid and Tanh write on the grid of their whole range, whatever scale the graph gives."""
+    if format.bits != 16 or node.op_type not in ("Sigmoid", "Tanh"):
+        return {}
+    is_from_zero = node.op_type == "Sigmoid" and not format.signed
+    zero_point = np.array(0 if is_from_zero or format.signed else 2**15, np.int16 if format.signed else np.uint16)
+    scale = np.array(2.0**-16 if is_from_zero else 2.0**-15, np.float32)
+    return {"quant_type": quant_type(format), "scale": scale, "zero_point": zero_point}
 
 
 def _may_fold(node: ir.Node, selection: Selection) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from tracer.backends.onnx.runtimes.protocols import Loading, Runnable, Runtime, RuntimeOptions, Session
+from tracer.backends.onnx.runtimes.providers import NO_DYNAMIC_QUANTIZATION
 from tracer.core.errors import CannotRun, InputError
 
 PRECISIONS = ("f32", "bf16", "f16")
@@ -56,7 +57,7 @@ class OpenVino(Runtime):
     @property
     def label(self) -> str:
         version = _core().get_versions("CPU")["CPU"].build_number.partition("-")[0]
-        return f"openvino {version}, CPU, precision hint {self.precision}"
+        return f"openvino {version}, CPU, precision hint {self.precision}, dynamic quantization off"
 
     def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:
         if not how.get("optimize", True):
@@ -69,7 +70,7 @@ class OpenVino(Runtime):
         except RuntimeError as error:
             raise CannotRun(_reason(error)) from None
         threads = {} if how.get("deployed") else {"INFERENCE_NUM_THREADS": 1}
-        compiled = _Compiled(read, {"INFERENCE_PRECISION_HINT": self.precision, **threads})
+        compiled = _Compiled(read, {"INFERENCE_PRECISION_HINT": self.precision, **NO_DYNAMIC_QUANTIZATION, **threads})
         return Session(compiled.run, compiled.kernels)
 
 

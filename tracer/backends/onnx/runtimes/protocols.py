@@ -15,11 +15,21 @@ Runnable = onnx.ModelProto | Path | bytes
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Which nodes a provider other than the CPU's took, by name with their operators. Complete after the first run."""
+
+    provider: str = ""
+    on_provider: dict[str, str] = field(default_factory=dict)
+    on_cpu: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Session:
     # Outputs by name. Raises CannotRun. Safe to call from several threads.
     run: Callable[[Mapping[str, Any]], dict[str, Any]]
     # What really runs for each node name, where that was asked for. Complete after the first run.
     kernels: Mapping[str, str] = field(default_factory=dict)
+    placement: Placement = field(default_factory=Placement)
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class RuntimeOptions:
     provider: str | None = None
     session_options: Mapping[str, Any] | None = None
     precision_hint: str | None = None
+    provider_options: Mapping[str, Any] | None = None
 
 
 class Loading(TypedDict, total=False):
@@ -42,9 +53,10 @@ class Runtime:
 
     @classmethod
     def choose(cls, options: RuntimeOptions) -> Self:
-        if options.provider is not None or options.session_options:
+        if options.provider is not None or options.session_options or options.provider_options:
             raise InputError(
-                f"--provider and --session-option are ONNX Runtime's. Leave them out with --runtime {cls.name}."
+                "--provider, --provider-option and --session-option are ONNX Runtime's. "
+                f"Leave them out with --runtime {cls.name}."
             )
         if options.precision_hint is not None:
             raise InputError("--precision-hint is OpenVINO's. Add --runtime openvino, or leave it out.")
@@ -57,6 +69,11 @@ class Runtime:
     @property
     def widens_fp16(self) -> bool:
         """Whether it computes fp16 nodes in FP32, and so hides faults that a GPU shows."""
+        return False
+
+    @property
+    def compiles(self) -> bool:
+        """Whether each new shape of the inputs costs a compilation."""
         return False
 
     def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -17,17 +17,21 @@ from tracer.backends.onnx.graph.graph import Node, nested_nodes
 from tracer.backends.onnx.graph.ops import RUNTIME_DOMAINS, op_set
 from tracer.backends.onnx.graph.weight_reader import release_pages
 from tracer.backends.onnx.internals import drop_model_bytes
+from tracer.backends.onnx.runtimes.fixed_shapes import Run, compiled_by_shape
+from tracer.backends.onnx.runtimes.probing import hides_fp16_overflow, require_a_node
 from tracer.backends.onnx.runtimes.profiling import read_profile
-from tracer.backends.onnx.runtimes.protocols import Loading, Runnable, Runtime, RuntimeOptions, Session
+from tracer.backends.onnx.runtimes.protocols import Loading, Placement, Runnable, Runtime, RuntimeOptions, Session
+from tracer.backends.onnx.runtimes.providers import CPU as CPU
+from tracer.backends.onnx.runtimes.providers import Provider, find_provider
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath, require_file, scratch_folder
 from tracer.core.protocols import Arrays
 from tracer.execution.profiles import Profile
 
-CPU = "CPUExecutionProvider"
 _IR_VERSION = 10  # the first with 4-bit types
 _FATAL_ONLY = 4
 _LARGE_BYTES = 2**20
+_CONVERSIONS = op_set("Cast DequantizeLinear QuantizeLinear")
 _SHAPE_ARITHMETIC = op_set("Add Cast Ceil Concat Div Floor Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze")
 # The runtime's errors carry the node only in their text.
 _NODE_IN_MESSAGE = re.compile(
@@ -141,40 +145,49 @@ class OnnxRuntime(Runtime):
     name = "onnxruntime"
     provider: str = CPU
     config: Mapping[str, str] = field(default_factory=dict)
+    provider_options: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def choose(cls, options: RuntimeOptions) -> Self:
-        """A provider may be named without "ExecutionProvider", in any letter case."""
         super().choose(RuntimeOptions(precision_hint=options.precision_hint))
-        available = {_short(name): name for name in ort.get_available_providers()}
-        if _short(options.provider or CPU) not in available:
-            raise InputError(
-                f"This ONNX Runtime has no provider {options.provider!r}. It has {', '.join(available.values())}. "
-                "Install the package that brings yours, such as onnxruntime-gpu for CUDA."
-            )
-        entries = (options.session_options or {}).items()
-        config = {key.strip(): str(int(v) if isinstance(v, bool) else v).strip() for key, v in entries}
+        config, given = _as_text(options.session_options), _as_text(options.provider_options)
+        for key, value in given.items():
+            if not key or not value:
+                raise InputError(f"{key}={value} is no provider option. Write it as in --provider-option device_id=1.")
         for key, value in config.items():
             # The runtime takes any key, and ignores those that it does not know.
             if "." not in key or not value or len(key) > 128 or len(value) > 2048:
                 raise InputError(
                     f"{key}={value} is not a session entry of ONNX Runtime. Write it as in session.x64quantprecision=1."
                 )
-        return cls(available[_short(options.provider or CPU)], config)
+        provider = find_provider(options.provider, given)
+        if provider.name != CPU:
+            _require_running(provider.name, tuple(provider.options.items()))
+        return cls(provider.name, config, provider.options)
+
+    @property
+    def _provider(self) -> Provider:
+        return Provider(self.provider, self.provider_options)
 
     @property
     def label(self) -> str:
-        return f"onnxruntime {ort.__version__}, {self.provider}"
+        return f"onnxruntime {ort.__version__}, {self._provider.label}"
 
     @property
     def widens_fp16(self) -> bool:
-        return self.provider == CPU
+        return self.provider == CPU or _widens_fp16(self.provider, tuple(self.provider_options.items()))
+
+    @property
+    def compiles(self) -> bool:
+        return self._provider.compiles
 
     def _options(self, model: Runnable, folder: Path | None = None, deployed: bool = False) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         # Threads that spin on after a run would take the cores of the next model's. Neither entry changes a result.
         entries = {"session.use_env_allocators": "1", "session.force_spinning_stop": "1", **self.config}
+        if self.provider != CPU:
+            entries["session.record_ep_graph_assignment_info"] = "1"
         if folder is not None and not isinstance(model, Path):
             entries["session.model_external_initializers_file_folder_path"] = str(folder)
         for key, value in entries.items():
@@ -187,6 +200,28 @@ class OnnxRuntime(Runtime):
         return options
 
     def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:
+        return self._load_by_shape(model, how) if self.compiles else self._load(model, how)
+
+    def _load_by_shape(self, model: Runnable, how: Loading) -> Session:
+        """Such a provider cannot save its optimized graph. All that is known of a kernel is whose it is."""
+        placement, kernels = Placement(self.provider), dict[str, str]()
+        folder = model.parent if isinstance(model, Path) else how.get("folder")
+
+        def compile_model(fixed: onnx.ModelProto) -> Run:
+            try:
+                session = self._load(fixed, {**how, "folder": folder, "inspect": False})
+            except CannotRun as error:
+                advice = "If it runs with --provider cpu, the model is valid: try another --provider-option or recipe."
+                raise CannotRun(f"{self.provider} does not compile it: {error}", error.node, advice) from None
+            placement.on_provider.update(session.placement.on_provider)
+            placement.on_cpu.update(session.placement.on_cpu)
+            for owner, nodes in ((self._provider.short_name, placement.on_provider), ("CPU", placement.on_cpu)):
+                kernels.update({name: f"{owner} {op}" for name, op in nodes.items() if op not in _CONVERSIONS})
+            return session.run
+
+        return Session(compiled_by_shape(model, compile_model), kernels, placement)
+
+    def _load(self, model: Runnable, how: Loading) -> Session:
         options = self._options(model, how.get("folder"), how.get("deployed", False))
         if not how.get("optimize", True):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -225,6 +260,8 @@ class OnnxRuntime(Runtime):
         return {output.name: codes[output.type] for output in outputs if output.type in codes}
 
     def profile(self, model: Runnable, folder: Path, feed: Arrays, names: Mapping[str, str]) -> Profile:
+        if self.compiles:  # it would show one kernel
+            return {}
         with scratch_folder() as scratch:
             options = self._options(model, folder, deployed=True)
             options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
@@ -248,20 +285,48 @@ class OnnxRuntime(Runtime):
         release_pages()
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         try:
-            session = ort.InferenceSession(source, options, [self.provider], enable_fallback=False)
+            providers = self._provider.add_to(options, one_thread=options.intra_op_num_threads == 1)
+            session = ort.InferenceSession(source, options, providers, enable_fallback=False)
         except Exception as error:
             raise _failure(error) from None
+        if self.provider not in session.get_providers():  # the runtime only logs that, and goes on
+            raise CannotRun("ONNX Runtime put the CPU in its place")
         drop_model_bytes(session)
         return session
 
     def _open(self, model: Runnable, options: ort.SessionOptions, optimized: Path | None) -> Session:
         session = self._session(model, options)
         run = partial(_run, session, [output.name for output in session.get_outputs()])
-        return Session(run, {} if optimized is None else _kernels(optimized))
+        opened = Session(run, {} if optimized is None else _kernels(optimized))
+        return opened if self.provider == CPU else replace(opened, placement=_placement(session, self.provider))
 
 
-def _short(provider: str) -> str:
-    return provider.strip().casefold().removesuffix("executionprovider")
+@cache
+def _require_running(provider: str, options: tuple[tuple[str, str], ...]) -> None:
+    try:
+        require_a_node(OnnxRuntime(provider, {}, dict(options)))
+    except CannotRun as error:
+        raise InputError(
+            f"{provider} is installed but does not run: {error}. "
+            "Check its libraries, its device and any --provider-option, or leave --provider out to run on the CPU."
+        ) from None
+
+
+@cache
+def _widens_fp16(provider: str, options: tuple[tuple[str, str], ...]) -> bool:
+    return hides_fp16_overflow(OnnxRuntime(provider, {}, dict(options)))
+
+
+def _as_text(entries: Mapping[str, Any] | None) -> dict[str, str]:
+    return {key.strip(): str(int(v) if isinstance(v, bool) else v).strip() for key, v in (entries or {}).items()}
+
+
+def _placement(session: ort.InferenceSession, provider: str) -> Placement:
+    placement = Placement(provider)
+    for subgraph in session.get_provider_graph_assignment_info():
+        nodes = placement.on_cpu if subgraph.ep_name == CPU else placement.on_provider
+        nodes.update({_given_name(node.name or node.op_type): node.op_type for node in subgraph.get_nodes()})
+    return placement
 
 
 def _failure(error: Exception) -> CannotRun:
@@ -271,9 +336,13 @@ def _failure(error: Exception) -> CannotRun:
 
 
 def _kernels(optimized: Path) -> dict[str, str]:
-    """Optimizers keep a node's name, or add a suffix."""
     nodes = nested_nodes(onnx.load(optimized, load_external_data=False).graph.node)
-    return {re.sub(r"(_token_\d+)+$", "", node.name): node.op_type for node in nodes}
+    return {_given_name(node.name): node.op_type for node in nodes}
+
+
+def _given_name(name: str) -> str:
+    """Optimizers keep a node's name, or add a suffix."""
+    return re.sub(r"(_token_\d+)+$", "", name)
 
 
 def reason_of(error: Exception) -> str:

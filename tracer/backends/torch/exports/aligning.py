@@ -71,7 +71,7 @@ def export_boundary(module: Runner, target: OnnxFile, probe: Batch, runtime: Run
         try:
             results = boundary.run(load_whole(target, runtime).run, probe)
         except CannotRun as error:
-            message = f"The target ({target.label}) does not run on the data: {error}. {_SAME_MODULE}"
+            message = f"The target ({target.label}) does not run on the data: {error}. {error.advice or _SAME_MODULE}"
             raise BrokenModel(message, "run", error) from None
         ports = {
             name: replace(ports[name], partner=ours)
@@ -95,7 +95,9 @@ def with_export(
     try:
         boundary.run(whole.run, probe)
     except CannotRun as error:
-        raise InputError(f"The target ({target.label}) does not run on the data: {error}. {_SAME_MODULE}") from None
+        raise InputError(
+            f"The target ({target.label}) does not run on the data: {error}. {error.advice or _SAME_MODULE}"
+        ) from None
     lifted = runner.lifted.graph
     ends = {lifted.outputs[name]: tap for name, ours in outputs.items() if (tap := model.catalog.outputs.get(ours))}
     weights = {entry.unit.name: model.weights_of(entry) for entry in model.catalog}
@@ -119,7 +121,7 @@ def with_export(
     reason = "the export has no tensor that matches them, so only golden ran them"
     unaligned = (Unaligned("model", lacking, reason),) if lacking else ()
     setup = setup_of([group.unit for group in groups], onnx_target, runtime, unaligned)
-    return Regrouped(model, groups), replace(setup, notes=tuple(notes[:4]))
+    return Regrouped(model, groups), replace(setup, notes=(*setup.notes, *notes[:4]))
 
 
 def _weight_uses(entry: Entry) -> int:
