@@ -160,6 +160,8 @@ class DynamicAffine(Fitting):
     symmetric: bool = False
     axis: int | None = None
     block_size: int = 0
+    # A symmetric range spans all codes, as in torchao and compressed-tensors: int4's is ±7.5 steps, and not ±7.
+    full_range: bool = False
 
     @property
     def label(self) -> str:
@@ -179,7 +181,8 @@ class DynamicAffine(Fitting):
         low, high = (extreme(pick, x, self.axis, self.block_size) for pick in (np.minimum, np.maximum))
         with np.errstate(all="ignore"):
             if self.symmetric:
-                scale = np.maximum(-low, high) / np.float32(2 ** (self.format.bits - 1) - 1)
+                steps = 2 ** (self.format.bits - 1) - (0.5 if self.full_range else 1)
+                scale = np.maximum(-low, high) / np.float32(steps)
             else:
                 scale = (high - low) / np.float32(self.format.high - self.format.low)
             scale = np.where(scale == 0, np.float32(1), scale)

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 from emulators.affine import DynamicAffine
 from emulators.blocks import BlockFloat, Microscaled, Nvfp4
+from emulators.codebook import Codebook
 from emulators.rounder import Rounder
 from emulators.scaled import DynamicScaledFloat
+
+_SCALED = (DynamicAffine, DynamicScaledFloat, Microscaled, Nvfp4, Codebook)
 
 
 def for_weight(rounder: Rounder, channel_axis: int, reduction_axis: int) -> Rounder:
@@ -15,7 +18,7 @@ def for_weight(rounder: Rounder, channel_axis: int, reduction_axis: int) -> Roun
     """
     if isinstance(rounder, BlockFloat):
         return replace(rounder, axis=channel_axis)
-    if isinstance(rounder, DynamicAffine | DynamicScaledFloat | Microscaled | Nvfp4) and rounder.axis is not None:
+    if isinstance(rounder, _SCALED) and rounder.axis is not None:
         return replace(rounder, axis=reduction_axis if rounder.block_size else channel_axis)
     return rounder
 

@@ -6,6 +6,7 @@ from typing import get_args
 
 from emulators.affine import INT4, INT8, INT16, UINT4, UINT8, UINT16, DynamicAffine, IntFormat
 from emulators.blocks import BlockFloat, Microscaled, Nvfp4, Packing, ScaleRule
+from emulators.codebook import NF4, Codebook
 from emulators.floats import BF16, E2M1, E3M2, E4M3, FORMAT_OF_DTYPE, FP16, TF32, FloatFormat, FloatRounder, Rounding
 from emulators.granularity import WHOLE_AXIS
 from emulators.options import Options, RecipeError, look_up, parse_options, plain, unknown
@@ -26,7 +27,16 @@ _BLOCK_FLOAT_BITS = {"bfloat8_b": 8, "bfloat4_b": 4}
 _EXACT = ("fp32", "float32")
 _LARGEST_BLOCK = 2**20
 
-BUILT_IN_NAMES = (*_EXACT, *FLOAT_FORMATS, *_FLOAT_ALIASES, *_INT_FORMATS, *_MX_ELEMENTS, "nvfp4", *_BLOCK_FLOAT_BITS)
+BUILT_IN_NAMES = (
+    *_EXACT,
+    *FLOAT_FORMATS,
+    *_FLOAT_ALIASES,
+    *_INT_FORMATS,
+    *_MX_ELEMENTS,
+    "nvfp4",
+    NF4.name,
+    *_BLOCK_FLOAT_BITS,
+)
 
 
 def parse_rounder(text: str, formats: Mapping[str, FloatFormat] | None = None, where: str = "") -> Rounder | None:
@@ -57,7 +67,10 @@ def _build(name: str, options: Options, floats: Mapping[str, FloatFormat]) -> Ro
     if format := look_up(name, floats):
         return _float(format, options)
     if integers := look_up(name, _INT_FORMATS):
-        return DynamicAffine(integers, options.flag("symmetric", integers.signed), *_granularity(options))
+        symmetric = options.flag("symmetric", integers.signed)
+        return DynamicAffine(integers, symmetric, *_granularity(options), options.flag("full_range", False))
+    if plain(name) == NF4.name:
+        return replace(NF4, block_size=options.whole("block", NF4.block_size, 1, _LARGEST_BLOCK))
     if element := look_up(name, _MX_ELEMENTS):
         return Microscaled(
             with_element_options(FloatRounder(floats[options.choice("element", floats, element.name)]), options),
@@ -119,8 +132,11 @@ def _spelling(rounder: Rounder | None, formats: dict[str, FloatFormat]) -> tuple
         case DynamicScaledFloat(element, axis, block_size):
             name, options = _spelling(element, formats)
             return name, options | {"saturate": element.saturate} | _spell_granularity(axis, block_size)
-        case DynamicAffine(integers, symmetric, axis, block_size):
-            return integers.name, {"symmetric": symmetric} | _spell_granularity(axis, block_size)
+        case DynamicAffine(integers, symmetric, axis, block_size, full_range):
+            options = {"symmetric": symmetric} | _spell_granularity(axis, block_size)
+            return integers.name, options | ({"full_range": True} if full_range else {})
+        case Codebook(name, _, _, block_size):
+            return name, {"block": block_size}
         case Microscaled(element, block_size, scale_rule):
             name, options = _spelling(element, formats)
             family = f"mx{name[:3]}" if f"mx{name[:3]}" in _MX_ELEMENTS else "mxfp8"

@@ -4,6 +4,7 @@ Nothing else outside `backends` knows which backends exist, so what a command ne
 (`import x as x`).
 """
 
+import inspect
 import os
 import sys
 import tempfile
@@ -48,7 +49,7 @@ from tracer.backends.onnx.state import roll_out
 from tracer.core import environment
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, CannotWrite, InputError
-from tracer.core.files import is_function_reference, scratch_folder
+from tracer.core.files import is_function_reference, load_function, scratch_folder
 from tracer.core.progress import Progress, silent
 from tracer.core.protocols import InputSpec, Model, Runner, Setup
 from tracer.core.request import Request, labels_by_output, listed
@@ -82,10 +83,23 @@ def target_kind(target: Any) -> TargetKind | None:
     if target is None:
         return None
     if is_function_reference(target):
-        return "callback"
+        return "module" if gives_module(target) else "callback"
     if model_kind(target) == "module":
         return "module"
     return "callback" if callable(target) else "dump" if is_dump(target) else "onnx"
+
+
+def gives_module(reference: Any) -> bool:
+    """A callback takes a unit. A function that builds a module takes nothing."""
+    function = load_function(reference)
+    if model_kind(function) == "module":
+        return True
+    try:
+        signature = inspect.signature(function)
+        signature.bind()
+    except (TypeError, ValueError):
+        return False
+    return not any(one.kind is one.VAR_POSITIONAL for one in signature.parameters.values())
 
 
 def configurations(request: Request) -> list[Request]:
@@ -300,6 +314,8 @@ class Opener(ExitStack):
         recipe, reference = None if request.recipe is None else read_recipe(request.recipe), self.reference
         if target_kind(request.target) == "onnx":
             return reference.with_onnx(open_model_file(request.target, "target"), _runtime(request))
+        if target_kind(request.target) == "module":
+            return reference.with_module(request.target, request.trust_remote_code)
         if request.target is not None:
             candidate = open_device(request.target, request.dump_mode, recipe, self._emulating, reference.data)
         elif recipe is not None and self.is_built(request):
@@ -448,8 +464,8 @@ def _check_pair(request: Request) -> None:
             "There is nothing to compare the model with. Give a low-precision model with --target, "
             "or a format to emulate with --recipe, such as --recipe fp16."
         )
-    if kind == "module":
-        raise InputError("A module cannot be a target. Give --recipe bf16 or fp16 to cast the model, or a callback.")
+    if kind == "module" and request.recipe is not None:
+        raise InputError("A target module carries its own formats. Give --target or --recipe, not both.")
     if isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".py"):
         raise InputError(f"{target} is a Python file. Name the function that runs a unit: {target}:function.")
     if kind == "onnx" and request.recipe is not None:

@@ -171,7 +171,8 @@ class Meter:
         tally.target = _compare(golden, result)
         step_size = output_step(self._points[step.unit.name], emulated)
         tally.steps_off = difference.max_abs / step_size if step_size else 0.0
-        if not is_mismatch(difference, tally.target, tally.emulated, step_size, step.unit.spare_roundings):
+        spare = step.unit.spare_roundings + tally.facts.spare_roundings
+        if not is_mismatch(difference, tally.target, tally.emulated, step_size, spare):
             return
         tally.kernel_mismatches = 1
         assert self._target is not None

@@ -78,7 +78,8 @@ def trace(  # type: ignore[misc]
         model: The FP32 model: an ONNX file or `onnx.ModelProto`; a `torch.nn.Module`, or `file.py:function` that
             returns one; a Hugging Face folder or "hf:NAME"; or the folder of a capture, which needs no data.
         data: Its inputs: arrays, text or images in a file or folder; arrays by name; or an iterable of feeds.
-        target: An ONNX model, a dump folder, or a callback `function(unit, *args, **kwargs)`.
+        target: An ONNX model; a quantized, cast or compiled module, in any of the model's forms; a dump folder;
+            or a callback `function(unit, *args, **kwargs)`.
         recipe: The formats, such as "bf16": of a target to build or emulate, or that a callback or dump is held to.
             Lists of targets or recipes give a `SideBySideReport`.
         samples: Use only the first so many samples.

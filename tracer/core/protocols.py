@@ -163,6 +163,7 @@ class UnitFacts:
     unread: str | None = None  # a sentence on the node of the target's that could not be read
     runtime_hint: str | None = None  # a known fault of these kernels, and the way round it
     risk: str | None = None  # a fault that other hardware would show here
+    spare_roundings: int = 0  # beyond the unit's: how often these kernels may round where no point can be laid
     is_emulation: bool = False  # it runs the emulation's own nodes on the same kernels, so one run can serve as both
 
 
@@ -244,4 +245,5 @@ class Setup:
     def depends_on_batch(self) -> bool:
         """Whether the samples of a batch share scales that come from their values."""
         points = (point for points in self.points.values() for point in points)
-        return any(not point.is_constant and point.rounder.encoding.scaling == "dynamic" for point in points)
+        encodings = (point.rounder.encoding for point in points if not point.is_constant)
+        return any(encoding.scaling == "dynamic" and not encoding.block_size for encoding in encodings)

@@ -25,6 +25,7 @@ class Binding:
 
     positional: tuple[str, ...]
     keywords: Mapping[str, str]  # the array for each parameter
+    dtype: torch.dtype = torch.float32  # of the floats
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -33,7 +34,9 @@ class Binding:
     def arguments(self, feed: Arrays, device: torch.device) -> Arguments:
         def tensor(name: str) -> torch.Tensor:
             array = feed[name]
-            return to_tensor(array.astype(np.float32, copy=False) if array.dtype.kind in "fV" else array, device)
+            if array.dtype.kind not in "fV":
+                return to_tensor(array, device)
+            return to_tensor(array.astype(np.float32, copy=False), device).to(self.dtype)
 
         return Arguments(tuple(map(tensor, self.positional)), {key: tensor(n) for key, n in self.keywords.items()})
 

@@ -16,7 +16,7 @@ from tracer.backends.torch.catalog import Entry, operation_results
 from tracer.backends.torch.intercept import Call, run_operations
 from tracer.backends.torch.kernels import SUMMED_AXES, Kernel, round_rows, run_products
 from tracer.backends.torch.points import Site, TorchPoint
-from tracer.backends.torch.rounding import round_tensor
+from tracer.backends.torch.rounding import DTYPE_OF_ROUNDER, round_tensor
 from tracer.backends.torch.structure import Arguments, laid_out_like, map_tensors, to_array, to_tensor
 from tracer.core.protocols import Point
 
@@ -34,7 +34,8 @@ class RoundedWeights:
         key = point.tensor, point.rounder
         if (rounded := self._tensors.get(key)) is None:
             rounded = round_tensor(weight.detach(), point.rounder, False)
-            if rounded.nbytes <= self._room:
+            is_cast = point.rounder in DTYPE_OF_ROUNDER  # which is as quick as a copy
+            if rounded.nbytes <= self._room and not is_cast:
                 self._tensors[key] = rounded
                 self._room -= rounded.nbytes
         return rounded
@@ -45,6 +46,16 @@ def site_of(entry: Entry, point: Point) -> Site | None:
     if isinstance(point, TorchPoint):
         return point.site
     return next((Site(None, "out", slot) for slot, tap in entry.outputs.items() if tap.name == point.tensor), None)
+
+
+def at_point(point: Point, tensor: torch.Tensor, weights: RoundedWeights) -> torch.Tensor:
+    if point.stored is not None:
+        return laid_out_like(tensor, to_tensor(point.stored(), tensor.device))
+    if isinstance(point, TorchPoint) and point.own is not None:
+        return point.own(tensor)
+    if isinstance(tensor, nn.Parameter):
+        return weights.get(point, tensor)
+    return round_tensor(tensor, point.rounder, isinstance(point, TorchPoint) and point.spares_masks)
 
 
 class Emulation:
@@ -71,12 +82,7 @@ class Emulation:
             if site == self._spied:
                 self.seen = tensor.detach().clone()
             for point in self._points.get(site, ()):
-                if point.stored is not None:
-                    tensor = laid_out_like(tensor, to_tensor(point.stored(), tensor.device))
-                elif isinstance(tensor, nn.Parameter):
-                    tensor = self._weights.get(point, tensor)
-                else:
-                    tensor = round_tensor(tensor, point.rounder, getattr(point, "spares_masks", False))
+                tensor = at_point(point, tensor, self._weights)
             return tensor
 
         return rounded

@@ -53,12 +53,21 @@ def numbered(name: str, count: int) -> str:
     return name if count == 1 else f"{name}#{count}"
 
 
+def modules_by_path(root: nn.Module) -> dict[str, nn.Module]:
+    """A compiled module has the path of its wrapper."""
+    return {
+        ".".join(piece for piece in path.split(".") if piece != "_orig_mod"): module
+        for path, module in root.named_modules()
+    }
+
+
 class Layout:
     """A module's submodules by path, and which are leaves. The `blocks` count as leaves, whatever they hold."""
 
-    def __init__(self, root: nn.Module, blocks: Collection[str] = ()) -> None:
+    def __init__(self, root: nn.Module, blocks: Collection[str] = (), inner: nn.Module | None = None) -> None:
+        """Paths start at `inner`, where the root only wraps that."""
         self.root, self.blocks = root, blocks
-        self.modules = dict(root.named_modules())
+        self.modules = modules_by_path(root if inner is None else inner)
         self.leaves = {path for path, module in self.modules.items() if path in blocks or is_leaf(module, path)}
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from tracer.backends.hf.sources import Source, is_checkpoint
-from tracer.backends.torch.pretrained import load_pretrained
+from tracer.backends.torch.libraries import read_layer
+from tracer.backends.torch.pretrained import config_of, load_pretrained
 from tracer.core.errors import InputError
 from tracer.core.files import describe_failure, function_file, load_function
 
@@ -27,13 +28,10 @@ class LoadedModule:
 
 def load_module(source: Any, device: str | None = None, trusts_code: bool = False) -> LoadedModule:
     """A live module is never moved or cast: where that is needed, a copy is."""
-    module, is_ours = source, not isinstance(source, nn.Module)
-    if is_ours:
-        module = load_pretrained(Source.of(source, trusts_code)) if is_checkpoint(source) else _built(source)
-    label = os.fspath(source) if is_ours else f"a {type(module).__name__} in memory"
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{label} returns a {type(module).__name__}. Make it return a torch.nn.Module.")
+    (module, label), is_ours = _loaded(source, trusts_code), not isinstance(source, nn.Module)
     module = getattr(module, "_orig_mod", module)  # under torch.compile
+    if is_quantized(module):
+        raise InputError(f"The model ({label}) is quantized. Give the float model, and this one as --target.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise InputError(
             f"The model ({label}) holds TorchScript, whose operations cannot be watched. "
@@ -54,6 +52,39 @@ def load_module(source: Any, device: str | None = None, trusts_code: bool = Fals
         module = (module if is_ours else copy_of(module)).to(place)
         module = module.float() if others else module
     return LoadedModule(module, place, label, tuple(notes))
+
+
+def load_target(source: Any, device: torch.device, trusts_code: bool = False) -> tuple[nn.Module, str]:
+    """A target module as it is, and its label."""
+    module, label = _loaded(source, trusts_code, device_map=str(device))
+    if any(tensor.device != device for tensor in own_tensors(module)):
+        raise InputError(f"The target ({label}) is not on {device}, where the model is. Move it, or give --device.")
+    return module, label
+
+
+def _loaded(source: Any, trusts_code: bool, **options: Any) -> tuple[nn.Module, str]:
+    if isinstance(source, nn.Module):
+        return source, f"a {type(source).__name__} in memory"
+    module = load_pretrained(Source.of(source, trusts_code), **options) if is_checkpoint(source) else _built(source)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{source} returns a {type(module).__name__}. Make it return a torch.nn.Module.")
+    return module, os.fspath(source)
+
+
+def is_quantized(module: nn.Module) -> bool:
+    config = config_of(module)
+    is_checkpoint = config is not None and config.to_dict().get("quantization_config") is not None
+    return is_checkpoint or any(map(read_layer, module.modules()))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile` of a module or of its forward, or by its own `compile`."""
+    return any(
+        "_orig_mod" in part._modules
+        or part._compiled_call_impl is not None
+        or "_torchdynamo_orig_callable" in getattr(part.forward, "__dict__", ())
+        for part in module.modules()
+    )
 
 
 def own_tensors(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -34,6 +34,8 @@ class TorchModel:
         self.source, self.runner = source, runner
         self.catalog = Catalog()
         self.probes: list[tuple[int, ...]] = []  # batches that together reach every unit
+        # By functional unit and slot: the Python floats that it gets on the first sample.
+        self.numbers: dict[Hashable, dict[str, float]] = {}
         self._parameters = dict(source.module.named_parameters())
         self._weights = RoundedWeights()
         self._overwritten: set[Hashable] = set()  # units whose result the model writes to later
@@ -57,6 +59,8 @@ class TorchModel:
             if len(self.catalog.order) >= MAX_UNITS:
                 raise RuntimeError(f"it has over {MAX_UNITS:,} units, which is the limit; trace one step of its loop")
             result = explorer.unit(call)
+            if not self.probes and call.module is None:
+                self.numbers[call.key] = {s: one for s, one in call.arguments.by_slot().items() if type(one) is float}
             shapes[call.name] = (sum(math.prod(tensor.shape) for tensor in tensors_in(result, False).values()),)
             return result
 

@@ -1,7 +1,7 @@
 """Lays rounding points over a module's units: from a recipe's rules, or from the types of a really cast run."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +37,8 @@ class Site(NamedTuple):
 class TorchPoint(Point):
     site: Site
     spares_masks: bool
+    # In place of the rounder, which then only names the format: what a target makes of the tensor that gets here.
+    own: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 @dataclass
@@ -45,6 +47,7 @@ class CastTypes:
 
     dtypes: dict[Hashable, dict[Site, torch.dtype]] = field(default_factory=dict)  # by unit
     dtype_arguments: dict[Hashable, dict[str, torch.dtype]] = field(default_factory=dict)
+    autocast: dict[Hashable, torch.dtype | None] = field(default_factory=dict)  # where the unit is called
     stored: dict[str, torch.dtype] = field(default_factory=dict)  # of parameters and buffers, by name
     adapts_masks: bool = True  # False where it asks for FP32's smallest value in any type
 

@@ -1,10 +1,12 @@
 """A Hugging Face checkpoint as a module."""
 
+import importlib.util
+import sys
 from typing import Any
 
 from torch import nn
 
-from tracer.backends.hf.sources import Source, library
+from tracer.backends.hf.sources import Source, library, quietly
 from tracer.core.errors import InputError
 
 _BY_SUFFIX = {"ForCausalLM": "AutoModelForCausalLM", "ForMaskedLM": "AutoModelForMaskedLM"}
@@ -20,6 +22,8 @@ def load_pretrained(source: Source, **options: Any) -> nn.Module:
         name = own_code[name]
     elif name not in dir(transformers):
         name = next((auto for suffix, auto in _BY_SUFFIX.items() if name.endswith(suffix)), "AutoModel")
+    if config.to_dict().get("quantization_config") and not source.trusts_code:
+        _import_without_hub_kernels()
     load = getattr(transformers, name).from_pretrained
     module, loading = source.load("model", load, output_loading_info=True, **{"dtype": "auto", **options})
     if missing := sorted(loading["missing_keys"]):
@@ -29,6 +33,17 @@ def load_pretrained(source: Source, **options: Any) -> nn.Module:
         )
     module.config.get_text_config().use_cache = False
     return module.eval()
+
+
+def _import_without_hub_kernels() -> None:
+    """On import, bitsandbytes asks the Hub for a compiled kernel, through the `kernels` package."""
+    if "kernels" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            with quietly():
+                import bitsandbytes  # noqa: F401
+        finally:
+            del sys.modules["kernels"]
 
 
 def config_of(module: nn.Module) -> Any:

@@ -1,14 +1,17 @@
 """A PyTorch module as the FP32 side of a comparison."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from emulators.recipes import NAMED_RECIPES, Recipe
 from tracer.analysis.blocks import scope_matches
+from tracer.backends.hf.sources import is_checkpoint
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.opening.file import OnnxFile
@@ -16,18 +19,20 @@ from tracer.backends.onnx.reference import OnnxReference, Reference
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.backends.torch.binding import bind, unused_arrays
-from tracer.backends.torch.cast_target import CastTarget
 from tracer.backends.torch.casting import cast_dtype
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.heads import structure_of
-from tracer.backends.torch.loading import LoadedModule, own_tensors
+from tracer.backends.torch.loading import LoadedModule, load_target, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import CastTypes, is_blanket, lay_points, unrounded_products
 from tracer.backends.torch.runner import Runner as ModuleRunner
+from tracer.backends.torch.structure import tensors_in
+from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
+from tracer.backends.torch.targets.pairing import inner_module
 from tracer.core.case import Case
-from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Model, Runner, Setup
+from tracer.core.errors import BrokenModel, CannotRun, InputError
+from tracer.core.protocols import Arrays, Model, Point, Runner, Setup
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
@@ -93,7 +98,7 @@ class TorchReference(Reference):
     def _own_types(self) -> CastTypes:
         """Where the module's code asks for FP32 shows only when it runs in another type."""
         try:
-            return CastTarget(self.model, NAMED_RECIPES["bf16"], self.data).types
+            return cast_target(self.model, NAMED_RECIPES["bf16"], self.data).types
         except (CannotRun, InputError):
             return CastTypes()
 
@@ -107,16 +112,53 @@ class TorchReference(Reference):
     def is_cast(self, recipe: Recipe) -> bool:
         return cast_dtype(recipe) is not None
 
-    def natively(self, recipe: Recipe | None) -> Candidate:
+    @property
+    def _runtime(self) -> str:
         device = self._source.device
-        runtime = (
-            f"torch {torch.__version__}, {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
+        return f"torch {torch.__version__}, {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
+
+    def with_module(self, given: Any, trusts_code: bool = False) -> Candidate:
+        module, label = load_target(given, self._source.device, trusts_code)
+        inner, first = inner_module(self._runner.layout, module), self.data.first_batch()
+        try:
+            runner = deployed_runner(module, self._runner, first, inner)
+        except CannotRun as error:
+            advice = "Check that it was made from this model, and takes the same inputs."
+            raise BrokenModel(f"The target ({label}) does not run: {error}. {advice}", "run", error) from None
+        names = list(self._runner.outputs(first))
+
+        def renamed(outputs: Arrays) -> Arrays:
+            """A wrapper may return in a tuple what the model names."""
+            return dict(zip(names, outputs.values(), strict=False)) if outputs.keys().isdisjoint(names) else outputs
+
+        def open_case() -> Case:
+            if inner is None:
+                raise InputError(
+                    f"The target ({label}) shares few module paths with the model ({self.label}), so their layers "
+                    "cannot be paired. Give the model that it was made from. `tracer check` compares only the outputs."
+                )
+            target = module_target(self.model, runner, self.data, renamed)
+            points = target.points()
+            setup = Setup(points, target, _formats(points), self._runtime, not_checked=target.gaps())
+            return Case(self.model, setup, self.data)
+
+        return Candidate(
+            kind="module",
+            label=label,
+            runtime=self._runtime,
+            data=self.data,
+            open_case=open_case,
+            size_bytes=_checkpoint_size(given) or _size(module),
+            whole=lambda batch: renamed(runner.outputs(batch)),
         )
-        target = None if recipe is None else CastTarget(self.model, recipe, self.data)
+
+    def natively(self, recipe: Recipe | None) -> Candidate:
+        runtime = self._runtime
+        target = None if recipe is None else cast_target(self.model, recipe, self.data)
         name = "fp32" if recipe is None else recipe.name
 
         def open_case() -> Case:
-            points = lay_points(self.model.catalog, None, CastTypes() if target is None else target.types)
+            points = {} if target is None else target.points()
             return Case(self.model, Setup(points, target, name, runtime, notes=self._run_notes), self.data)
 
         return Candidate(
@@ -146,4 +188,21 @@ class TorchReference(Reference):
 
 
 def _size(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in own_tensors(module))
+    """A tensor subclass, such as torchao's, is as large as the tensors that it holds."""
+    inside = {tensor: tensors_in(vars(tensor), objects=False).values() for tensor in own_tensors(module)}
+    return sum(
+        sum(part.nbytes for part in parts) if parts and type(tensor.data) is not torch.Tensor else tensor.nbytes
+        for tensor, parts in inside.items()
+    )
+
+
+def _checkpoint_size(given: Any) -> int:
+    """In memory, a checkpoint's weights may have been unpacked."""
+    files = Path(given).expanduser().glob("*.safetensors") if is_checkpoint(given) else ()
+    return sum(file.stat().st_size for file in files)
+
+
+def _formats(points: Mapping[str, Sequence[Point]]) -> str:
+    """The commonest ones, those with the fewest bits first."""
+    counts = Counter((one.rounder.encoding.bits, one.label) for found in points.values() for one in found)
+    return ", ".join(label for _, label in sorted(dict(counts.most_common(4)))) or "fp32"

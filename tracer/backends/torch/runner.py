@@ -35,8 +35,19 @@ def outside_model(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Runner:
-    def __init__(self, module: nn.Module, binding: Binding, device: torch.device, blocks: Collection[str] = ()) -> None:
-        self.layout, self.binding, self.device = Layout(module, blocks), binding, device
+    def __init__(
+        self,
+        module: nn.Module,
+        binding: Binding,
+        device: torch.device,
+        blocks: Collection[str] = (),
+        *,
+        inner: nn.Module | None = None,
+        as_deployed: bool = False,
+    ) -> None:
+        """`as_deployed` lets its autocast work, and its compiled parts too in a run that nobody watches."""
+        self.layout, self.binding, self.device = Layout(module, blocks, inner), binding, device
+        self._as_deployed, self._parts = as_deployed, list(module.modules())
         self.has_autocast = False  # its code has asked for autocast, and was refused
         self._snapshot = Snapshot(module)
 
@@ -63,8 +74,9 @@ class Runner:
                 raise
 
         watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander)
+        on_autocast = None if self._as_deployed else self._note_autocast
         try:
-            with inference(list(self.layout.modules.values()), self.device, self._note_autocast), watching:
+            with inference(self._parts, self.device, on_autocast, self._as_deployed and handle is None), watching:
                 return arguments.give_to(self.layout.root)
         except _Escape as escape:
             assert escape.__cause__ is not None

@@ -139,10 +139,27 @@ def _keep_products_in_fp32(stack: ExitStack) -> None:
 
 
 @contextmanager
+def under_autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """For a unit of a target, inside a golden run. With None it is off until the unit asks for it."""
+    with _on_autocast(None), torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
+        yield
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+@contextmanager
 def inference(
-    modules: list[nn.Module], device: torch.device, on_autocast: Callable[[], None] = lambda: None
+    modules: list[nn.Module],
+    device: torch.device,
+    on_autocast: Callable[[], None] | None = lambda: None,
+    compiles: bool = False,
 ) -> Iterator[None]:
-    """Eval mode, no gradients, no compiler, true FP32, and the same random numbers in every run."""
+    """Eval mode, no gradients, no compiler, true FP32, and the same random numbers in every run.
+
+    With None for `on_autocast`, the module's own autocast works.
+    """
     with ExitStack() as stack:
         _keep_products_in_fp32(stack)
         for module in modules:
@@ -155,9 +172,10 @@ def inference(
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         # torch has no switch that overrules an autocast in the model's own code.
-        stack.enter_context(setting(torch, "set_autocast_enabled", _switch_autocast))
+        if on_autocast is not None:
+            stack.enter_context(setting(torch, "set_autocast_enabled", _switch_autocast))
         stack.enter_context(_on_autocast(on_autocast))
-        if "torch._dynamo" in sys.modules:  # or nothing has been compiled
+        if not compiles and "torch._dynamo" in sys.modules:  # or nothing has been compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(undone(None, device))
         torch.default_generator.manual_seed(0)

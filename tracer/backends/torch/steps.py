@@ -10,9 +10,8 @@ import torch
 
 from tracer.backends.device.calls import Operands, UnitCall, as_numbers
 from tracer.backends.torch.catalog import WRITTEN, Entry, results_of, written_slots
-from tracer.backends.torch.emulation import Emulation, RoundedWeights, site_of
+from tracer.backends.torch.emulation import Emulation, RoundedWeights, at_point, site_of
 from tracer.backends.torch.intercept import Call, numbered
-from tracer.backends.torch.rounding import round_tensor
 from tracer.backends.torch.runner import reason
 from tracer.backends.torch.state import lent, undone
 from tracer.backends.torch.structure import (
@@ -114,7 +113,7 @@ class TorchStep:
         return to_array(self._reaching(point))
 
     def rounded(self, point: Point) -> np.ndarray:
-        return to_array(round_tensor(self._reaching(point), point.rounder, getattr(point, "spares_masks", False)))
+        return to_array(at_point(point, self._reaching(point), self._weights))
 
     def finish(self, replacements: Arrays) -> Any:
         """What the module goes on with: the unit's real result, with these taps in place of its own."""

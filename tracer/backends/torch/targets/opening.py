@@ -1,0 +1,61 @@
+"""From a cast, or a user's module, to a target and its rounding points."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from emulators.recipes import Recipe
+from tracer.backends.hf.sources import quietly
+from tracer.backends.torch.binding import Binding, bind
+from tracer.backends.torch.casting import apply_recipe
+from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.runner import Runner, reason
+from tracer.backends.torch.state import inference
+from tracer.backends.torch.targets.module_target import ModuleTarget
+from tracer.backends.torch.targets.pairing import pair_weights
+from tracer.backends.torch.targets.stored_weights import StoredWeights
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch, Data
+
+
+def cast_target(model: TorchModel, recipe: Recipe, data: Data) -> ModuleTarget:
+    """Raises CannotRun if the cast module does not run."""
+    module = apply_recipe(model.source.module, recipe)
+    for part in module.modules():
+        part.training = False
+    runner = Runner(module, model.runner.binding, model.source.device, model.runner.layout.blocks)
+    target = ModuleTarget(model, runner, data)
+    if len(recipe.rules) > 1:  # a kept unit reads FP32 copies
+        target.types.stored.clear()
+    return target
+
+
+def deployed_runner(module: nn.Module, model: Runner, batch: Batch, inner: nn.Module | None) -> Runner:
+    """Runs a user's target as its user does. Raises CannotRun."""
+    binding = model.binding if _accepts(module, model.binding) else bind(module, batch.feed)
+    dtype = next((one.dtype for one in module.parameters() if one.is_floating_point()), torch.float32)
+    binding = Binding(binding.positional, binding.keywords, dtype if dtype.itemsize == 2 else torch.float32)
+    # Libraries unpack their weights in the first run, which a Runner would undo each time.
+    try:
+        with quietly(), inference(list(module.modules()), model.device, None):
+            binding.arguments(batch.feed, model.device).give_to(module)
+    except Exception as error:
+        raise CannotRun(f"forward fails with {reason(error)}") from None
+    return Runner(module, binding, model.device, model.layout.leaves, inner=inner, as_deployed=True)
+
+
+def module_target(model: TorchModel, runner: Runner, data: Data, rename: Callable[[Arrays], Arrays]) -> ModuleTarget:
+    pairing = pair_weights(model, runner.layout.modules)
+    weights = StoredWeights(model, pairing.stored, data.load(model.probes[0]))
+    return ModuleTarget(model, runner, data, pairing, weights, rename)
+
+
+def _accepts(module: Any, binding: Binding) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*binding.positional, **binding.keywords)
+    except TypeError:
+        return False
+    return True

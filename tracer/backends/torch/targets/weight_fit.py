@@ -1,0 +1,73 @@
+"""Whether a target's weight is the model's, quantized."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from emulators.axes import for_weight
+from tracer.backends.torch.libraries.layer import StoredWeight
+from tracer.backends.torch.rounding import round_tensor
+from tracer.backends.torch.targets.weight_uses import WeightUse
+
+# Times the error of rounding to nearest. Scales on the wrong groups have 2 or more in int4. GPTQ may pass this in the
+# weight, but not in the layer's result as well, which is what it moves the codes for.
+_SOUND = 1.5
+_STORAGE_ERROR = 2.0**-8  # scales and weights may be kept in bf16
+_FIRST_LOOK_ROWS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class WeightFit:
+    """Both as a row for each output channel."""
+
+    expected: torch.Tensor
+    stored: torch.Tensor
+    form: StoredWeight
+
+    @staticmethod
+    def of(use: WeightUse, form: StoredWeight, is_sampled: bool = False) -> "WeightFit":
+        expected, stored = use.rows(use.tensor.detach()), use.rows(form.values())
+        # One scale for the whole tensor shows only in all of its rows.
+        has_own_scales = for_weight(form.format, 0, -1) != for_weight(form.format, 1, -2)
+        stride = max(1, len(expected) // _FIRST_LOOK_ROWS) if is_sampled and has_own_scales else 1
+        return WeightFit(expected[::stride].float().contiguous(), stored[::stride], form)
+
+    def scaled(self, inputs: torch.Tensor | None, outputs: torch.Tensor | None = None) -> "WeightFit":
+        """For a target that holds the layer's input and its output at these multiples of the model's."""
+        expected = self.expected if inputs is None else self.expected / inputs.to(self.expected.device)
+        return WeightFit(expected if outputs is None else expected * outputs[:, None], self.stored, self.form)
+
+    @cached_property
+    def _nearest(self) -> torch.Tensor:
+        return round_tensor(self.expected, for_weight(self.form.format, 0, -1), False) - self.expected
+
+    @property
+    def error(self) -> float:
+        return _ratio(self.stored - self.expected, self.expected)
+
+    @property
+    def nearest_error(self) -> float:
+        return _ratio(self._nearest, self.expected)
+
+    def is_sound(self, inputs: torch.Tensor | None = None) -> bool:
+        """`inputs` are some that the layer really gets."""
+        if self.error <= _SOUND * self.nearest_error + _STORAGE_ERROR:
+            return True
+        if inputs is None:
+            return False
+        result, off, nearest = (inputs @ w.T for w in (self.expected, self.stored - self.expected, self._nearest))
+        return _ratio(off, result) <= _SOUND * _ratio(nearest, result) + _STORAGE_ERROR
+
+    def row_gains(self) -> torch.Tensor:
+        return gains(self.expected.T, self.stored.T)
+
+
+def gains(expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    """For each column, the factor that takes `expected` closest to `got`."""
+    power = expected.square().sum(0)
+    return torch.where(power > 0, (expected * got).sum(0) / power, 1.0)
+
+
+def _ratio(difference: torch.Tensor, reference: torch.Tensor) -> float:
+    return float(difference.norm() / reference.norm().clamp(min=1e-30))
