@@ -165,7 +165,7 @@ class _Output:
         if self._head == "linear" and (rank == 2 or (rank == 3 and has_tokens)):
             if self._one_stands_out:
                 return self._as("classes", "it comes from a linear layer, and one score stands out")
-            return self._as("classes", "it may be scores, as it comes from a linear layer", is_guess=True)
+            return self._as("classes", "it comes from a linear layer (a guess, so rel-L2 counts too)", is_guess=True)
         return self._as("tensor", "nothing marks it as scores, tokens, an embedding or detections")
 
     def _as(self, kind: TaskKind, reason: str, is_guess: bool = False) -> Task:
@@ -180,12 +180,11 @@ class _Output:
         is_trained = not is_guess and decisiveness >= limits.DECISIVE
         # Scores that hardly decide have a small KL whatever happens. They get that of noise at the usual tolerance.
         spread = float(np.mean(np.concatenate([np.nanvar(rows, 1) for rows in logits])))
-        limit = limits.KL if is_trained or not spread > 0 else min(limits.KL, limits.TOLERANCE**2 * spread / 2)
-        # Softmax ignores an offset, so one that takes up most of the norm blinds rel-L2.
-        is_blind = 4 * spread < np.mean(np.concatenate([np.nanmean(rows**2, 1) for rows in logits]))
+        of_noise = limits.TOLERANCE**2 * spread / 2
+        limit = limits.KL if is_trained or not spread > 0 else of_noise if is_guess else min(limits.KL, of_noise)
         return replace(
             task,
-            measure="rel_l2" if is_guess and not is_blind else "kl",
+            measure="rel_l2" if is_guess else "kl",
             limit=limit,
             is_trained=is_trained,
             axis=self._class_axis,

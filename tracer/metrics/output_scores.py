@@ -113,6 +113,11 @@ class OutputScores:
             errors.append(OutputError(size, size, part=self.small_channel[1]))
         if self.has("sample_rel_l2") and (size := self.metric("sample_rel_l2")) > limits.TYPICAL_SAMPLE * pooled:
             errors.append(OutputError(size, size, part="each sample by itself"))
+        if task.kind == "classes" and task.is_guess and self.has("kl"):
+            # Softmax ignores an offset, which may be most of the norm. The task's limit makes this the rest's rel-L2.
+            size = limits.TOLERANCE * math.sqrt(self.metric("kl") / task.limit)
+            if size > limits.TYPICAL_SAMPLE * pooled:
+                errors.append(OutputError(size, size, part="without its offset"))
         return max(errors, key=lambda error: error.size)
 
     def by_sample(self, measure: str, rows: np.ndarray | None = None) -> np.ndarray:

@@ -55,7 +55,7 @@ def test_error_impact_and_blocks_against_numpy():
 
 def test_impact_is_the_error_of_a_target_with_only_that_unit_quantized():
     model, data = mlp()
-    report = tracer.trace(model, data, target=dynamic(model))
+    report = tracer.trace(model, data, target=dynamic(model), batch_size=32)
     for name in ("dense0", "dense2"):
         alone = rel_l2(run(dynamic(model, nodes_to_quantize=[name]), data)[0], run(model, data)[0])
         assert next(unit.impact for unit in report.units if unit.name == name) == pytest.approx(alone, rel=0.01)

@@ -48,9 +48,8 @@ def test_findings_discount_an_impact_from_picked_samples(screened):
     exact, quick = (tracer.trace(model, net.data, recipe="bf16", exact=exact) for exact in (True, False))
     weak = [next(unit for unit in report.units if unit.name == "on weak samples") for report in (exact, quick)]
     assert weak[0].impact < quick.tolerance < weak[1].impact
-    assert (
-        [finding.units for finding in quick.findings] == [finding.units for finding in exact.findings] == [("always",)]
-    )
+    assert [finding.units for finding in exact.findings] == [("always",)]
+    assert [finding.units for finding in quick.findings] == [("always",)]
 
 
 def test_small_samples_are_screened_by_the_hundred(monkeypatch):

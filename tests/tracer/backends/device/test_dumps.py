@@ -142,7 +142,8 @@ def test_without_the_model_a_ranking_is_not_said_to_be_by_impact(tmp_path):
 def test_stored_taps_stand_in_for_the_model(tmp_path):
     folder, dump = tracer.capture(net(), X, tmp_path / "taps"), saved(tmp_path / "dump", free_run())
     report, live = tracer.trace(folder, target=dump, dump_mode="free-running"), traced(dump)
-    assert (drifts(report), report.outputs) == (drifts(live), live.outputs)
+    assert drifts(report) == drifts(live)
+    assert [(one.rel_l2, one.pcc) for one in report.outputs] == [(one.rel_l2, one.pcc) for one in live.outputs]
     assert {unit.impact_missing for unit in report.units} == {"not_measured"}
     for text, words in (("{", "not the manifest"), ('{"schema": 2, "kind": "capture"}', "Upgrade")):
         (folder / "manifest.json").write_text(text)

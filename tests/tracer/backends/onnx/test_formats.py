@@ -68,7 +68,7 @@ TARGETS = {
 def test_a_target_is_emulated_tightly_and_its_error_is_the_plain_runs(build, kind):
     model, data = build(opset=21)
     target = TARGETS[kind](model, data)
-    report = tracer.trace(model, data, target=target)
+    report = tracer.trace(model, data, target=target, batch_size=len(data["x"]))
     assert_sound(report)
     feed = {"x": data["x"].astype(np.float16)} if kind == "fp16 inputs and outputs" else data
     assert report.outputs[0].rel_l2 == pytest.approx(rel_l2(run(target, feed)[0], run(model, data)[0]), rel=0.005)

@@ -247,7 +247,7 @@ def test_decisions_are_judged_by_their_flips():
         net.op("ArgMax", scores, axis=1, name="pick"), net.op("TopK", scores, [5], outputs=2, name="top")[1]
     )
     target = dynamic(model)
-    report = tracer.trace(model, net.data, target=target)
+    report = tracer.trace(model, net.data, target=target, batch_size=256)
     flips = [
         np.mean(got != expected) for got, expected in zip(run(target, net.data), run(model, net.data), strict=True)
     ]
