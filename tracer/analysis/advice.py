@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from reports.text import count
 from tracer.analysis import thresholds
 from tracer.analysis.diagnosis import Diagnosis
+from tracer.analysis.feedback import emulate_steps, state_tensors
+from tracer.analysis.notes import off_by
 from tracer.analysis.trials import Perturbation, Trial, TrialRunner
 from tracer.core.protocols import Point
 from tracer.metrics.scores import Scores
@@ -37,7 +39,12 @@ class Advisor:
 
     def _tried(self, members: Mapping[str, Diagnosis], followers: Collection[str], is_one_node: bool) -> str:
         """The whole emulation, with and without the roundings that are blamed."""
+        points = self._runner.case.setup.points
         tensors = {one.tensor for one in members.values() if one.role not in ("weight", "bias")}
+        tensors |= {point.tensor for unit in followers for point in points.get(unit, ()) if not point.is_constant}
+        if any(one.symptom.kind == "state" for one in members.values()):
+            tensors |= state_tensors(self._runner.case)
+            tensors |= {point.tensor for unit in members for point in points[unit] if point.role == "output"}
 
         def is_left_out(unit: str, point: Point) -> bool:
             if unit not in members:
@@ -47,27 +54,26 @@ class Advisor:
                 is_whole or point.tensor in tensors or (point.is_constant and members[unit].role in ("weight", "bias"))
             )
 
-        points = self._runner.case.setup.points
         left_out = {(unit, point) for unit in points for point in points[unit] if is_left_out(unit, point)}
         if self._before is None:
             self._before = self._emulated(set())
-        after = self._emulated(left_out)
-        names = {point.tensor for _, point in left_out}
-        what = repr(*names) if len(names) == 1 else f"these {len(names)} tensors"
-        start = f"Tried in the emulation ({count(len(self._samples), 'sample')}): with {what} in float, the outputs"
+        before, after = self._before, self._emulated(left_out)
+        names = sorted({point.tensor for _, point in left_out})
+        what = " and ".join(map(repr, names)) if len(names) <= 2 else f"{len(names)} tensors here"
+        samples = count(len(before.samples) or len(self._samples), "sample")
+        start = f"Tried in the emulation on {samples}: with {what} in float,"
         if math.isinf(after.size):
-            return f"{start} are still broken, so more than this must change."
-        more = "" if after.size < thresholds.HELPS * self._before.size else ", so more than this must change"
-        return f"{start} go from {_off(self._before)} to {_off(after)}{more}."
+            return f"{start} the outputs are still broken, so this fix alone is not enough."
+        more = "" if after.size < thresholds.HELPS * before.size else ", so this fix alone is not enough"
+        return f"{start} the output error goes from {off_by(before)} to {off_by(after) if after.size else 0}{more}."
 
     def _emulated(self, left_out: Collection[tuple[str, Point]]) -> Scores:
-        trial: Trial = tuple(
-            Perturbation(unit, positions)
-            for unit, points in self._runner.case.setup.points.items()
-            if (positions := tuple(at for at, point in enumerate(points) if (unit, point) not in left_out))
-        )
+        case = self._runner.case
+        kept = {
+            unit: tuple(at for at, point in enumerate(points) if (unit, point) not in left_out)
+            for unit, points in case.setup.points.items()
+        }
+        if case.state:
+            return emulate_steps(case, {unit: [case.setup.points[unit][at] for at in kept[unit]] for unit in kept})
+        trial: Trial = tuple(Perturbation(unit, positions) for unit, positions in kept.items() if positions)
         return self._runner.run("Trying the advice", {trial: trial}, self._samples)[trial] if trial else Scores()
-
-
-def _off(scores: Scores) -> str:
-    return "exact" if not scores.size else f"off by {scores.size:.2g}" if math.isfinite(scores.size) else "broken"

@@ -10,6 +10,7 @@ import numpy as np
 from tracer.analysis import thresholds
 from tracer.analysis.causes import CAUSES, Cause, Effect, PointValues, Symptom
 from tracer.analysis.causes.unknown import Unknown, not_emulated
+from tracer.analysis.feedback import state_tensors
 from tracer.analysis.flips import find_flips
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import Tally
@@ -70,12 +71,13 @@ def diagnose(
         seen[name] = proven + [(at, cause, symptom) for at, cause, symptom in look.symptoms if not symptom.region]
     open_cases = {name: worst[name] for name in looks if not seen[name] or seen[name][0][2].is_fallback}
     flips, diagnoses = find_flips(runner, open_cases, samples), {}
+    state = state_tensors(runner.case)
     for name, look in looks.items():
         at = seen[name][0][0] if seen[name] else worst[name].points[0]
         point, readers = points[name][at], _ops_after(runner.case.model.units, name)
-        scalar = look.scalars.get(at)
+        scalar, is_state = look.scalars.get(at), point.tensor in state
         effect = Effect(
-            point, look.local.size, sizes[worst[name]], impacts[name].scores, flips.get(name), scalar, readers
+            point, look.local.size, sizes[worst[name]], impacts[name].scores, flips.get(name), scalar, readers, is_state
         )
         effects = [(cause, symptom) for cause in CAUSES.values() if (symptom := cause.in_effect(effect))]
         definite = [(cause, symptom) for cause, symptom in effects if not symptom.is_fallback]
@@ -180,7 +182,7 @@ def _look_at_batch(
     samples, perturbations, impacts, peaks, causes = job
     writers = {name: unit for unit in case.model.units for name in unit.outputs}
     looks = {}
-    state = {*case.state, *case.state.values()}
+    state = state_tensors(case)
 
     def visit(step: Step) -> None:
         perturbation = perturbations.get(step.unit.name)

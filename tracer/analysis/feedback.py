@@ -1,16 +1,29 @@
 """Models with state: the error of each step, when the target feeds its own outputs back."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from reports.records.trace import StepReport
 from tracer.analysis.trials import golden_outputs
 from tracer.core.case import Case
+from tracer.core.protocols import Point
 from tracer.execution.candidates import run_end_to_end
 from tracer.execution.evaluator import Evaluator
 from tracer.execution.state import FedBack
 from tracer.metrics.outputs import Scorer
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import finite_or_none
+
+
+def state_tensors(case: Case) -> set[str]:
+    """What the model, or a loop in it, gets back at its next step."""
+    return {*case.state, *case.state.values(), *(tap for unit in case.model.units for tap in unit.carried)}
+
+
+def emulate_steps(case: Case, points: Mapping[str, Sequence[Point]]) -> Scores:
+    """With these roundings alone, and the state fed back."""
+    return follow_state(replace(case, setup=replace(case.setup, points=points, target=None)))[0]
 
 
 def follow_state(case: Case) -> tuple[Scores, tuple[StepReport, ...]]:

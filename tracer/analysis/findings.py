@@ -10,13 +10,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from reports.records.trace import Finding
 from tracer.analysis import thresholds
 from tracer.analysis.causes import CAUSES, Mismatch, mismatch_in
+from tracer.analysis.causes.graph_mismatch import GraphMismatch
 from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.evidence import Evidence, effect
 from tracer.analysis.format_faults import FormatFaults
 from tracer.analysis.measure import Tally
-from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.analysis.trials import Key, Perturbation, Trial, TrialRunner
 from tracer.analysis.unexplained import emulated_error, emulation_short_of, jump_findings, unexplained_loss
 from tracer.core.protocols import Target, Unit
+from tracer.metrics.scores import Scores
 
 
 def find(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> list[Finding]:
@@ -66,7 +68,11 @@ def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int])
             groups[cause.name, mismatch.group][name] = mismatch
     trials = {key: tuple(Perturbation(name, (), True) for name in names) for key, names in groups.items()}
     findings = []
-    for key, scores in runner.run("What the target adds", trials, samples).items():
+    added = runner.run("What the target adds", trials, samples)
+    of_graph = {key: trial for key, trial in trials.items() if key[0] == GraphMismatch.name}
+    for key in _cancelling(runner, evidence, of_graph, added, samples):
+        del added[key]
+    for key, scores in added.items():
         is_approximation = bool(target and target.approximates) and all(
             _mismatch_size(evidence.tallies[name]) < thresholds.APPROXIMATION for name in groups[key]
         )
@@ -86,6 +92,23 @@ def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int])
             cause.finding(names, text, mismatch.remedy or cause.remedy("", target), worst, mismatch.figures)
         )
     return findings
+
+
+def _cancelling(
+    runner: TrialRunner,
+    evidence: Evidence,
+    trials: Mapping[Key, Trial],
+    added: Mapping[Key, Scores],
+    samples: Sequence[int],
+) -> list[Key]:
+    """Differences of the graph that undo each other, as a factor that moved to another node does, are no fault."""
+    large = [key for key in trials if added[key].size >= evidence.tolerance]
+    if len(large) < 2:
+        return []
+    together = tuple(one for key in large for one in trials[key])
+    size = runner.run("What the target adds", {together: together}, samples)[together].size
+    is_undone = size < evidence.tolerance and thresholds.UNEXPLAINED * size < min(added[key].size for key in large)
+    return large if is_undone else []
 
 
 def _mismatch_size(tally: Tally) -> float:

@@ -7,11 +7,14 @@ from reports.records.trace import Finding
 from reports.text import count
 from tracer.analysis import thresholds
 from tracer.analysis.advice import Advisor
+from tracer.analysis.causes.amplification import Amplification
 from tracer.analysis.causes.resolution import Resolution
 from tracer.analysis.causes.values import done_by
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.evidence import Evidence, effect
+from tracer.analysis.feedback import emulate_steps, state_tensors
 from tracer.analysis.impact import Impact
+from tracer.analysis.notes import off_by
 from tracer.analysis.trials import TrialRunner
 
 
@@ -19,7 +22,7 @@ class FormatFaults:
     def __init__(
         self, runner: TrialRunner, evidence: Evidence, samples: Sequence[int], spoiled: Collection[str]
     ) -> None:
-        self._evidence, self._target = evidence, runner.case.setup.target
+        self._case, self._evidence, self._target = runner.case, evidence, runner.case.setup.target
         self._units = {unit.name: unit for unit in runner.case.model.units}
         self._writers = {tap: unit for unit in self._units.values() for tap in unit.outputs}
         self._positions, self._sample_count = runner.positions, len(runner.case.data)
@@ -67,7 +70,31 @@ class FormatFaults:
             elif matters(weight, group[0]):
                 kept.append(group)
         found = [self._finding(group, echoes.get(group[0], 0)) for group in kept]
-        return found if found or is_explained else self._spread_error()
+        return found if found or is_explained else self._build_up() or self._spread_error()
+
+    def _build_up(self) -> list[Finding]:
+        """Each step is sound by itself, and the outputs are lost once the state is fed back."""
+        case, total = self._case, self._evidence.total_error
+        if not case.state or total <= thresholds.REPRODUCED * self._evidence.traced_error:
+            return []
+        state, points = state_tensors(case), case.setup.points
+        names = [name for name in points if any(point.owned and point.tensor in state for point in points[name])]
+        before = emulate_steps(case, points)
+        after = emulate_steps(
+            case,
+            {name: () if name in names else [p for p in own if p.tensor not in state] for name, own in points.items()},
+        )
+        text = (
+            f"With FP32's state, a step is off by {self._evidence.traced_error:.2g}. With the state fed back, the "
+            f"emulation's error grows to {off_by(before)}"
+        )
+        cause = Amplification()
+        if names and after.size < thresholds.HELPS * before.size:
+            text += f"; with the state in float, it is {off_by(after)}."
+            return [cause.finding(names, text, cause.remedy("state", self._target), before, {}, "state")]
+        leaders = self._evidence.ranked[: thresholds.SPREAD_LEADERS]
+        text += ". Rounding the state itself is not the cause: it gathers the errors of all units, and these lose most."
+        return [cause.finding(leaders, text, Resolution().remedy("", self._target), before, {}, "state")]
 
     def _echoes(self, name: str, leader: str) -> bool:
         ours, theirs = self._diagnoses[name], self._diagnoses[leader]

@@ -24,8 +24,8 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
             )
         elif end_to_end.size > max(tolerance, thresholds.UNEXPLAINED * traced.size):
             notes.append(
-                f"The units do not explain the loss: run one by one they are off by {off_by(traced)}, and "
-                f"end to end by {off_by(end_to_end)}. Look at what the runtime fuses across units, and at "
+                f"The units do not explain the loss: the output error is {off_by(traced)} when they run one by one, "
+                f"and {off_by(end_to_end)} end to end. Look at what the runtime fuses across units, and at "
                 "any nodes that are not aligned."
             )
         elif shift.is_broken:
@@ -60,7 +60,15 @@ def tracing_changed_result(measurement: Measurement) -> bool:
 
 def off_by(scores: Scores) -> str:
     error = scores.worst[0]
-    return _size(error.value) if error.measure == "rel_l2" or scores.missing else amount(error.value, error.measure)
+    if scores.missing:
+        return (
+            "NaN or infinity"
+            if scores.missing == "not_finite"
+            else "a failed run"
+            if scores.failure
+            else "a changed shape"
+        )
+    return _size(error.value) if error.measure == "rel_l2" else amount(error.value, error.measure)
 
 
 def _size(size: float) -> str:

@@ -19,6 +19,7 @@ class Round(NamedTuple):
 
 # Screening. More samples and places cost time; fewer miss a fault that only some samples show.
 CHEAP_SCAN = 1_000_000_000  # values in all taps x samples x candidates, up to which an exact scan takes about a second
+CHEAP_BATCHES = 64  # with more, as in a long run of steps, the calls take the time, however few the values
 ROUND_WORK = 100_000_000  # the same product for about a tenth of a second: small samples count as one up to this
 CLOSE_LOOK_SAMPLES = 4  # on which causes are looked for
 BLOCK_SAMPLES = 2  # on which the blocks of a large model are measured

@@ -152,7 +152,11 @@ def _explain(
     }
     work_per_sample = shape_probe.values_per_sample * len(perturbations)
     order = sample_order(measurement, count, work_per_sample)
-    is_cheap = work_per_sample * count <= thresholds.CHEAP_SCAN and len(perturbations) <= thresholds.MOST_SCREENED
+    is_cheap = (
+        work_per_sample * count <= thresholds.CHEAP_SCAN
+        and len(perturbations) <= thresholds.MOST_SCREENED
+        and len(runner.batches(range(count))) <= thresholds.CHEAP_BATCHES
+    )
     quiet = {} if options.exact else sift(runner, perturbations, order.first(1))
     perturbations = {name: perturbation for name, perturbation in perturbations.items() if name not in quiet}
     impacts = measure_impacts(runner, perturbations, order, options.exact or is_cheap)

@@ -10,6 +10,7 @@ from reports.text import count
 from tracer.analysis import thresholds
 from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.evidence import Evidence
+from tracer.analysis.feedback import emulate_steps
 from tracer.analysis.measure import MeasureJob, Measurement, measure_batch, measure_jobs
 from tracer.analysis.shape_probe import probe_shapes
 from tracer.analysis.trials import Perturbation, TrialRunner
@@ -28,6 +29,8 @@ def emulation_short_of(runner: TrialRunner, evidence: Evidence, samples: Sequenc
     trial = tuple(Perturbation(name, tuple(range(len(points)))) for name, points in setup.points.items() if points)
     # A few samples nearly always settle it.
     if trial and runner.run("The emulation alone", {trial: trial}, samples)[trial].size >= least:
+        return None
+    if runner.case.state and emulate_steps(runner.case, setup.points).size >= least:
         return None
     (shape_probe,) = runner.workers.map("First look", probe_shapes, data.split([0], 1))
     jobs = measure_jobs(data, shape_probe, runner.batch_size)

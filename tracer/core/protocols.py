@@ -83,6 +83,7 @@ class Unit:
     channel_axis: int = -1
     joins: bool = False  # it lays its inputs side by side, as a concatenation does
     spare_roundings: int = 0  # how often a correct kernel may round inside it, where no point can be laid
+    carried: tuple[str, ...] = ()  # those of its inputs and outputs that a loop hands to its next iteration
 
 
 class Step(Protocol):

@@ -17,9 +17,11 @@ class Amplification(Cause):
         "before rounding.",
         "shape": "Keep the nodes that the shape is predicted from in float. If a slightly different length or count "
         "does no harm, judge the model by a metric of your own instead of value by value.",
+        "state": "Keep the state in FP32, with the nodes that update it.",
     }
+    titles = {"state": "Rounding errors build up in the state"}
     is_everywhere = True
-    scattered_kinds = ("shape",)
+    scattered_kinds = ("shape", "state")
 
     def in_effect(self, effect: Effect) -> Symptom | None:
         local, impact = effect.local, effect.impact
@@ -37,6 +39,9 @@ class Amplification(Cause):
             return None
         if math.isinf(impact):
             return Symptom(f"{start}, and that breaks what follows", figures=figures, is_fallback=True)
+        if effect.is_state:
+            evidence = f"{start}, but that is the state, which is rounded again at every step"
+            return Symptom(evidence, "state", figures | {"magnification": impact / local}, is_fallback=True)
         evidence = f"{start}, and what follows magnifies that {impact / local:,.0f} times"
         advice = "phase" if any(op.lower() in ("sin", "cos") for op in effect.readers) else None
         return Symptom(evidence, figures=figures | {"magnification": impact / local}, is_fallback=True, advice=advice)

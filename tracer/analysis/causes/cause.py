@@ -38,6 +38,7 @@ class Effect:
     flips: Flips | None = None
     scalar: tuple[str, float] | None = None  # a constant of one value, as written and as rounded
     readers: Collection[str] = ()  # the operators that soon read the unit's result
+    is_state: bool = False  # the model gets the tensor back at its next step
 
 
 @dataclass(frozen=True)

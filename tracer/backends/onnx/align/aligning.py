@@ -118,7 +118,8 @@ def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unalig
     emulated = {name: unit_points for name, unit_points in points.items() if unit_points is not None}
     unread = [piece.unread for piece in pieces.values() if piece.unread]
     more = [f"{count(len(unread) - 1, 'more unit')} of the target cannot be read either."] if unread[1:] else []
-    formats = _summarize_formats(pieces)
+    is_quantized = any(ops.is_quantizing(node.op) for node in target.lifted.real.nodes)
+    formats = _summarize_formats(pieces) or ("the model's own quantization" if is_quantized else "FP32 throughout")
     placed = target.placement, target.lifted.real
     gaps = (*unread[:1], *more, *fallback_gaps(*placed))
     return Setup(emulated, target, formats, runtime.label, unaligned, fallback_notes(*placed), gaps)
@@ -185,7 +186,7 @@ def _summarize_formats(counterparts: Mapping[str, Counterpart]) -> str:
     ]
     if unread := sum(piece.points is None for piece in counterparts.values()):
         kinds.append(f"unread quantization in {count(unread, 'unit')}")
-    return "; ".join(kinds) or "FP32 throughout"
+    return "; ".join(kinds)
 
 
 def _unaligned(golden: Graph, parts: Sequence[Part], target: OnnxTarget) -> tuple[Unaligned, ...]:

@@ -419,29 +419,57 @@ class _Lifter:
         return readers[0]
 
     def _integer_op(self, node: Node) -> None:
-        """MatMulInteger or ConvInteger, then a Cast, then a Mul by the product of the two scales."""
+        """MatMulInteger or ConvInteger, then a Cast, then a Mul by each of the two scales or by their product."""
         cast = self._only_reader(node.outputs[0], "Cast")
-        rescale = self._only_reader(cast.outputs[0], "Mul")
-        scales = next(name for name in rescale.inputs if name != cast.outputs[0])
-        float_node = replace(node, op=node.op.removesuffix("Integer"), outputs=rescale.outputs)
         if self.real.dtypes[cast.outputs[0]] != ops.FLOAT32:
             raise NotUnderstood(f"its sums are cast to {self.real.dtypes[cast.outputs[0]]}")
         has_weight = node.inputs[1] in self.real.constants
-        left = self._other_factors(scales, node.inputs[: 1 if has_weight else 2])
+        rescales, factors = self._rescales(cast.outputs[0])
+        float_node = replace(node, op=node.op.removesuffix("Integer"), outputs=rescales[-1].outputs)
+        left = self._other_factors(factors, node.inputs[: 1 if has_weight else 2])
         if not has_weight and not np.allclose(left, 1, 1e-5):
-            raise NotUnderstood(f"{scales!r} is not the product of its inputs' scales")
+            raise NotUnderstood("its sums are not multiplied by the scales of its inputs")
         operands = [self._operand(node, 0, node.input(2))]
         if has_weight:
             operands.append(self._decoded(node.inputs[1], self._weight_rounder(node, 1, left, 3, float_node), node))
         else:
             operands.append(self._operand(node, 1, node.input(3)))
         self._emit(float_node, operands)
-        self.absorbed |= {cast, rescale}
+        self.absorbed |= {cast, *rescales}
 
-    def _other_factors(self, scales: str, operands: Sequence[str]) -> np.ndarray:
+    def _rescales(self, sums: str) -> tuple[list[Node], list[str]]:
+        """The Muls that turn integer sums into values, and their factors. A Mul that the model has is none of them."""
+        muls, factors = [self._only_reader(sums, "Mul")], list[str]()
+        while True:
+            scales = next((name for name in muls[-1].inputs if name != sums), sums)
+            product = self.real.producers.get(scales)
+            factors += product.inputs if product is not None and product.op == "Mul" else [scales]
+            sums = muls[-1].outputs[0]
+            readers = self.real.readers(sums)
+            if len(factors) > 1 or sums in self.real.outputs.values() or [node.op for node in readers] != ["Mul"]:
+                return muls, factors
+            # One constant may be the product of two static scales, and the next Mul then a part of the function.
+            is_open = scales not in self.real.constants or any(map(self._is_dynamic_scale, readers[0].inputs))
+            if not is_open and not self._is_static_scale(scales, readers[0]):
+                return muls, factors
+            muls += readers
+
+    def _is_dynamic_scale(self, name: str) -> bool:
+        node = self.real.producers.get(name)
+        return node is not None and node.op == "DynamicQuantizeLinear" and name == node.outputs[1]
+
+    def _is_static_scale(self, name: str, following: Node) -> bool:
+        """Whether this factor, or that of the following Mul, is the scale of a QuantizeLinear."""
+        readers = (
+            reader
+            for one in (name, *following.inputs)
+            for reader in self.real.readers(one)
+            if one in self.real.constants
+        )
+        return any(reader.op == "QuantizeLinear" for reader in readers)
+
+    def _other_factors(self, factors: list[str], operands: Sequence[str]) -> np.ndarray:
         """What is left of a product of scales without those that these codes were written with."""
-        mul = self.real.producers.get(scales)
-        factors = list(mul.inputs) if mul is not None and mul.op == "Mul" else [scales]
         left = np.ones((), np.float32)
         for codes in operands:
             view, quantizer = self._view(codes), self._dynamic_quantizer(codes)
@@ -451,7 +479,7 @@ class _Lifter:
             elif isinstance(written, Affine):
                 left = left * written.scale
             else:
-                raise NotUnderstood(f"{scales!r} does not have the scale of its input {codes!r} as a factor")
+                raise NotUnderstood(f"its sums are not multiplied by the scale of its input {codes!r}")
         return np.asarray(math.prod(map(self._constant, factors)) / left, np.float32)
 
     def _weight_rounder(self, node: Node, slot: int, scale: np.ndarray, zero_slot: int, float_node: Node) -> Scaled:

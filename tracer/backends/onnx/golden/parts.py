@@ -39,7 +39,23 @@ def cut(
         members[ends[node]].append(node)
     channels_first = _channels_first(graph)
     parts = [_part(graph, members[end], also_reads, channels_first) for end in graph.nodes if ends[end] is end]
-    return parts if loop is None else [replace(part, unit=replace(part.unit, scope=loop.unit.scope)) for part in parts]
+    if loop is None:
+        return parts
+    carried = _carried(loop.main, graph)
+
+    def in_loop(unit: Unit) -> Unit:
+        own = tuple(tap for tap in (*unit.inputs, *unit.outputs) if tap in carried)
+        return replace(unit, scope=loop.unit.scope, carried=own)
+
+    return [replace(part, unit=in_loop(part.unit)) for part in parts]
+
+
+def _carried(loop: Node, body: Graph) -> set[str]:
+    """The state of a Loop or Scan, as its body reads and writes it."""
+    proto, is_scan = loop.attribute("body"), loop.op == "Scan"
+    inputs = proto.input[: len(proto.input) - loop.attribute("num_scan_inputs")] if is_scan else proto.input[2:]
+    outputs = proto.output[0 if is_scan else 1 :][: len(inputs)]
+    return {value.name for value in inputs} | {body.outputs[value.name] for value in outputs}
 
 
 def _part(graph: Graph, nodes: list[Node], also_reads: Mapping[str, Sequence[str]], channels_first: set[str]) -> Part:
