@@ -58,6 +58,8 @@ class Dataset:
         """Groups `samples` in order. For a model with a fixed batch size, other samples fill the last group."""
         fixed = self.store.fixed_batch
         size, chosen = fixed or max(1, batch_size), [int(sample) for sample in samples]
+        if fixed == len(self) and chosen:  # the first axis may be no batch at all, so its rows keep their order
+            return [tuple(range(len(self)))]
         if fixed and len(chosen) % fixed:
             taken = set(chosen)
             others = (sample for sample in range(len(self)) if sample not in taken)

@@ -13,6 +13,8 @@ from tracer.backends.onnx.graph.graph import Node, subgraphs
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session, advice_on_loading, make_model, type_of
 from tracer.core.errors import CannotRun
 
+_MOST_AXES = 8
+
 
 class Interpreter:
     """Weights are fed like any input, so one small session serves every node of a kind, exact or rounded."""
@@ -37,7 +39,8 @@ class Interpreter:
             tuple(map(type_of, arguments)),
         )
         # A Scan may need its inputs' shapes, and so may an operator that the runtime expands into others.
-        shaped = key, tuple(value.shape for value in arguments if isinstance(value, np.ndarray))
+        shapes = tuple(value.shape for value in arguments if isinstance(value, np.ndarray))
+        shaped = key, shapes, tuple(axes.tobytes() for axes in _captured_axes(node, values).values())
         if shaped in self._sessions:
             return self._run(node, arguments, shaped, fixed=True)
         try:
@@ -54,7 +57,7 @@ class Interpreter:
             advice: str | None = advice_on_loading([node.domain], (type_of(value)[1] for value in arguments))
             raise CannotRun(f"node {node.name!r} ({node.op}) does not load: {error}", advice=advice) from None
         try:
-            results = session.run(dict(zip(slots, arguments, strict=True)))
+            results = session.run({slot: value for slot, value in zip(slots, arguments, strict=True) if slot})
         except CannotRun as error:
             is_bf16 = node.attribute("to") == onnx.TensorProto.BFLOAT16  # the runtime cannot hand that to NumPy
             advice = advice_on_loading([], [np.dtype(ml_dtypes.bfloat16)]) if is_bf16 else None
@@ -72,8 +75,18 @@ class Interpreter:
         examples = dict(zip(plain.reads, arguments, strict=True))
         # A body is typed from its node's inputs, and has few enough twins that the rank can be fixed.
         has_body = any(subgraphs(node.attributes))
-        model = make_model([plain], {}, examples, plain.writes, self._opsets, ranks=has_body)
-        for given, value in zip(model.graph.input, arguments, strict=True):
+        axes = _captured_axes(node, examples) if fixed else {}
+        examples = {name: value for name, value in examples.items() if name not in axes}
+        model = make_model([plain], axes, examples, plain.writes, self._opsets, ranks=has_body)
+        for given, value in zip(model.graph.input, examples.values(), strict=True):
             if fixed and isinstance(value, np.ndarray):
                 given.type.CopyFrom(onnx.helper.make_tensor_type_proto(given.type.tensor_type.elem_type, value.shape))
-        return self._runtime.load(model, optimize=False), plain.reads
+        return self._runtime.load(model, optimize=False), tuple("" if name in axes else name for name in plain.reads)
+
+
+def _captured_axes(node: Node, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Axes and shapes that a body takes from outside. Without their values, the ranks inside it are not known."""
+    captured = {name: values[name] for name in node.captures}
+    return {
+        n: v for n, v in captured.items() if isinstance(v, np.ndarray) and v.dtype == np.int64 and v.size <= _MOST_AXES
+    }
