@@ -100,7 +100,7 @@ class _Probed:
         batch = self.probes[0][0]
         try:
             return as_arrays(self.golden(Batch(batch.samples, {**batch.feed, **changes})))
-        except CannotRun:
+        except (CannotRun, InputError):  # the model does not take the changed inputs, which is no fault of the data
             return None
 
     @cached_property
