@@ -31,5 +31,6 @@ def effect(scores: Scores) -> str:
         return f"stops the model: {scores.failure}"
     output = f"the {where}" if where and where.partition(" ")[0] == "output" else f"output {where}"
     if math.isfinite(error.size):
-        return f"puts {output} off by {amount(error.value, error.measure)}"
+        measure = "rel-L2 " if error.measure == "rel_l2" else ""
+        return f"puts {output} off by {measure}{amount(error.value, error.measure)}"
     return f"changes the shape of {output}" if scores.missing == "shape_mismatch" else f"makes {output} NaN or infinite"

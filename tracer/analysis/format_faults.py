@@ -93,7 +93,7 @@ class FormatFaults:
             text += f"; with the state in float, it is {off_by(after)}."
             return [cause.finding(names, text, cause.remedy("state", self._target), before, {}, "state")]
         leaders = self._evidence.ranked[: thresholds.SPREAD_LEADERS]
-        text += ". Rounding the state itself is not the cause: it gathers the errors of all units, and these lose most."
+        text += ". The state gathers the errors of all units, and these are the most sensitive."
         return [cause.finding(leaders, text, Resolution().remedy("", self._target), before, {}, "state")]
 
     def _echoes(self, name: str, leader: str) -> bool:
@@ -136,16 +136,16 @@ class FormatFaults:
 
     def _finding(self, group: list[str], echoes: int) -> Finding:
         cause, largest = self._diagnoses[group[0]].cause, self._evidence.impacts[group[0]].scores
-        after = f" Weaker signs of the same are in {count(echoes, 'more unit')}." if echoes else ""
+        after = f" The same fault is milder in {count(echoes, 'more unit')}." if echoes else ""
         remedy = self._advisor.remedy({name: self._diagnoses[name] for name in group}, self._followers)
         if cause.carries_on:
             starts = [name for name in group if not any(self._feeds(other, name, cause.carries_on) for other in group)]
             kept = sorted({*starts, group[0]}, key=self._positions.__getitem__)
             passed_on = len(group) - len(kept) + (len(self._followers) if cause.breaks_values else 0)
-            after += f" It carries on into {count(passed_on, 'later unit')}." if passed_on else ""
+            after += f" It propagates into {count(passed_on, 'later unit')}." if passed_on else ""
             group = kept
         symptom, impact = self._diagnoses[group[0]].symptom, self._evidence.impacts[group[0]]
-        where = f"in {group[0]}, " if len(group) > 1 else ""
+        where = f"at {group[0]}, " if len(group) > 1 else ""
         origin = done_by(point) if (point := self._diagnoses[group[0]].point) else ""
         evidence = f"{where}{symptom.evidence}{self._which_sample(group[0])}{origin}"
         text = f"{evidence}. This unit alone {self._effect(impact)}.{after}"
@@ -176,7 +176,7 @@ class FormatFaults:
         leaders = [name for name in names[: thresholds.SPREAD_LEADERS] if impacts[name].size >= least]
         text = (
             "No unit stands out: the error of the outputs adds up from the rounding in "
-            f"{count(len(names), 'unit')}. These lose most; the first alone {self._effect(largest)}."
+            f"{count(len(names), 'unit')}. These are the most sensitive; the first alone {self._effect(largest)}."
         )
         cause = Resolution()
         return [

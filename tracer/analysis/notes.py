@@ -30,25 +30,25 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
             )
         elif shift.is_broken:
             notes.append(
-                "Tracing changed the target's result: run unit by unit, its outputs are broken in another way."
+                "Tracing changed the target's result: run unit by unit, its NaNs, infinities or shapes differ."
             )
         else:
             notes.append(
                 f"Tracing changed the target's result by {_size(shift.size)}: run unit by unit it is off by "
-                f"{off_by(traced)}, end to end by {off_by(end_to_end)}. Fusions across units round in other "
-                "places, and one tie changes all that follows. The outputs shown are from end to end."
+                f"{off_by(traced)}, end to end by {off_by(end_to_end)}. Fused units round in other "
+                "places. The outputs shown are those of the run end to end."
             )
     drifts = ((name, tally.cumulative) for name, tally in measurement.units.items() if tally.cumulative)
     for name, drift in [(name, drift) for name, drift in drifts if drift.shapes][:1]:
         assert drift.shapes is not None
         sample = "" if drift.first_broken is None else f" (sample {drift.first_broken})"
         notes.append(
-            f"Free-running, the shapes part at {name}: {list(drift.shapes[0])} in the target, {list(drift.shapes[1])} "
-            f"in FP32{sample}. From there on cumulative errors cannot be taken; teacher-forced ones can."
+            f"Free-running, the shapes diverge at {name}: {list(drift.shapes[0])} in the target, "
+            f"{list(drift.shapes[1])} in FP32{sample}. From there on, only teacher-forced errors are measured."
         )
     if other := [name for name, tally in measurement.units.items() if tally.facts.other_kernels]:
         notes.append(
-            f"Not measured on the whole target's own kernels: {some_of(other)}. "
+            f"Measured on other kernels than the whole target uses: {some_of(other)}. "
             f"{measurement.units[other[0]].facts.other_kernels}"
         )
     return notes

@@ -48,7 +48,7 @@ class Options:
 
 def usual_tolerance(setup: Setup) -> float:
     """The output rel-L2 that ordinary noise stays under, by the coarsest format in use."""
-    if setup.target is not None and setup.target.shares_quantizers:
+    if setup.has_unread or (setup.target is not None and setup.target.shares_quantizers):
         return thresholds.COARSE_TOLERANCE
     bits = min((point.rounder.significant_bits for points in setup.points.values() for point in points), default=None)
     if bits is None:

@@ -52,7 +52,7 @@ def unexplained_loss(case: Case, evidence: Evidence, emulation: Measurement) -> 
     figures = {"total_error": evidence.total_error, "emulated_error": alone}
     drifts = {name: tally.cumulative.size for name, tally in evidence.tallies.items() if tally.cumulative}
     names: tuple[str, ...] = ()
-    kind, where = "nowhere", "No unit shows where the two part."
+    kind, where = "nowhere", "No unit shows where the two diverge."
     for unit in case.model.units:
         tally = emulation.units.get(unit.name)
         expected = tally.cumulative.size if tally and tally.cumulative else math.inf

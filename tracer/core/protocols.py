@@ -241,6 +241,7 @@ class Setup:
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()  # a sentence for each part that is not rounded, read or run as asked
+    has_unread: bool = False  # the target rounds somewhere in a format that is not known
 
     @property
     def depends_on_batch(self) -> bool:

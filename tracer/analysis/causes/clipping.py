@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
 from tracer.analysis.causes.values import PointValues, percent
@@ -12,11 +13,11 @@ from tracer.analysis.causes.values import PointValues, percent
 
 class Clipping(Cause):
     name = "clipping"
-    title = "The data leaves the calibrated range"
+    title = "Values are clipped by the calibrated range"
     remedies = {
-        "": "Calibrate again on data like this, or with a method that cuts less (min-max). "
+        "": "Calibrate again on data like this, or with min-max, which clips less. "
         "Dynamic quantization needs no calibration.",
-        "mask": "Leave the mask, and the sum that it is added to, in float. "
+        "mask": "Leave the mask and the Add that applies it in float. "
         "Or export with a finite mask value, such as -30, and calibrate again.",
         "weight": "Quantize this weight with a range that holds all of it (min-max).",
     }
@@ -28,8 +29,8 @@ class Clipping(Cause):
         point, (low, high) = values.point, values.range
         if (excess := values.excess) and values.is_calibrated:
             evidence = (
-                f"{values.subject} reaches {excess.furthest:.3g}, but was calibrated for {low:.3g} to {high:.3g} "
-                f"({point.label}), so {percent(excess.share)} of the values are clipped"
+                f"{values.subject} reaches {number(excess.furthest)}, but was calibrated for {number(low)} to "
+                f"{number(high)} ({point.label}), so {percent(excess.share)} of the values are clipped"
             )
             yield Symptom(
                 evidence, "weight" if point.role == "weight" else "activation", excess.figures, "out_of_range"
@@ -39,6 +40,6 @@ class Clipping(Cause):
             share, infinity, becomes = float(lost.mean()), float(values.exact[lost][0]), float(values.rounded[lost][0])
             evidence = (
                 f"{percent(share)} of {values.subject} is {infinity}, like a mask, which {point.label} "
-                f"turns into {becomes:.3g}"
+                f"turns into {number(becomes)}"
             )
             yield Symptom(evidence, "mask", {"share_out_of_range": share, "clipped_to": becomes})

@@ -10,9 +10,9 @@ class Decision(Cause):
     title = "Rounding flips a decision"
     remedies = {
         "": "Keep the deciding unit in FP32, with the units that compute its scores. Where two candidates are nearly "
-        "tied, any rounding can tip them: if either will do, judge the model by its task.",
-        "threshold": "Keep the deciding unit in FP32, or move the threshold to a value that the format holds and "
-        "that the data does not lie on.",
+        "tied, any rounding can swap them: if either will do, judge the model by a metric of your own.",
+        "threshold": "Keep the comparison in FP32, or choose a threshold that the format represents exactly and "
+        "that few values lie near.",
     }
     scattered_kinds = ("", "threshold")
 
@@ -27,7 +27,7 @@ class Decision(Cause):
         if effect.scalar is not None:
             evidence += ": {} becomes {:.9g}".format(*effect.scalar)
         left = f"only {percent(flips.pinned / flips.free)}" if flips.pinned else "none"
-        evidence += f". With FP32's decisions, {left} of its error at the outputs is left"
+        evidence += f". When the decisions are forced to be FP32's, {left} of the output error remains"
         kind = "threshold" if effect.scalar is not None else ""
         return Symptom(
             evidence,

@@ -22,7 +22,7 @@ class GraphMismatch(Cause):
             return None
         (gap, figures), differences = describe_gap(tally), tally.facts.differences
         how = f": {'; '.join(differences[:3])}" if differences else ""
-        evidence = f"The target's graph is not the model's{how}. Even in exact arithmetic its result {gap}."
+        evidence = f"The target's graph is not the model's{how}. Even in exact arithmetic, its result {gap}."
         return Mismatch(
             evidence, "; ".join(differences[:2]) or "the target computes another function", figures, unit.op
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from emulators.affine import Affine
+from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
 from tracer.analysis.causes.values import PointValues, SmallValues, channel_peaks, percent
@@ -16,16 +17,16 @@ class Outliers(Cause):
     title = "A few outliers set the scale"
     remedies = {
         "": "Leave this tensor in float or give it 16 bits.",
-        "dynamic": "Leave this tensor in float, or give it a scale for each token or group.",
+        "dynamic": "Leave this tensor in float, or quantize it per token or per group.",
         "dynamic mask": "Leave this tensor in float, or export with a small mask value, such as -30.",
-        "state": "Keep the state in float, where it is read and where it is written.",
+        "state": "Keep the state in float, with the nodes that update it.",
         "samples": "Leave this tensor in float, give it 16 bits, or quantize it dynamically.",
         "groups": "Use a smaller group size or more bits for this tensor, or keep it in float.",
         "mask": "Leave this tensor in float, also where it is the next node's input. "
         "Or export with a small mask value, such as -30, and calibrate again.",
         "channels": "Leave this tensor in float or give it 16 bits, or move the large channels' factor into the next "
         "weights (SmoothQuant).",
-        "calibration": "Find the odd samples in the calibration data, or calibrate again on data like this.",
+        "calibration": "Find the outlier samples in the calibration data, or calibrate again on data like this.",
         "weight": "Quantize this weight in groups, or keep it in float.",
     }
     titles = {"state": "The state outgrows one scale", "samples": "One scale cannot fit both large and small samples"}
@@ -36,20 +37,21 @@ class Outliers(Cause):
         if values.has_broken_scale:
             yield _infinite_scale(values)
         yield from _in_groups(values)
-        if values.is_state and (small := values.small) and small.are_crushed and not small.mask_share:
+        if values.is_state and (small := values.small) and small.are_crushed:
             yield _outgrown(values, small)
         if (channels := values.large_channels) and channels.share < thresholds.OUTLIER_CHANNELS:
-            yield Symptom(channels.evidence, "channels", channels.figures)
+            narrower = _percentile_range(values) if channels.are_spiky else None
+            yield Symptom(channels.evidence, "channels", channels.figures, narrower=narrower)
         if not (small := values.small) or not small.are_crushed:
             return
         if small.mask_share:
-            evidence = f"{percent(small.mask_share)} of {values.subject} is {small.extreme:.3g}, like a mask"
+            evidence = f"{percent(small.mask_share)} of {values.subject} is {number(small.extreme)}, like a mask"
             advice = "dynamic mask" if values.is_dynamic else None
             yield Symptom(f"{evidence}, and sets the scale; {small.fate}", "mask", small.figures, advice=advice)
         elif small.underfills:
             yield _underfilled(values, small)
         else:
-            evidence = f"a few values of {values.subject} reach {small.extreme:.3g} and set the scale; {small.fate}"
+            evidence = f"a few values of {values.subject} reach {number(small.extreme)} and set the scale; {small.fate}"
             if values.point.role == "weight":
                 advice = "groups" if values.point.rounder.encoding.block_size else None
                 yield Symptom(evidence, "weight", small.figures, is_fallback=True, advice=advice)
@@ -69,7 +71,9 @@ def _percentile_range(values: PointValues) -> tuple[float, float] | None:
 def _outgrown(values: PointValues, small: SmallValues) -> Symptom:
     peak = values.peak if values.peak is not None else max(values.range, key=abs)
     reach = "reaches" if values.peak is not None else "was calibrated up to"
-    evidence = f"{values.subject} is the model's state, and {reach} {peak:.3g} over the steps; {small.fate}"
+    evidence = (
+        f"{values.subject} is the model's state, and {reach} {number(peak)}; in the steps looked at, {small.fate}"
+    )
     return Symptom(evidence, "state", small.figures | {"largest_value": peak})
 
 
@@ -78,14 +82,14 @@ def _underfilled(values: PointValues, small: SmallValues) -> Symptom:
     (low, high), peak = values.range, values.peak
     if peak is not None and abs(peak) >= thresholds.MODEST * (high - low):
         evidence = (
-            f"{values.subject} reaches {peak:.3g} in some samples, and stays within ±{abs(small.extreme):.3g} in "
-            f"others; there {small.fate}"
+            f"{values.subject} reaches {number(peak)} in some samples, and stays within "
+            f"±{number(abs(small.extreme))} in others; there {small.fate}"
         )
         return Symptom(evidence, "samples", small.figures | {"largest_value": peak}, is_fallback=True)
-    within = f"±{abs(small.extreme):.3g} in the samples looked at" if peak is None else f"±{abs(peak):.3g}"
+    within = f"±{number(abs(small.extreme))} in the samples looked at" if peak is None else f"±{number(abs(peak))}"
     evidence = (
         f"{values.subject} stays within {within}, but something in the calibration data set its range to "
-        f"{low:.3g} to {high:.3g}; {small.fate}"
+        f"{number(low)} to {number(high)}; {small.fate}"
     )
     return Symptom(evidence, "calibration", small.figures, is_fallback=True)
 
@@ -110,8 +114,8 @@ def _in_groups(values: PointValues) -> Iterator[Symptom]:
         noun, verb = ("channels", "reach") if len(large) > 1 else ("channel", "reaches")
         which = f"{noun} {', '.join(map(str, large))} of {values.subject} {verb}"
     evidence = (
-        f"{which} {peaks.max():.3g}, so the step in the same group is {step:.3g} ({values.point.label}), "
-        f"while the other values there are typically {typical:.2g}"
+        f"{which} {number(peaks.max())}, so the quantization step of the same group is {number(step)} "
+        f"({values.point.label}), while the other values there are typically {typical:.2g}"
     )
     figures = {"largest_value": float(peaks.max()), "step": step, "bulk_size": typical}
     yield Symptom(evidence, "groups", figures, "coarse_groups")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
 from tracer.analysis.causes.values import PointValues, percent
@@ -13,7 +14,7 @@ class Overflow(Cause):
     name = "overflow"
     title = "Values overflow the format"
     remedies = {
-        "": "Keep it in FP32, with the nodes that read it until the values are small again and no Cast to 16 bits "
+        "": "Keep this unit and the next ones in FP32 until the values are small again, with no Cast to 16 bits "
         "between them. Or use bf16, which has FP32's range.",
         "widest": "Keep it in FP32, or scale the values down. A mask should be a modest value, such as -1e4.",
         "narrow": "Scale the tensor so that it fits the format, or give it 16 bits.",
@@ -29,8 +30,8 @@ class Overflow(Cause):
         if values.has_even_steps:
             limit = float(np.broadcast_to(values.grid.high, values.exact.shape)[excess.where].max())
             evidence = (
-                f"{values.subject} reaches {excess.furthest:.3g}, but int32 at its scale holds only {limit:.3g}, "
-                "so it saturates"
+                f"{values.subject} reaches {number(excess.furthest)}, but int32 at its scale holds only "
+                f"{number(limit)}, so it saturates"
             )
             yield Symptom(evidence, "bias", excess.figures, "out_of_range")
         else:
@@ -44,7 +45,7 @@ class Overflow(Cause):
             )
             advice = "widest" if values.has_widest_exponent else "narrow" if bits < 16 else None
             evidence = (
-                f"{values.subject} reaches {excess.furthest:,.6g}, past the {values.range[1]:,.6g} that "
-                f"{values.point.label} holds, so {percent(excess.share)} of the values {fate}"
+                f"{values.subject} reaches {excess.furthest:,.6g}, beyond the largest {values.point.label} value "
+                f"({values.range[1]:,.6g}), so {percent(excess.share)} of the values {fate}"
             )
             yield Symptom(evidence, "float", excess.figures, "out_of_range", advice=advice)

@@ -11,8 +11,8 @@ class Resolution(Cause):
     remedies = {
         "": "Give these units more bits, or keep them in float.",
         "groups": "Give these weights more bits or a smaller group size, or keep them in float.",
-        "tensor": "Give these weights a scale for each channel or group, or more bits, or keep them in float.",
-        "channel": "Quantize these weights in groups, give them more bits, or keep them in float.",
+        "tensor": "Quantize these weights per channel or per group, give them more bits, or keep them in float.",
+        "channel": "Quantize these weights per group, give them more bits, or keep them in float.",
     }
     is_everywhere = True
     scattered_kinds = ("",)
@@ -20,7 +20,7 @@ class Resolution(Cause):
     def in_effect(self, effect: Effect) -> Symptom:
         evidence = (
             f"rounding {subject(effect.point)} to {effect.point.label} changes the unit's result by rel-L2 "
-            f"{effect.local:.2g}; the range suits the values, but the steps are coarse"
+            f"{effect.local:.2g}; no clipping or outliers explain it, so the quantization step is too coarse"
         )
         return Symptom(evidence, figures={"local_rel_l2": effect.local}, is_fallback=True, advice=_advice(effect.point))
 

@@ -42,9 +42,10 @@ def describe_gap(tally: Tally) -> tuple[str, dict[str, float]]:
     if difference.shapes:
         gap = f"has shape {difference.shapes[0]}, not {difference.shapes[1]}"
     elif difference.is_broken:
-        gap = f"has {difference.nan_count:,} NaNs and {difference.inf_count:,} infinities that the emulation has not"
+        gap = f"has {difference.nan_count:,} NaNs and {difference.inf_count:,} infinities that the emulation lacks"
     else:
-        steps = f", up to {tally.steps_off:.0f} steps" if tally.steps_off >= 1 else ""
-        cost = f"where the format costs {expected:.2g}" if expected else "though nothing here is rounded"
-        gap = f"is off the {'emulation' if expected else 'model'} by rel-L2 {difference.size:.2g}{steps}, {cost}"
+        steps = f", up to {tally.steps_off:.0f} quantization steps" if tally.steps_off >= 1 else ""
+        cost = f"while rounding alone costs {expected:.2g}" if expected else "though nothing here is rounded"
+        reference = "the emulation (FP32 with the same rounding)" if expected else "FP32"
+        gap = f"differs from {reference} by rel-L2 {difference.size:.2g}{steps}, {cost}"
     return gap, {"rel_l2_target_vs_emu": difference.size, "rel_l2_emu": expected, "steps_off": tally.steps_off}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
 from tracer.analysis.causes.values import PointValues, percent
@@ -12,7 +13,7 @@ from tracer.analysis.trials import in_region
 
 class Underflow(Cause):
     name = "underflow"
-    title = "Small values are flushed away"
+    title = "Small values underflow"
     remedies = {
         "": "Keep it and the nodes that read it in FP32, or use bf16, which has FP32's range. "
         "Scaling the values up before, and down after, also works.",
@@ -27,7 +28,7 @@ class Underflow(Cause):
         is_unit_range = low == 0 and abs(high - 1) < thresholds.UNIT_RANGE
         if is_unit_range and small and small.are_crushed and small.flushed >= thresholds.FLUSHED_PROBABILITIES:
             evidence = (
-                f"{values.subject} is held from 0 to 1 in steps of {values.grid.step.max():.2g} "
+                f"{values.subject} is quantized from 0 to 1 in steps of {values.grid.step.max():.2g} "
                 f"({values.point.label}), and {percent(small.flushed)} of its values become 0"
             )
             yield Symptom(evidence, "probabilities", small.figures)
@@ -38,11 +39,13 @@ def _subnormal(values: PointValues, tiny: np.ndarray, smallest: float) -> Sympto
     share, flushed = float(tiny.mean()), float(np.mean(tiny & (rounded == 0)))
     typical = float(np.median(np.abs(exact[tiny])))
     if exact.size == 1:
-        evidence = f"{values.subject} is {exact.item():.3g}, too small for {label}, and becomes {rounded.item():.3g}"
+        evidence = (
+            f"{values.subject} is {number(exact.item())}, too small for {label}, and becomes {number(rounded.item())}"
+        )
     else:
         evidence = (
-            f"{percent(share)} of the values of {values.subject} (typically {typical:.2g}) lie under {smallest:.2g}, "
-            f"where {label} runs out of exponent; {percent(flushed)} become zero"
+            f"{percent(share)} of the values of {values.subject} (typically {typical:.2g}) are subnormal in {label} "
+            f"(under {smallest:.2g}), and {percent(flushed)} become zero"
         )
     figures = {
         "share_subnormal": share,

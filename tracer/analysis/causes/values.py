@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from emulators.rounder import Grid
+from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.trials import in_region
 from tracer.core.protocols import Point
@@ -150,7 +151,7 @@ class PointValues:
         step, extreme = float(grid.step.max()), float(values.flat[magnitudes.argmax()])
         bulk = float(np.quantile(magnitudes[is_small][:: int(is_small.sum()) // 2**16 + 1], 0.9))
         levels = round(bulk / step) * (2 if values.min() < 0 < values.max() else 1) + 1
-        fate = "all become 0" if bulk < step / 2 else f"get about {levels} levels"
+        fate = "all become 0" if bulk < step / 2 else f"get only about {levels} levels"
         return SmallValues(
             is_small,
             are_crushed=small >= thresholds.CRUSHED_SMALL or tiny >= thresholds.CRUSHED_TINY or has_gap,
@@ -158,8 +159,8 @@ class PointValues:
             extreme=extreme,
             mask_share=self._mask_share(abs(extreme)) if has_gap and not self.is_joined else 0.0,
             underfills=abs(extreme) < thresholds.MODEST * (self.range[1] - self.range[0]),
-            fate=f"the step is {step:.3g} ({self.point.label}), "
-            f"so the small values ({percent(small)} of all, to about ±{bulk:.3g}) {fate}",
+            fate=f"the quantization step is {number(step)} ({self.point.label}), "
+            f"so the {percent(small)} of the values that lie within about ±{number(bulk)} {fate}",
             figures={
                 "largest_value": extreme,
                 "step": step,
@@ -196,11 +197,12 @@ class PointValues:
         ):
             return None
         indices = np.flatnonzero(is_large)
-        listed = f" ({', '.join(map(str, indices))})" if len(indices) <= 4 else ""
+        listed = f"channel{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"
         evidence = (
-            f"{len(indices)} of the {len(peaks)} channels on axis {axis} of {self.subject}{listed} "
-            f"{'reaches' if len(indices) == 1 else 'reach'} {peaks.max():.3g} "
-            f"and no other passes {peaks[~is_large].max():.3g}; {small.fate}"
+            f"in {self.subject}, {listed if len(indices) <= 4 else f'{len(indices)} channels'} of the {len(peaks)} "
+            f"on axis {axis} "
+            f"{'reaches' if len(indices) == 1 else 'reach'} {number(peaks.max())}, "
+            f"and no other exceeds {number(peaks[~is_large].max())}; {small.fate}"
         )
         are_spiky = counts[is_large].sum() >= thresholds.SPIKY * np.count_nonzero(self.finite.compress(is_large, axis))
         return LargeChannels(float(is_large.mean()), bool(are_spiky), evidence, small.figures)

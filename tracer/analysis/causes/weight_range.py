@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
 from tracer.analysis.causes.values import PointValues, channel_peaks
@@ -13,8 +14,8 @@ class WeightRange(Cause):
     name = "weight_range"
     title = "One scale is too coarse for the weight's small channels"
     remedies = {
-        "": "Give each channel its own scale, or keep these in float.",
-        "input": "A scale for each output channel does not help here. Quantize this weight in groups, "
+        "": "Quantize these weights per channel, or keep them in float.",
+        "input": "Per-channel scales do not help, since the input channels differ. Quantize this weight per group, "
         "equalize it with the layer before, or keep it in float.",
         "weight": "Keep this constant in float; it is small.",
     }
@@ -35,7 +36,7 @@ class WeightRange(Cause):
             and small.are_crushed
             and not small.underfills
         ):
-            evidence = f"a few values of {values.subject} reach {small.extreme:.3g} and set the scale; {small.fate}"
+            evidence = f"a few values of {values.subject} reach {number(small.extreme)} and set the scale; {small.fate}"
             yield Symptom(evidence, "weight", small.figures, is_fallback=True)
 
 

@@ -10,7 +10,7 @@ REMEDIES = {
         "reader is still quantized. Or export with a small mask value, such as -30, and calibrate again."
     ),
     ("weight_range", ""): (
-        "Give each channel its own scale (per_channel=True does so for Conv, MatMul and Gemm), or keep these in float."
+        "Quantize these weights per channel (per_channel=True, for Conv, MatMul and Gemm), or keep them in float."
     ),
     ("runtime", ""): (
         "The graph is right, so another format may not be needed. Keep these nodes off this kernel (leave them in "

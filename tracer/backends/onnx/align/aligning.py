@@ -122,7 +122,7 @@ def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unalig
     formats = _summarize_formats(pieces) or ("the model's own quantization" if is_quantized else "FP32 throughout")
     placed = target.placement, target.lifted.real
     gaps = (*unread[:1], *more, *fallback_gaps(*placed))
-    return Setup(emulated, target, formats, runtime.label, unaligned, fallback_notes(*placed), gaps)
+    return Setup(emulated, target, formats, runtime.label, unaligned, fallback_notes(*placed), gaps, bool(unread))
 
 
 def _check_order(model: OnnxFile, target: OnnxFile) -> None:
