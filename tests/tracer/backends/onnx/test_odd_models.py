@@ -297,3 +297,31 @@ def test_a_lone_sample_and_a_constant_output():
     model, data = mlp(samples=1)
     model.graph.output.append(info("w1"))
     assert tracer.trace(model, data, target=dynamic(model)).outputs[1].rel_l2 == 0
+
+
+def test_inputs_of_one_fixed_shape_are_fed_as_they_are():
+    net = Net()
+    x, rows = (
+        net.input("x", net.normal(3, 2) * [[1], [1], [100]]),
+        net.input("rows", np.int64([[2, 0], [1, 2], [0, 1]])),
+    )
+    shape = net.input("shape", np.int64([2, 1, 3]))
+    for value in net.inputs:
+        value.type.tensor_type.shape.dim[0].dim_value = 3
+    picked = net.op("GatherElements", x, rows)
+    model = net.model(picked, net.op("MatMul", net.op("Reshape", picked, shape), net.normal(3, 4)))
+    assert tracer.trace(model, net.data, recipe="bf16").verdict == "ok"
+
+
+def test_a_scan_whose_body_takes_its_axes_from_outside():
+    net = Net()
+    x, axes = net.input("x", net.normal(4, 5, 8)), net.constant([1])
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("sum", "row")]
+
+    def body():
+        total = net.op("Add", "sum", net.op("Unsqueeze", "row", axes))
+        return [total, net.op("Squeeze", total, axes)]
+
+    start, graph = net.op("ReduceMean", x, axes=[1]), net.subgraph(body, inputs)
+    model = net.model(*net.op("Scan", start, x, body=graph, num_scan_inputs=1, scan_input_axes=[1], outputs=2))
+    assert tracer.trace(model, net.data, target=model).verdict == "ok"
