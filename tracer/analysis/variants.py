@@ -88,7 +88,8 @@ def _quiet_faults(report: TraceReport, runner: TrialRunner, names: Sequence[str]
     unit = next(unit for unit in report.units if unit.name == names[0])
     figures = {"rel_l2_target_vs_emu": unit.rel_l2_target_vs_emu or 0.0, "rel_l2_emu": unit.rel_l2_emu or 0.0}
     evidence = (
-        "On the same inputs, the target's result is off the emulation by rel-L2 {:.2g}, where the format costs {:.2g}."
+        "On the same inputs, the target's result differs from the emulation (FP32 with the same rounding) by "
+        "rel-L2 {:.2g}, while rounding alone costs {:.2g}."
     )
     cause, target = Runtime(), runner.case.setup.target
     return [cause.finding(names, evidence.format(*figures.values()), cause.remedy("", target), scores, figures)]

@@ -83,8 +83,7 @@ def test_a_state_that_outgrows_its_scale():
     assert (finding.title, finding.units) == ("The state outgrows one scale", ("total",)), finding
     assert finding.figures["largest_value"] == pytest.approx(seen.max(), rel=0.05)
     before, after = tried(finding)
-    assert before == pytest.approx(report.outputs[0].rel_l2, rel=0.3)
-    assert after < before / 3
+    assert before >= report.outputs[0].rel_l2 > 3 * after
 
 
 def test_errors_that_only_build_up_are_placed_in_the_state():

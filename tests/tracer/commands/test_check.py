@@ -193,7 +193,7 @@ def test_assert_close_fails_with_the_finding_from_the_worst_samples():
     target = models.static(model, net.data)
     assert assert_close(model, target, net.data, "rel_l2<=0.05").rel_l2 > 0
     values[70] *= 50
-    with pytest.raises(AssertionError, match=r"(?s)rel_l2<=0.05 is not met.*leaves the calibrated range.*dense"):
+    with pytest.raises(AssertionError, match=r"(?s)rel_l2<=0.05 is not met.*clipped by the calibrated range.*dense"):
         assert_close(model, target, {"x": values}, "rel_l2<=0.05")
 
 

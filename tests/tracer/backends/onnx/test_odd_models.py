@@ -272,7 +272,7 @@ def test_the_unit_where_the_shapes_part_is_named_and_the_rest_still_ranked():
     model, data = detector(0.5)
     report = tracer.trace(model, data, target=dynamic(model), batch_size=1)
     assert report.outputs[0].missing["rel_l2"] == "shape_mismatch"
-    assert any("shapes part at nms" in note for note in report.notes)
+    assert any("shapes diverge at nms" in note for note in report.notes)
     assert 0 < unit_named(report, "after").impact < 0.05
     assert unit_named(report, "scores").impact_missing == "shape_mismatch"
     assert not {finding.cause for finding in report.findings} & {"runtime", "graph_mismatch"}
