@@ -41,18 +41,22 @@ class Advisor:
         """The whole emulation, with and without the roundings that are blamed."""
         points = self._runner.case.setup.points
         tensors = {one.tensor for one in members.values() if one.role not in ("weight", "bias")}
-        tensors |= {point.tensor for unit in followers for point in points.get(unit, ()) if not point.is_constant}
-        if any(one.symptom.kind == "state" for one in members.values()):
-            tensors |= state_tensors(self._runner.case)
-            tensors |= {point.tensor for unit in members for point in points[unit] if point.role == "output"}
+        wholes = set(followers)
+        for unit, one in members.items():
+            is_typed = (
+                one.point is not None and one.point.rounder.encoding.scaling == "none"
+            )  # a 16-bit node has one type
+            if (is_typed or one.symptom.is_whole_unit) and not is_one_node:
+                wholes.add(unit)
+            if one.symptom.kind == "state":
+                tensors |= state_tensors(self._runner.case)
+                tensors |= {point.tensor for point in points[unit] if point.role == "output"}
+        tensors |= {point.tensor for unit in wholes for point in points.get(unit, ()) if not point.is_constant}
 
         def is_left_out(unit: str, point: Point) -> bool:
-            if unit not in members:
-                return unit in followers or (point.tensor in tensors and not is_one_node)
-            is_whole = point.rounder.encoding.scaling == "none" and not is_one_node  # a 16-bit node has one type
-            return (
-                is_whole or point.tensor in tensors or (point.is_constant and members[unit].role in ("weight", "bias"))
-            )
+            if unit in wholes or (point.tensor in tensors and (unit in members or not is_one_node)):
+                return True
+            return unit in members and point.is_constant and members[unit].role in ("weight", "bias")
 
         left_out = {(unit, point) for unit in points for point in points[unit] if is_left_out(unit, point)}
         if self._before is None:

@@ -24,6 +24,7 @@ class Symptom:
     region: Region | None = None  # it counts only if rounding these values alone causes most of the impact
     is_fallback: bool = False  # it counts only where nothing more definite is seen
     advice: str | None = None  # picks the remedy in place of `kind`, where that depends on the format
+    is_whole_unit: bool = False  # the remedy is for all of the unit's roundings, and is tried so
     narrower: tuple[float, float] | None = None  # a range to try; it is advised only if it helps
 
 

@@ -22,7 +22,8 @@ class Resolution(Cause):
             f"rounding {subject(effect.point)} to {effect.point.label} changes the unit's result by rel-L2 "
             f"{effect.local:.2g}; no clipping or outliers explain it, so the quantization step is too coarse"
         )
-        return Symptom(evidence, figures={"local_rel_l2": effect.local}, is_fallback=True, advice=_advice(effect.point))
+        advice, figures = _advice(effect.point), {"local_rel_l2": effect.local}
+        return Symptom(evidence, figures=figures, is_fallback=True, advice=advice, is_whole_unit=not advice)
 
 
 def _advice(point: Point) -> str:

@@ -1,5 +1,6 @@
 """Quantization is read in full or called unread, and what is wrong in the graph is never blamed on a kernel."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -7,7 +8,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state
 from onnxruntime.quantization import QuantType
 
 import tracer
-from tests.support.onnx_models import Net, convnet, node_named, rel_l2, run, static, with_weight
+from tests.support.onnx_models import Net, convnet, four_bit, node_named, rel_l2, run, static, with_weight
 from tracer.backends.onnx.align.schemas import READINGS
 
 WIDTH = 32
@@ -109,15 +110,58 @@ def test_clipped_codes_are_read_as_fewer_bits(limit, label):
     assert [(f.cause, f.impact) for f in report.findings] == [("resolution", pytest.approx(error, rel=0.01))]
 
 
-@pytest.mark.parametrize(("step", "verdict"), [(0.01, "incomplete"), (1.0, "lost")])
-def test_rounding_by_hand_is_called_unread(step, verdict):
+@pytest.mark.parametrize(("op", "step", "verdict"), [("Round", 0.01, "incomplete"), ("Floor", 1.0, "lost")])
+def test_rounding_by_hand_is_called_unread(op, step, verdict):
     def layer(net, x, weight):
-        return net.op("MatMul", net.op("Mul", net.op("Round", net.op("Div", x, step)), step), weight, name="layer")
+        return net.op("MatMul", net.op("Mul", net.op(op, net.op("Div", x, step)), step), weight, name="layer")
 
     report, _ = trace(layer)
     assert report.verdict == verdict
     assert "unread" in report.not_checked[0]
     assert {finding.blame for finding in report.findings} == ({"unknown"} if verdict == "lost" else set())
+
+
+def in_steps(weight, steps):
+    return np.rint(weight / steps) * steps
+
+
+SIMULATED = {
+    "bf16": lambda weight: weight.astype(ml_dtypes.bfloat16).astype(np.float32),
+    "uint4 per tensor": lambda weight: in_steps(weight, np.ptp(weight) / 14),
+    "int8 per channel": lambda weight: in_steps(weight, np.abs(weight).max(0) / 127),
+    "int3 with group size 16": lambda weight: in_steps(
+        weight, np.abs(weight).reshape(2, 16, -1).max(1).repeat(16, 0) / 3
+    ),
+}
+
+
+@pytest.mark.parametrize("label", SIMULATED)
+def test_a_weight_that_was_rounded_and_saved_as_floats_is_the_formats_doing(label):
+    report, error = trace(
+        lambda net, x, weight: net.op("MatMul", x, SIMULATED[label](np.float32(weight)), name="layer")
+    )
+    assert report.provenance.recipe == f"weights {label}"
+    assert [finding.blame for finding in report.findings] == (["format"] if error > 0.05 else [])
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+def test_a_table_quantized_in_groups_is_read(bits):
+    net = Net(opset=21)
+    table, ids = net.normal(40, 64), net.input("ids", net.rng.integers(0, 40, (16, 6)))
+    model = net.model(net.op("Gather", table, ids, name="table"))
+    if bits is None:
+        target = four_bit(model, block_size=32, op_types_to_quantize=("Gather",), quant_axes=(("Gather", 1),))
+    else:
+        net.nodes, net.initializers, middle = [], [], 2 ** (bits - 1)
+        scales = np.abs(table).reshape(40, 2, 32).max(2) / (middle - 1)
+        codes = np.uint8(np.rint(table / scales.repeat(32, 1)) + middle)
+        packed = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+        settings = {"bits": bits, "block_size": 32, "domain": "com.microsoft", "name": "table"}
+        target = net.model(net.op("GatherBlockQuantized", packed, ids, scales, **settings))
+    report = tracer.trace(model, net.data, target=target)
+    assert report.not_checked == ()
+    assert report.units[0].rel_l2_target_vs_emu < 1e-6
+    assert report.units[0].rel_l2_emu == pytest.approx(rel_l2(run(target, net.data), run(model, net.data)), rel=1e-3)
 
 
 def test_an_attribute_that_is_not_read_makes_the_node_unread():

@@ -33,15 +33,15 @@ def lift(target: Graph, float_inputs: set[str], model: Graph | None = None) -> L
     """
     rounding = (node for node in target.nodes if ops.is_quantizing(node.op) or node.op == "Cast")
     shared = {node for node in rounding if model and _is_in(model, node, target)}
-    has_own = model is None or any(_rounds_by_hand(model, node) for node in model.nodes)
-    by_hand = set() if has_own else {node for node in target.nodes if _rounds_by_hand(target, node)}
+    own = {node.op for node in (model or target).nodes if _rounds_by_hand(model or target, node)}
+    by_hand = {node for node in target.nodes if node.op not in own and _rounds_by_hand(target, node)}
     return _Lifter(target, float_inputs, shared, by_hand).run()
 
 
 def _rounds_by_hand(graph: Graph, node: Node) -> bool:
     """Quantization spelled in ordinary operators, whose scale could be anywhere."""
     is_to_codes = node.op == "Cast" and graph.dtypes[node.outputs[0]].name in ("int8", "uint8", "int16", "uint16")
-    return (node.op == "Round" or is_to_codes) and graph.is_float(node.inputs[0])
+    return (node.op in ("Round", "Floor", "Ceil") or is_to_codes) and graph.is_float(node.inputs[0])
 
 
 def _is_in(model: Graph, node: Node, target: Graph) -> bool:
@@ -109,6 +109,7 @@ class _Lifter:
             "MatMulIntegerToFloat": self._fused_integer_op,
             "DynamicQuantizeMatMul": self._fused_integer_op,
             "MatMulNBits": self._block_matmul,
+            "GatherBlockQuantized": self._block_gather,
             "Cast": self._cast,
             "Transpose": self._transpose,
             **dict.fromkeys(("Clip", "Max", "Min"), self._clip),
@@ -512,6 +513,25 @@ class _Lifter:
         self._matmul_with_bias(
             node, activation, self._add_weight(f"{node.inputs[1]}#{node.name}", weight), node.input(5)
         )
+
+    def _block_gather(self, node: Node) -> None:
+        codes, scales = self._constant(node.inputs[0]), self._constant(node.inputs[2])
+        zero_points = self._constant(node.inputs[3]) if node.input(3) else None
+        axis, block_size = node.attribute("quantize_axis", 1) % codes.ndim, node.attribute("block_size", 128)
+        if codes.dtype != np.uint8:
+            rounder = scaled_rounder(codes.dtype, scales, zero_points, axis, block_size)
+            if not isinstance(rounder, Affine):
+                raise NotUnderstood("the type of its codes is not supported")
+            weight = Weight.coded(codes, rounder)
+        elif codes.ndim == 2 and axis == 1:  # its rows are packed as the columns of a MatMulNBits are
+            bits = node.attribute("bits", 4)
+            sizes = codes.shape[1] * 8 // bits, len(codes), bits, block_size
+            weight = block_weight(codes, scales, zero_points, *sizes).transposed()
+        else:
+            raise NotUnderstood("its packed table is not quantized along its rows")
+        attributes = (onnx.helper.make_attribute("axis", node.attribute("gather_axis", 0)),)
+        table = self._add_weight(f"{node.inputs[0]}#{node.name}", weight)
+        self._emit(replace(node, op="Gather", domain="", attributes=attributes), [table, self._view(node.inputs[1])])
 
     def _matmul_with_bias(self, node: Node, activation: View, weight: View, bias: str) -> None:
         matmul = Node(node.name, "MatMul", (), node.outputs, guard=node.guard)

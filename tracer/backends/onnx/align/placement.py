@@ -13,6 +13,7 @@ from emulators.rounder import Role, Rounder
 from tracer.backends.onnx.align.differences import describe_nodes, describe_weight, distance, shifted_codes
 from tracer.backends.onnx.align.lifted import Chain, View
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
+from tracer.backends.onnx.align.simulated import simulated_rounder
 from tracer.backends.onnx.golden.parts import Part
 from tracer.backends.onnx.golden.program import Program, TargetPoint
 from tracer.backends.onnx.golden.weights import Scaled, Weight, same_grid
@@ -186,13 +187,20 @@ class Placer:
                 likeliest = sorted(theirs, key=lambda key: (theirs[key] not in unplaced, key[:2] != (node.op, slot)))
                 forms = [(theirs[key], form) for key in likeliest for form in _forms(theirs[key], exact.shape)]
                 found = next(((w, form) for w, form in forms if self.runner.holds(form, exact)), None)
-                point = partial(Point, name, channel_axis=ops.weight_channel_axis(node, slot))
+                point = partial(Point, name, channel_axis=(axis := ops.weight_channel_axis(node, slot)))
+                if found is None and forms and (form := forms[0][1]).rounder is None:
+                    simulated = simulated_rounder(self._values(form), exact, axis)
+                    found = (forms[0][0], replace(form, rounder=simulated)) if simulated else None
                 if found is not None:
                     weight, form = found
                     unplaced.pop(weight, None)
                     if form.rounder is not None:
                         points[name] = point(_role(node, slot, form), form.rounder, stored=partial(self._values, form))
-                    if form is not weight and form.shape == weight.shape and (node.op, slot) == likeliest[0][:2]:
+                    if (
+                        form.decode is not weight.decode
+                        and form.shape == weight.shape
+                        and (node.op, slot) == likeliest[0][:2]
+                    ):
                         differences.append(f"the target's weight is the transpose of {name!r}")
                 elif forms:
                     form = forms[0][1]

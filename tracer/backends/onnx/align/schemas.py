@@ -38,6 +38,7 @@ READINGS = {
     "MatMulNBits": Reading(
         6, "K N bits block_size", {"accuracy_level": (0, 1, 4), "weight_prepacked": (0,)}, {4: "g_idx"}
     ),
+    "GatherBlockQuantized": Reading(4, "bits block_size gather_axis quantize_axis"),
     "QLinearConv": Reading(9, _CONV, _CHANNELS_FIRST),
     "QLinearMatMul": Reading(8),
     "QGemm": Reading(9, "alpha transA transB"),
