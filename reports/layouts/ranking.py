@@ -34,6 +34,7 @@ def ranking(report: TraceReport, view: View) -> Block:
         impact_caption(noun, report.impact_measure),
         _other_measures(rows, report),
         _impact_basis(rows, report.samples),
+        "" if view.blocks else _unit_basis(report),
         _pooling(rows, report),
         marks,
     )
@@ -114,6 +115,15 @@ def _pooling(rows: Sequence[Measured], report: TraceReport) -> str:
     ]
     where = f"rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks)}"
     return f"At {where}, rel-L2 and PCC look fine but hide channels that are off by half or more." if ranks else ""
+
+
+def _unit_basis(report: TraceReport) -> str:
+    if report.unit_samples in (None, report.samples):
+        return ""
+    return (
+        f"The units' own errors are from {report.unit_samples:,} samples, the worst at the outputs and some random "
+        "ones; --exact takes all."
+    )
 
 
 def _impact_basis(rows: Sequence[Measured], samples: int) -> str:

@@ -169,6 +169,7 @@ class Unaligned:
 @dataclass(frozen=True, kw_only=True)
 class TraceReport(Report):
     samples: int
+    unit_samples: int | None = None  # that the units' own errors were measured on; None in an old file, where it is all
     batch_size: int
     tolerance: float  # the output rel-L2 under which rounding counts as ordinary noise
     # "target": the target end to end. "traced": the target unit by unit. "emulated": no target ran.

@@ -23,6 +23,8 @@ class Evidence:
     traced_error: float  # of the units run one after another, which is all that their roundings can explain
     tolerance: float
     is_cheap: bool  # a small model, on which no experiment need be spared
+    batches: Sequence[tuple[int, ...]]  # that the tallies are of
+    measured_error: float  # the total error on those
 
 
 def effect(scores: Scores) -> str:

@@ -72,8 +72,9 @@ def measure_impacts(
     runner: TrialRunner, perturbations: Mapping[str, Perturbation], order: SampleOrder, exact: bool
 ) -> dict[str, Impact]:
     count, picked = len(order.samples), len(order.first(thresholds.CLOSE_LOOK_SAMPLES))
-    schedule = [Round(count)] if exact else thresholds.TRACE_ROUNDS
-    rounds = [this._replace(samples=len(order.first(this.samples))) for this in schedule]
+    most = max(thresholds.SCREENED_ANYWAY, int(thresholds.SCREENED_SHARE * count))
+    rounds = [this._replace(samples=len(order.first(min(this.samples, most)))) for this in thresholds.TRACE_ROUNDS]
+    rounds = [Round(count)] if exact else rounds
     impacts = {}
     for name, history in screen(runner, "units", perturbations, order.samples, rounds, lambda one: one.size).items():
         sizes, samples = {done: scores.size for done, scores in history.items()}, max(history)
@@ -89,11 +90,11 @@ def _discount(picked: Scores, picked_samples: int, whole: Impact, count: int) ->
     name = max(whole.scores.outputs, key=lambda name: whole.scores.outputs[name].error.size, default=None)
     if name is None or name not in picked.outputs or not 0 < whole.size < math.inf:
         return 1.0
-    if whole.scores.worst[0].measure != "rel_l2":  # a mean over samples, of which the size is the root
+    first, both = picked.outputs[name].sums, whole.scores.outputs[name].sums
+    if not math.isclose(whole.size, both.size):  # a mean over samples, of which the size is the root
         later = (whole.size**2 * whole.samples - picked.size**2 * picked_samples) / (whole.samples - picked_samples)
         mean = (picked.size**2 * picked_samples + max(later, 0) * (count - picked_samples)) / count
         return min(math.sqrt(mean) / whole.size, 1.0)
-    first, both = picked.outputs[name].sums, whole.scores.outputs[name].sums
     if not 0 < both.size < math.inf or both.flips is not None:
         return 1.0
     weight = (count - picked_samples) / (whole.samples - picked_samples)

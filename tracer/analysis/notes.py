@@ -9,7 +9,8 @@ from tracer.metrics.scores import Scores
 from tracer.metrics.verdict import is_lost
 
 
-def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
+def trust_notes(measurement: Measurement, tolerance: float, basis: str) -> list[str]:
+    """`basis` says how many samples were measured, if not all."""
     notes = []
     traced, end_to_end, shift = measurement.traced, measurement.end_to_end, measurement.tracing_shift
     if end_to_end is not None and end_to_end.failure:
@@ -25,7 +26,7 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
         elif end_to_end.size > max(tolerance, thresholds.UNEXPLAINED * traced.size):
             notes.append(
                 f"The units do not explain the loss: the output error is {off_by(traced)} when they run one by one, "
-                f"and {off_by(end_to_end)} end to end. Look at what the runtime fuses across units, and at "
+                f"and {off_by(end_to_end)} end to end{basis}. Look at what the runtime fuses across units, and at "
                 "any nodes that are not aligned."
             )
         elif shift.is_broken:
@@ -35,7 +36,7 @@ def trust_notes(measurement: Measurement, tolerance: float) -> list[str]:
         else:
             notes.append(
                 f"Tracing changed the target's result by {_size(shift.size)}: run unit by unit it is off by "
-                f"{off_by(traced)}, end to end by {off_by(end_to_end)}. Fused units round in other "
+                f"{off_by(traced)}, end to end by {off_by(end_to_end)}{basis}. Fused units round in other "
                 "places. The outputs shown are those of the run end to end."
             )
     drifts = ((name, tally.cumulative) for name, tally in measurement.units.items() if tally.cumulative)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from reports.records.trace import PointReport
 from tracer.analysis.measure import Tally
@@ -19,8 +20,9 @@ _Errors = tuple[float, float]  # of the tensor, and of the unit's result
 def add_point_errors(runner: TrialRunner, tallies: Mapping[str, Tally], samples: Sequence[int]) -> None:
     """Takes one batch of these samples, since each point costs a run of its unit."""
     batch = runner.batches(samples)[0]
-    (errors,) = runner.workers.map("Rounding points", _measure_batch, [batch])
-    for name, found in errors.items():
+    hands = min(runner.workers.count, 2)  # each runs golden too
+    jobs = [(batch, frozenset(list(tallies)[first::hands])) for first in range(hands)]
+    for name, found in chain(*(part.items() for part in runner.workers.map("Rounding points", _measure_batch, jobs))):
         if name in tallies and tallies[name].points:
             pairs = zip(tallies[name].points, found, strict=True)
             tallies[name].points = tuple(_with_errors(point, sizes, len(batch)) for point, sizes in pairs)
@@ -33,11 +35,12 @@ def _with_errors(point: PointReport, errors: _Errors | None, samples: int) -> Po
     return replace(point, rel_l2=own, unit_rel_l2=of_unit, error_samples=samples)
 
 
-def _measure_batch(case: Case, samples: tuple[int, ...]) -> dict[str, list[_Errors | None]]:
-    errors = {}
+def _measure_batch(case: Case, job: tuple[tuple[int, ...], frozenset[str]]) -> dict[str, list[_Errors | None]]:
+    (samples, units), errors = job, {}
 
     def visit(step: Step) -> None:
-        errors[step.unit.name] = [_measure(step, point) for point in case.setup.points.get(step.unit.name, ())]
+        if step.unit.name in units:
+            errors[step.unit.name] = [_measure(step, point) for point in case.setup.points.get(step.unit.name, ())]
 
     case.model.golden(case.data.load(samples), visit)
     return errors

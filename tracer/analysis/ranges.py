@@ -1,6 +1,7 @@
 """What golden values look like, and what grid they meet."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,18 +17,50 @@ _OCTAVES = 256  # float32's exponents; the histogram has as many again for negat
 
 
 @dataclass(frozen=True)
-class Spread:
-    shape: tuple[int, ...]
+class Extremes:
+    """Of the finite values of a tensor."""
+
     low: float
     high: float
+    sample: int | None = None  # that holds the one further from 0
+
+    @staticmethod
+    def of(values: np.ndarray, samples: Sequence[int], axis: int | None, kept: np.ndarray | None = None) -> "Extremes":
+        """`axis` runs over `samples` in equal parts. `kept` is False on padding, which counts as 0."""
+        if not values.size:
+            return Extremes(0.0, 0.0)
+        places = [np.unravel_index(at, values.shape) for at in (values.argmin(), values.argmax())]
+        low, high = (float(values[place]) for place in places)
+        if kept is not None and not all(np.broadcast_to(kept, values.shape)[place] for place in places):
+            return Extremes.of(np.where(kept, values, 0), samples, axis)
+        if not math.isfinite(low) or not math.isfinite(high):
+            finite = np.isfinite(values)
+            filler = np.clip(0, values[finite].min(), values[finite].max()) if finite.any() else 0
+            return Extremes.of(np.where(finite, values, filler), samples, axis, kept)
+        if len(samples) == 1:
+            return Extremes(low, high, samples[0])
+        if axis is None or not values.ndim or not samples or values.shape[axis] % len(samples):
+            return Extremes(low, high)
+        return Extremes(low, high, samples[places[high > -low][axis] * len(samples) // values.shape[axis]])
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def __add__(self, other: "Extremes") -> "Extremes":
+        sample = other.sample if other.peak > self.peak else self.sample
+        return Extremes(min(self.low, other.low), max(self.high, other.high), sample)
+
+
+@dataclass(frozen=True)
+class Spread:
+    shape: tuple[int, ...]
+    extremes: Extremes
     sums: Sums
     counts: np.ndarray  # by sign and exponent
 
     @staticmethod
     def of(reference: Reference) -> "Spread":
-        low, high = reference.extremes
-        if not math.isfinite(low + high):
-            low, high = _finite_range(reference.values)
         rows = reference.rows.reshape(len(reference.rows), -1) if reference.values.size else np.empty((0, 0))
         stride = rows.shape[1] // _HISTOGRAM_VALUES + 1
         while math.gcd(stride, max(rows.shape[1], 1)) > 1:  # or it would keep to a few channels
@@ -35,11 +68,18 @@ class Spread:
         with np.errstate(over="ignore"):
             picked = rows[:, ::stride].astype(np.float32).reshape(-1)
         counts = np.bincount(picked.view(np.uint32) >> 23, minlength=2 * _OCTAVES).astype(np.int32)
-        return Spread(reference.values.shape, low, high, reference.own, counts)
+        return Spread(reference.values.shape, Extremes.of(rows, reference.samples, 0), reference.own, counts)
+
+    @property
+    def low(self) -> float:
+        return self.extremes.low
+
+    @property
+    def high(self) -> float:
+        return self.extremes.high
 
     def __add__(self, other: "Spread") -> "Spread":
-        low, high = min(self.low, other.low), max(self.high, other.high)
-        return Spread(self.shape, low, high, self.sums + other.sums, self.counts + other.counts)
+        return Spread(self.shape, self.extremes + other.extremes, self.sums + other.sums, self.counts + other.counts)
 
     def figures(self) -> Distribution:
         """float32's own subnormals count as zeros."""
@@ -58,11 +98,6 @@ class Spread:
         return Distribution(
             shape=self.shape, low=self.low, high=self.high, mean=self.sums.mean, std=std, bins=tuple(bins)
         )
-
-
-def _finite_range(values: np.ndarray) -> tuple[float, float]:
-    finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
 
 
 def describe_point(point: Point, values: np.ndarray) -> PointReport:

@@ -31,18 +31,18 @@ def some_of(names: Sequence[str]) -> str:
 def _near_overflow(case: Case, measurement: Measurement) -> list[str]:
     near = {}
     for name, tally in measurement.units.items():
-        for point in case.setup.points.get(name, ()):
-            if point.role == "output" and point.owned and tally.golden and point.rounder == FloatRounder(FP16):
-                peak = max(-tally.golden.low, tally.golden.high)
-                # A constant at the limit itself is a mask that a converter clamped.
-                if thresholds.NEAR_OVERFLOW * FP16.largest < peak < FP16.largest:
-                    near[name] = peak
+        # A constant at the limit itself is a mask that a converter clamped.
+        if tally.golden and thresholds.NEAR_OVERFLOW * FP16.largest < tally.golden.extremes.peak < FP16.largest:
+            points = case.setup.points.get(name, ())
+            if any(point.role == "output" and point.owned and point.rounder == FloatRounder(FP16) for point in points):
+                near[name] = tally.golden.extremes
     if not near:
         return []
-    names = sorted(near, key=lambda name: -near[name])
-    peak, limit = near[names[0]], FP16.largest
+    names = sorted(near, key=lambda name: -near[name].peak)
+    worst, limit = near[names[0]], FP16.largest
+    where = "" if worst.sample is None else f" in sample {worst.sample}"
     return [
-        f"{some_of(names)}: values reach {peak:,.0f}, within a factor of two of fp16's {limit:,.0f}. "
+        f"{some_of(names)}: values reach {worst.peak:,.0f}{where}, within a factor of two of fp16's {limit:,.0f}. "
         "Slightly larger inputs will overflow."
     ]
 

@@ -17,12 +17,17 @@ class Round(NamedTuple):
     floor: float = 0.0  # a candidate under this share of the leader's impact drops out
 
 
+# The samples that units are measured on. More cost time; the worst are always among them.
+UNIT_SAMPLES, UNIT_WORK = 6, 64_000_000  # at least so many, or so many values in all taps: about a second's work
+RANDOM_SAMPLES = 2  # of those, at least
+LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little from batches
+
 # Screening. More samples and places cost time; fewer miss a fault that only some samples show.
 CHEAP_SCAN = 1_000_000_000  # values in all taps x samples x candidates, up to which an exact scan takes about a second
 CHEAP_BATCHES = 64  # with more, as in a long run of steps, the calls take the time, however few the values
 ROUND_WORK = 100_000_000  # the same product for about a tenth of a second: small samples count as one up to this
 CLOSE_LOOK_SAMPLES = 4  # on which causes are looked for
-BLOCK_SAMPLES = 2  # on which the blocks of a large model are measured
+BLOCK_SAMPLES = 1  # on which the blocks of a large model are measured
 ODD_SAMPLE, MOST_ODD_SAMPLES = 4, 4  # a sample with so many times the error of other bad ones goes first; how many do
 MOST_SCREENED = 300  # units; beyond that they are tested in groups first
 FIRST_GROUPS, KEPT_GROUPS = 96, 32  # how many such groups there are, and how many are split further
@@ -31,9 +36,10 @@ TRACE_ROUNDS = (
     Round(1),
     Round(2, 32, 0.001),
     Round(CLOSE_LOOK_SAMPLES, 20, 0.01),
-    Round(12, 14, 0.05),
+    Round(8, 12, 0.05),
     Round(32, 2, 0.5),
 )
+SCREENED_ANYWAY, SCREENED_SHARE = 8, 1 / 8  # past so many samples, a round takes at most this share of all
 # Wider, since a plan may need dozens of cheap fixes. Its floor drops only what has no impact at all.
 PLAN_ROUNDS = (Round(2), Round(8, 56, 1e-30), Round(20, 16, 1e-30))
 BLOCK_SHARE = 0.4  # of the units; a scope with more is no block, and is opened

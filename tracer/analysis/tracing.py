@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from reports.records.measures import Comparison
@@ -12,11 +11,12 @@ from reports.records.provenance import Provenance
 from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitReport
 from tracer.analysis import thresholds
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
+from tracer.analysis.coverage import Coverage, cover
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.feedback import follow_state
 from tracer.analysis.findings import find, unmeasured_findings
 from tracer.analysis.impact import Impact, measure_impacts, ranking, sift, whole_perturbation
-from tracer.analysis.measure import Measurement, Tally, measure_jobs, measure_setups
+from tracer.analysis.measure import Measurement, Tally
 from tracer.analysis.notes import off_by, tracing_changed_result, trust_notes
 from tracer.analysis.optimizer_fault import with_optimizer_faults
 from tracer.analysis.point_errors import add_point_errors
@@ -57,7 +57,13 @@ def usual_tolerance(setup: Setup) -> float:
 
 
 def usual_batch_size(cases: Sequence[Case], shape_probe: ShapeProbe) -> int:
-    """Dynamic scales depend on the batch, so they get that of the other commands, unless that would be very slow."""
+    """Dynamic scales depend on the batch, so they get that of the other commands, unless that would be very slow.
+
+    A target that compiles gets single samples of a large model, so that each unit has one shape.
+    """
+    compiles = any(case.setup.target and case.setup.target.compiles for case in cases)
+    if compiles and shape_probe.batch_size <= thresholds.LARGE_MODEL_BATCH:
+        return 1
     is_affordable = len(cases[0].data) <= thresholds.MOST_SAMPLES_IN_SMALL_BATCHES and shape_probe.batch_size > 1
     return (
         BATCH_SIZE if is_affordable and any(case.setup.depends_on_batch for case in cases) else shape_probe.batch_size
@@ -90,17 +96,16 @@ def _trace_family(
     blocks = choose_blocks(first.model.units, options.blocks, options.depth) if first.model.can_rerun else {}
     (shape_probe,) = workers.map("First look", probe_shapes, first.data.split([0], 1))
     batch_size = options.batch_size or usual_batch_size([case for case, _ in cases], shape_probe)
-    task = partial(measure_setups, [case.setup for case in others])
-    totals = [Measurement() for _ in cases]
-    for measurements in workers.map("Measuring units", task, measure_jobs(first.data, shape_probe, batch_size)):
-        totals = [total + measurement for total, measurement in zip(totals, measurements, strict=True)]
+    coverages = cover(
+        TrialRunner(first, workers, batch_size), [case.setup for case in others], shape_probe, options.exact
+    )
     shared: dict[int, SharedScores] = defaultdict(dict)
-    for (case, provenance), measurement in zip(cases, totals, strict=True):
+    for (case, provenance), coverage in zip(cases, coverages, strict=True):
         if case.model.can_rerun:
-            runner = TrialRunner(case, workers_for(case), batch_size, shared[id(case.setup.points)] if others else None)
-            yield name_arithmetic(_explain(runner, shape_probe, measurement, blocks, options, provenance), runner)
+            runner = TrialRunner(case, workers_for(case), batch_size, shared[id(case.setup.points)])
+            yield name_arithmetic(_explain(runner, shape_probe, coverage, blocks, options, provenance), runner)
         else:
-            yield _without_trials(case, measurement, options, provenance)
+            yield _without_trials(case, coverage.measurement, options, provenance)
 
 
 def _without_trials(case: Case, measurement: Measurement, options: Options, provenance: Provenance) -> TraceReport:
@@ -119,6 +124,7 @@ def _without_trials(case: Case, measurement: Measurement, options: Options, prov
     )
     return TraceReport(
         samples=len(case.data),
+        unit_samples=len(case.data),
         batch_size=1,
         tolerance=tolerance,
         outputs_from="traced",
@@ -138,20 +144,20 @@ def _setup_notes(setup: Setup) -> tuple[str, ...]:
 def _explain(
     runner: TrialRunner,
     shape_probe: ShapeProbe,
-    measurement: Measurement,
+    coverage: Coverage,
     blocks: Blocks,
     options: Options,
     provenance: Provenance,
 ) -> TraceReport:
     setup, units, count = runner.case.setup, runner.case.model.units, len(runner.case.data)
-    tallies = measurement.units
+    measurement, tallies = coverage.measurement, coverage.measurement.units
     perturbations = {
         name: perturbation
         for name, tally in tallies.items()
         if (perturbation := whole_perturbation(name, setup.points.get(name), tally))
     }
     work_per_sample = shape_probe.values_per_sample * len(perturbations)
-    order = sample_order(measurement, count, work_per_sample)
+    order = sample_order(tallies, [coverage.traced, coverage.end_to_end], count, work_per_sample)
     is_cheap = (
         work_per_sample * count <= thresholds.CHEAP_SCAN
         and len(perturbations) <= thresholds.MOST_SCREENED
@@ -164,15 +170,22 @@ def _explain(
 
     few = order.samples if is_cheap else order.first(thresholds.CLOSE_LOOK_SAMPLES)
     tolerance = options.tolerance or usual_tolerance(setup)
-    runs = [scores for scores in (measurement.end_to_end, measurement.traced) if scores is not None]
     fed_back, steps = follow_state(runner.case) if runner.case.state else (None, ())
-    # A task may hold at a large error, or fail by a criterion that its error does not show.
-    errors = [
-        max(scores.size, tolerance) if is_lost(scores, tolerance) else min(scores.size, math.nextafter(tolerance, 0))
-        for scores in (*filter(None, [fed_back]), *runs)
-    ]
-    outputs = fed_back or runs[0]
-    evidence = Evidence(tallies, perturbations, impacts, ranked, max(errors), errors[-1], tolerance, is_cheap)
+    total_error = _error([fed_back, *coverage.runs], tolerance)
+    measured_error = _error([fed_back, measurement.end_to_end, measurement.traced], tolerance)
+    outputs = fed_back or coverage.runs[0]
+    evidence = Evidence(
+        tallies,
+        perturbations,
+        impacts,
+        ranked,
+        total_error,
+        _error([measurement.traced], tolerance),
+        tolerance,
+        is_cheap,
+        coverage.batches,
+        measured_error,
+    )
     findings = with_optimizer_faults(runner, measurement, find(runner, evidence, few), tolerance, few)
     add_point_errors(runner, tallies, order.samples if is_cheap else order.first(1))
     block_samples = order.first(count if is_cheap or options.exact or options.blocks else thresholds.BLOCK_SAMPLES)
@@ -184,6 +197,7 @@ def _explain(
     is_emulated = setup.target is None or setup.target.is_free_run_estimated
     return TraceReport(
         samples=count,
+        unit_samples=min(coverage.sample_count, count),
         batch_size=len(runner.batches(range(count))[0]),
         tolerance=tolerance,
         outputs_from="emulated" if is_emulated else "traced" if measurement.end_to_end is None else "target",
@@ -191,8 +205,8 @@ def _explain(
         impact_measure=outputs.impact_measure,
         steps=steps,
         not_checked=(*setup.not_checked, *_lacking_outputs(outputs, runner.case)),
-        traced_outputs=output_reports(runs[-1], tolerance)
-        if tracing_changed_result(measurement) and not fed_back
+        traced_outputs=output_reports(coverage.traced, tolerance)
+        if coverage.traced and tracing_changed_result(measurement) and not fed_back
         else (),
         findings=tuple(findings),
         units=tuple(
@@ -208,10 +222,22 @@ def _explain(
         ),
         blocks=_block_reports(units, blocks, block_tallies, tallies, len(block_samples)),
         unaligned=(*setup.unaligned, Unaligned("model", never_ran, _NEVER_RAN)) if never_ran else setup.unaligned,
-        notes=(*_setup_notes(setup), *trust_notes(measurement, tolerance)),
+        notes=(*_setup_notes(setup), *trust_notes(measurement, tolerance, _of_measured(coverage, count))),
         warnings=tuple(risks(runner, measurement)),
         provenance=provenance,
     )
+
+
+def _error(runs: Sequence[Scores | None], tolerance: float) -> float:
+    """The largest. A task may hold at a large error, or fail by a criterion that its error does not show."""
+    return max(
+        max(scores.size, tolerance) if is_lost(scores, tolerance) else min(scores.size, math.nextafter(tolerance, 0))
+        for scores in filter(None, runs)
+    )
+
+
+def _of_measured(coverage: Coverage, count: int) -> str:
+    return "" if coverage.sample_count >= count else f" ({coverage.sample_count:,} samples)"
 
 
 def _lacking_outputs(scores: Scores, case: Case) -> list[str]:

@@ -23,6 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 Region = Literal["out_of_range", "subnormal", "coarse_groups"]
 
 _WAITING_BYTES = 32 * 2**20
+_RECENT_BATCHES = 16
 _FEWEST_TO_HALVE = 4
 
 
@@ -133,6 +134,9 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
         {perturbation.unit: partial(perturb, case.setup, perturbation) for perturbation in trial} for trial in trials
     ]
     batch = case.data.load(samples)
+    if (known := case.recent_golden.get(samples)) is not None:
+        judge = GoldenOutputs(known, batch, Scorer(case.tasks))
+        return [judge.judge(result) for result in case.model.resume(batch, changes)]
     # Golden comes last, where it is only the end of the shared prefix. Results that are too large to wait for it
     # get a golden run of their own.
     results = case.model.resume(batch, [*changes, {}])
@@ -140,12 +144,20 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
     room = _WAITING_BYTES
     while room > 0 and len(waiting) < len(changes):
         waiting.append(result := next(results))
-        room -= 0 if isinstance(result, CannotRun) else sum(getattr(value, "nbytes", 0) for value in result.values())
+        room -= 0 if isinstance(result, CannotRun) else _bytes_of(result)
     golden = next(results if len(waiting) == len(changes) else case.model.resume(batch, [{}]))
     if isinstance(golden, CannotRun):
         raise unusable_data(samples, golden)
+    if _bytes_of(golden) * _RECENT_BATCHES <= _WAITING_BYTES:
+        if len(case.recent_golden) >= _RECENT_BATCHES:
+            case.recent_golden.clear()
+        case.recent_golden[samples] = golden
     judge = GoldenOutputs(golden, batch, Scorer(case.tasks))
     return [judge.judge(result) for result in islice(chain(waiting, results), len(changes))]
+
+
+def _bytes_of(outputs: Arrays) -> int:
+    return sum(value.nbytes for value in outputs.values() if isinstance(value, np.ndarray))
 
 
 class TrialRunner:

@@ -11,7 +11,7 @@ from tracer.analysis import thresholds
 from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.feedback import emulate_steps
-from tracer.analysis.measure import MeasureJob, Measurement, measure_batch, measure_jobs
+from tracer.analysis.measure import MeasureJob, Measurement, measure_batch
 from tracer.analysis.shape_probe import probe_shapes
 from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.case import Case
@@ -21,7 +21,7 @@ _MOST_PLACES = 3
 
 
 def emulation_short_of(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> Measurement | None:
-    """The emulation run by itself on all the data, if it falls short of the target's loss. None if it has that loss."""
+    """The emulation by itself on the measured samples, if it falls short of the target's loss there. Else None."""
     setup, data = runner.case.setup, runner.case.data
     if setup.target is None:
         return None
@@ -33,9 +33,9 @@ def emulation_short_of(runner: TrialRunner, evidence: Evidence, samples: Sequenc
     if runner.case.state and emulate_steps(runner.case, setup.points).size >= least:
         return None
     (shape_probe,) = runner.workers.map("First look", probe_shapes, data.split([0], 1))
-    jobs = measure_jobs(data, shape_probe, runner.batch_size)
+    jobs = [MeasureJob(batch, shape_probe, False) for batch in evidence.batches]
     emulation = sum(runner.workers.map("The emulation alone", _emulate_batch, jobs), Measurement())
-    return None if emulated_error(emulation) >= least else emulation
+    return None if emulated_error(emulation) >= evidence.measured_error / thresholds.REPRODUCED else emulation
 
 
 def _emulate_batch(case: Case, job: MeasureJob) -> Measurement:
@@ -48,8 +48,10 @@ def emulated_error(emulation: Measurement) -> float:
 
 def unexplained_loss(case: Case, evidence: Evidence, emulation: Measurement) -> Finding:
     cause, alone = Unknown(), emulated_error(emulation)
-    text = f"At the outputs the target is {_off(evidence.total_error)}, and the emulation by itself is {_off(alone)}."
-    figures = {"total_error": evidence.total_error, "emulated_error": alone}
+    text = (
+        f"At the outputs the target is {_off(evidence.measured_error)}, and the emulation by itself is {_off(alone)}."
+    )
+    figures = {"total_error": evidence.measured_error, "emulated_error": alone}
     drifts = {name: tally.cumulative.size for name, tally in evidence.tallies.items() if tally.cumulative}
     names: tuple[str, ...] = ()
     kind, where = "nowhere", "No unit shows where the two diverge."

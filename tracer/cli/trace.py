@@ -31,7 +31,7 @@ def trace(
     ] = None,
     inputs: groups.Inputs,
     batch_size: options.BatchSize = None,
-    exact: Annotated[bool, typer.Option("--exact", help="Measure every unit's impact on all samples. Slow.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Measure every unit on all samples. Slow.")] = False,
     block: Annotated[
         list[str] | None,
         typer.Option(

@@ -87,7 +87,7 @@ def trace(  # type: ignore[misc]
         context: Cut running text into windows of so many tokens. For a model that is not causal, the most of a line.
         trust_remote_code: Let a Hugging Face repository run its own Python code.
         batch_size: Samples in one run. By default it follows the size of the model.
-        exact: Measure every unit's impact on all samples, instead of screening them on a few.
+        exact: Measure every unit's errors and impact on all samples, instead of on the worst and some random ones.
         blocks: Patterns of the name prefixes to force as a whole. By default they are chosen by size.
         depth: In place of `blocks`, force every name prefix or module at this depth. The outermost is 1.
         tolerance: The output rel-L2 under which rounding is ordinary noise. By default it follows the format.

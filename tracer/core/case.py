@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tracer.core.protocols import Data, Model, Setup
+from tracer.core.protocols import Arrays, Data, Model, Setup
 from tracer.core.tasks import Tasks
 
 
@@ -14,3 +14,5 @@ class Case:
     data: Data
     tasks: Tasks = field(default_factory=Tasks)
     state: Mapping[str, str] = field(default_factory=dict)  # the input that each output feeds at the next step
+    # The golden outputs of the last few batches that trials ran on, by their samples.
+    recent_golden: dict[tuple[int, ...], Arrays] = field(default_factory=dict, init=False, compare=False, repr=False)

@@ -185,6 +185,7 @@ class Target(Protocol):
     has_graph: bool = False  # whether `run_as_written` should work; where it then fails, no kernel is blamed
     compiles: bool = False  # each new shape of a unit's inputs costs a compilation
     approximates: bool = False  # an accelerator, whose sound kernels use tables and short sums
+    skips_roundings: bool = False  # end to end, it computes in more bits than its graph asks for
     is_under_test: bool = False  # its kernels are the question, so a mismatch counts however small its impact
     is_recording: bool = False  # it holds the results of a run elsewhere, and cannot be given other inputs
     is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's

@@ -63,6 +63,7 @@ class OnnxTarget(Target):
         self._runner, self._whole, self.boundary, self._runtime = runner, whole, boundary, runtime
         self._source = source
         self.placement, self.compiles = whole.placement, runtime.compiles
+        self.skips_roundings = np.dtype(np.float16) in self.lifted.real.dtypes.values() and runtime.widens_fp16
         self.approximates = bool(whole.placement.provider)
         self._saturable: dict[str, bool] = {}
         self._replicas: set[str] = set()
