@@ -12,11 +12,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from emulators.recipes import Recipe
+from reports.records.plan import CostKind
 from reports.records.provenance import Provenance, TargetKind
 from tracer.analysis.trials import golden_outputs
 from tracer.backends import tensor_files
@@ -36,7 +37,7 @@ from tracer.backends.onnx.opening.file import OnnxSource as OnnxSource
 from tracer.backends.onnx.quantize import BUILDERS as BUILDERS
 from tracer.backends.onnx.quantize import Builder, is_buildable, needs_calibration, read_recipe
 from tracer.backends.onnx.quantize.builder import file_stem
-from tracer.backends.onnx.quantize.defaults import default_recipes
+from tracer.backends.onnx.quantize.defaults import default_recipes, fast_recipes, small_recipes
 from tracer.backends.onnx.quantize.recipes import settings_of
 from tracer.backends.onnx.quantize.stock import quantize_with_defaults as quantize_with_defaults
 from tracer.backends.onnx.quantize.storing import check_model_output as check_model_output
@@ -51,19 +52,22 @@ from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, CannotWrite, InputError
 from tracer.core.files import is_function_reference, load_function, scratch_folder
 from tracer.core.progress import Progress, silent
-from tracer.core.protocols import InputSpec, Model, Runner, Setup
+from tracer.core.protocols import Batch, InputSpec, Model, Runner, Setup
 from tracer.core.request import Request, labels_by_output, listed
 from tracer.core.tasks import Tasks
 from tracer.data import Dataset, labels_for, load_data
 from tracer.data.readers import DECODERS
 from tracer.data.sources import images_in, is_text
 from tracer.execution.candidates import Candidate
-from tracer.execution.evaluator import Evaluator
+from tracer.execution.evaluator import BATCH_SIZE, Evaluator
+from tracer.execution.timing import timing_batches
+from tracer.execution.workers import cores, thread_count
 from tracer.metrics.inferring import infer_tasks, read_tasks
 from tracer.metrics.outputs import Scorer
 from tracer.metrics.user_metric import load_metric
-from tracer.planning.backend import PlanBackend
+from tracer.planning.backend import Opened, PlanBackend, Subject
 from tracer.planning.recipe_backend import RecipeBackend
+from tracer.planning.starts import Start
 
 DECODERS.update({"torch": tensor_files.read_torch, "onnx": tensor_files.read_onnx_tensor})
 
@@ -355,13 +359,61 @@ class Opener(ExitStack):
         candidate = OnnxReference(file, data).with_onnx(file, _runtime(request))
         return replace(candidate, is_built=self.reference.kind != "onnx")
 
-    def plan_backend(self, candidate: Candidate, output: Path | None) -> PlanBackend:
+    def use_export(self) -> None:
+        """From here on a module's ONNX export is the model, since only that can be edited."""
+        if (module := self.reference).kind != "onnx":
+            file, data = self._in_onnx
+            self.reference = OnnxReference(replace(file, label=module.label), data)
+            self.reference.notes = module.notes
+
+    def subject(self, given: Candidate | None) -> Subject:
+        """The FP32 model, as a plan needs it."""
+        reference, request = self.reference, self.request
+        data, golden = (given or reference).data, reference.golden()
+        fp32 = cache(partial(self.baseline, request, in_onnx=given is None or given.kind == "onnx"))
+
+        return Subject(
+            data=data,
+            golden=golden,
+            scorer=self.scorer(data, self.tasks(golden)),
+            threads=cores() if given is None else thread_count(given.case),
+            state=self.state,
+            fp32=fp32,
+            timing_batch=lambda: self.timing_batch(data, fp32()),
+            count_weights=reference.count_weights,
+        )
+
+    def timing_batch(self, data: Dataset, fp32: Candidate) -> Batch:
+        """Of the user's size, or else the one that the model takes."""
+        batches, _ = timing_batches(data, fp32.inputs, [self.request.batch_size or BATCH_SIZE])
+        return next(iter(batches.values()), None) or data.load(data.split([0], 1)[0])
+
+    def starts(self, cost: CostKind, output: Path | None, portable: bool, calibration: Dataset) -> list[Start]:
+        """The recipes that a plan chooses among. `calibration` serves unless the user gave other data for that."""
+        if self.request.calibration_data is None:
+            self._calibration = calibration
+        names = small_recipes() if cost == "bytes" else fast_recipes(self._in_onnx[0].ops, portable)
+
+        def build(name: str) -> Candidate:
+            candidate = self._built(read_recipe(name), _runtime(self.request), "start")
+            candidate.notes = tuple(note for note in candidate.notes if note != _CALIBRATED)  # no held-out sample
+            return candidate
+
+        return [Start(name, partial(build, name), partial(self.to_edit, output, portable)) for name in names]
+
+    def to_edit(self, output: Path | None, portable: bool, candidate: Candidate) -> Opened:
+        if isinstance(candidate, OnnxCandidate):
+            candidate.opens_loops = False
+        case = candidate.case = self.case(candidate)
+        return Opened(candidate, case, self._plan_backend(candidate, output, portable), self.provenance(candidate))
+
+    def _plan_backend(self, candidate: Candidate, output: Path | None, portable: bool) -> PlanBackend:
         """An ONNX target is edited. All else gets a recipe."""
         from tracer.backends.onnx.edit.plan_backend import OnnxPlanBackend, constant_shapes
 
         case, folder = candidate.case, self.new_folder()
         if isinstance(candidate, OnnxCandidate):
-            return OnnxPlanBackend(candidate, folder, output)
+            return OnnxPlanBackend(candidate, folder, output, portable)
         backend = partial(RecipeBackend, case, candidate.recipe or FP32, folder, output, read_recipe)
         if self.reference.kind == "onnx":
             return backend(partial(constant_shapes, case.model))

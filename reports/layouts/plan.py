@@ -20,7 +20,7 @@ from reports.document import (
     Value,
 )
 from reports.layouts.parts import bullets, cell, columns, document, made_from, not_checked, quiet, section, subject_of
-from reports.records.plan import Change, CurvePoint, Figure, Judged, PartResult, PlanReport, Remedy, Settings
+from reports.records.plan import Change, CurvePoint, Figure, Footprint, Judged, PartResult, PlanReport, Remedy, Settings
 from reports.text import MEASURE_NAMES, count, number, percent
 from reports.view import View
 
@@ -30,6 +30,8 @@ _REMEDIES: dict[Remedy, str] = {
     "range": "new range",
     "16bit": "16 bits",
     "unsigned": "unsigned",
+    "int8": "8 bits",
+    "dynamic": "dynamic scale",
 }
 _JUDGED: dict[Judged, str] = {
     "default_session": "Measured on the changed model, loaded from its file in a default session.",
@@ -37,7 +39,6 @@ _JUDGED: dict[Judged, str] = {
     "target": "Measured on the target with the plan applied.",
     "emulated": "Emulated, not run on a real target.",
 }
-_MUCH_SLOWER = 1.5
 _REASONS = 3
 
 
@@ -49,6 +50,7 @@ def layout(report: PlanReport, view: View) -> Document:
         ),
         bullets("In the way", report.obstacles, view, tone="bad"),
         section("Before and after", _footprint(report), terse=True),
+        _alternatives(report) if report.alternatives else None,
         _changes(report, view) if report.changes else None,
         _curve(report, view) if len(report.curve) > 1 else None,
         section("Recipe", Code(report.recipe.splitlines())) if report.recipe and view.is_page else None,
@@ -62,16 +64,46 @@ def layout(report: PlanReport, view: View) -> Document:
 def _verdict(report: PlanReport) -> tuple[Level, str, str]:
     in_float = len({change.unit for change in report.changes if change.remedy == "float"})
     ways = {"kept in float": in_float, "fixed without float": len(report.kept) - in_float}
-    done = [f"{count(units, 'unit')} {way}" for way, units in ways.items() if units]
-    share = f"{percent(report.float_mac_share)} of the multiply-accumulates are in float."
-    summary = (
-        f"{' and '.join(done)}; {share}" if done else "Nothing had to change." if report.met else "Nothing changed."
-    )
+    done = " and ".join(f"{count(units, 'unit')} {way}" for way, units in ways.items() if units)
+    if report.start:
+        summary = f"Quantized with {report.start}{f', with {done}' if done else ''}."
+    else:
+        summary = f"{done}." if done else "Nothing had to change." if report.met else "Nothing changed."
+    summary = " ".join([summary, *_costs(report)])
     if report.output:
         summary += f" {'Wrote' if report.met else 'The best that was reached is in'} {report.output}."
+    subject = "Goal" if report.search.goals or report.budget_bytes is None else "Budget"
     if not report.met:
-        return "bad", "Goal not met", summary
-    return ("warn" if _doubts(report) or report.warnings else "good"), "Goal met", summary
+        return "bad", f"{subject} not met", summary
+    if _is_slower(report):
+        return "warn", f"{subject} met, but slower than FP32", summary
+    return ("warn" if _doubts(report) or report.warnings else "good"), f"{subject} met", summary
+
+
+def _is_slower(report: PlanReport) -> bool:
+    return (report.latency_ratio or 0) > 1
+
+
+def _costs(report: PlanReport) -> list[str]:
+    after, ratio = report.after, report.latency_ratio
+    facts = [f"takes {ratio:.2f} times FP32's time here"] if ratio else []
+    facts += [f"has {_size(after.size_bytes)}"] if ratio and after.size_bytes else []
+    if after.integer_kernels is not None and after.float_kernels is not None:
+        total = after.integer_kernels + after.float_kernels
+        facts.append(f"runs {after.integer_kernels} of {total} MatMuls and Convs on integer kernels")
+    elif report.changes:
+        facts.append(f"has {percent(report.float_mac_share)} of its multiply-accumulates in float")
+    found = [f"It {', '.join(facts[:-1])}{' and ' * (len(facts) > 1)}{facts[-1]}."] if facts else []
+    if _is_slower(report):
+        if report.cost == "latency":
+            found.append("No model that holds was faster than FP32 on this machine: for speed, keep FP32.")
+        elif after.integer_kernels is None:
+            found.append("FP32 is faster on this machine; a device with 16-bit kernels may differ.")
+        else:
+            found.append(
+                "FP32 is faster. So, often, are dynamic int8 and uint8 activations: --cost latency tries them."
+            )
+    return found
 
 
 def _value(value: float | None) -> str:
@@ -100,7 +132,26 @@ def _goals(report: PlanReport) -> Block:
         for name, part in parts
         for result in part.goals
     ]
-    *values, interval, result = columns(["goal", "samples", "before", "after", "95% interval", ""], rows, words=2)
+    rows += [
+        [
+            one.name,
+            f"{name} ({part.samples:,})",
+            _value(one.before.value),
+            _value(one.after.value),
+            _interval(one.after),
+            "",
+        ]
+        for name, part in parts
+        for one in part.metrics
+    ]
+    if report.latency_goal is not None and report.latency_ratio and report.latency_ratio_range:
+        ratios = [f"{value:.2f}" for value in (report.latency_ratio, *report.latency_ratio_range)]
+        verdict = "met" if report.latency_ratio <= report.latency_goal else "missed"
+        goal, batch = f"latency_ratio<={report.latency_goal:g}", f"batch {report.latency_batch}"
+        rows.append([goal, batch, "", ratios[0], f"about {ratios[1]} to {ratios[2]}", verdict])
+    *values, interval, result = columns(
+        ["goal" if report.search.goals else "metric", "samples", "before", "after", "95% interval", ""], rows, words=2
+    )
     table = Table([*values, replace(interval, words=True), result])
     return section("", table, *map(quiet, _remarks(report)))
 
@@ -132,12 +183,6 @@ def _remarks(report: PlanReport) -> list[str]:
     if report.stopped:
         why = "The time budget ran out" if report.stopped == "time_budget" else "The search was interrupted"
         found.append(f"{why} after {count(report.plans_tried, 'plan')}; this is the best of them.")
-    before, after = report.before.latency_ms, report.after.latency_ms
-    if before and after and after > _MUCH_SLOWER * before:
-        found.append(
-            f"The changed model takes {after / before:.1f} times as long as the target, so it may be no faster than "
-            "FP32. `tracer sweep --target` times it beside FP32."
-        )
     return found
 
 
@@ -158,21 +203,50 @@ def _size(amount: float) -> str:
 
 
 def _footprint(report: PlanReport) -> Table:
-    before, after = report.before, report.after
-    rows = [["multiply-accumulates in float", percent(before.float_mac_share), percent(after.float_mac_share), ""]]
-    if before.size_bytes and after.size_bytes:
-        ratio = f"{after.size_bytes / before.size_bytes:.2f}x"
-        rows.append(["size", _size(before.size_bytes), _size(after.size_bytes), ratio])
-    if before.latency_ms and after.latency_ms:
-        times = [f"{number(side)} ms" for side in (before.latency_ms, after.latency_ms)]
-        rows.append(
-            [f"latency at batch {report.latency_batch}", *times, f"{after.latency_ms / before.latency_ms:.2f}x"]
-        )
-    if before.integer_kernels is not None:
-        rows.append(
-            ["integer MatMuls and Convs at run time", str(before.integer_kernels), str(after.integer_kernels), ""]
-        )
-    return Table(columns(["", "before", "after", ""], rows))
+    sides = {"FP32": report.fp32, "before": report.before, "after": report.after}
+    shown = {name: side for name, side in sides.items() if side and (name != "before" or side != report.fp32)}
+    first, last = next(iter(shown.values())), report.after
+    rows = [["multiply-accumulates in float", *(percent(side.float_mac_share) for side in shown.values()), ""]]
+    if first.size_bytes and last.size_bytes:
+        sizes = [_size(side.size_bytes) if side.size_bytes else "-" for side in shown.values()]
+        rows.append(["size", *sizes, f"{last.size_bytes / first.size_bytes:.2f}x"])
+    if first.latency_ms and last.latency_ms:
+        ratio = f"{last.latency_ms / first.latency_ms:.2f}x"
+        rows.append([f"latency at batch {report.latency_batch}", *map(_latency, shown.values()), ratio])
+    if last.integer_kernels is not None:
+        rows.append(["MatMuls and Convs on integer kernels", *map(_kernels, shown.values()), ""])
+    timed = "Latency is the median ± half the interquartile range, timed in turns." if last.latency_spread else ""
+    return Table(columns(["", *shown, ""], rows), timed)
+
+
+def _latency(side: Footprint) -> str:
+    spread = "" if side.latency_spread is None else f" ±{side.latency_spread:.0%}"
+    return f"{number(side.latency_ms)} ms{spread}" if side.latency_ms else "-"
+
+
+def _kernels(side: Footprint) -> str:
+    if side.integer_kernels is None or side.float_kernels is None:
+        return "-" if side.integer_kernels is None else str(side.integer_kernels)
+    return f"{side.integer_kernels} of {side.integer_kernels + side.float_kernels}"
+
+
+def _alternatives(report: PlanReport) -> Block:
+    options, goals = report.alternatives, [result.goal for result in report.search.goals][:2]
+    table = [
+        Column("start", [Name(one.name, "good" if one.chosen else "") for one in options], words=True),
+        Column("size", [Value(_size(one.size_bytes) if one.size_bytes else "-", one.size_bytes) for one in options]),
+    ]
+    if any(one.latency_ratio for one in options):
+        times = [Value(f"{one.latency_ratio:.2f}x" if one.latency_ratio else "-", one.latency_ratio) for one in options]
+        table.append(Column("time", times))
+    table += [
+        Column("error", [_error(one.error) for one in options]),
+        *(Column(goal, [Value(_value(o.figures.get(goal)), o.figures.get(goal)) for o in options]) for goal in goals),
+        Column("", ["chosen" if one.chosen else "repaired" if one.is_repaired else "" for one in options], words=True),
+    ]
+    caption = f"Before any change, on the search's samples. Error is {MEASURE_NAMES[report.impact_measure]}."
+    failures = [Span(f"It does not run: {one.failure}.", "quiet") if one.failure else "" for one in options]
+    return section("Ways to quantize", Table(table, caption, failures))
 
 
 def _changes(report: PlanReport, view: View) -> Block:
@@ -193,7 +267,7 @@ def _changes(report: PlanReport, view: View) -> Block:
         Column("MACs", [Value(percent(one.mac_share), one.mac_share) for one in shown]),
         Column("bytes", [_bytes(one.added_bytes) for one in shown]),
     ]
-    caption = "Impact and MACs are those of each change alone. Changes at one MatMul or Conv share its cost."
+    caption = "Impact, MACs and bytes (estimated) are of each change alone. Changes at one MatMul share its cost."
     reasons = [Span(_reason(one), "quiet") if one in explained else "" for one in shown]
     return section(title, Table(table, caption, reasons, [" ".join(one.nodes) for one in shown], long=True))
 
@@ -246,12 +320,15 @@ def _curve(report: PlanReport, view: View) -> Block:
 
 
 def _curve_chart(report: PlanReport) -> Chart:
+    def cost(point: CurvePoint) -> float:
+        return point.added_bytes / 1e6 if report.cost == "bytes" else 100 * point.float_mac_share
+
     def mark(point: CurvePoint) -> Mark:
         names = ", ".join(point.kept[:12]) + (", …" if len(point.kept) > 12 else "")
-        return Mark(100 * point.cost, point.error, names or "the target as it is", count(len(point.kept), "unit"))
+        return Mark(cost(point), point.error, names or "the target as it is", count(len(point.kept), "unit"))
 
     marks = [mark(point) for point in report.curve]
-    chosen = [Mark(100 * point.cost, point.error) for point in report.curve if point.chosen]
+    chosen = [Mark(cost(point), point.error) for point in report.curve if point.chosen]
     # The chosen plan may cost more than its error needs, for a margin on other data.
     cheapest = [Mark(one.x, one.y) for one in marks if not any(o.x < one.x and o.y <= one.y for o in marks)]
     series = [
@@ -259,8 +336,8 @@ def _curve_chart(report: PlanReport) -> Chart:
         Series("chosen", "ring", chosen),
         Series("the cheapest for its error", "line", cheapest),
     ]
-    main = "multiply-accumulates in float" if report.cost == "macs" else "bytes added"
-    return Chart(series, f"cost, in % of the FP32 model: mainly {main}", MEASURE_NAMES[report.impact_measure])
+    axis = "MB added" if report.cost == "bytes" else "% of the multiply-accumulates in float"
+    return Chart(series, axis, MEASURE_NAMES[report.impact_measure])
 
 
 def _settings(settings: Settings, view: View) -> Block:

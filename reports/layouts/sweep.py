@@ -117,12 +117,12 @@ def _quality_metrics(report: SweepReport) -> dict[str, str]:
     """The metrics that stand for a row's accuracy, most telling first, with their headings."""
     headings = {"accuracy": "accuracy", "metric": "metric", "spectrum_db": SPECTRUM}
     found = {name: heading for name, heading in headings.items() if getattr(report.rows[0], name) is not None}
-    return found or {"rel_l2": HEADINGS["rel_l2"]}
+    return found or {name: HEADINGS[name] for name in task_metrics(report.rows[1:])[:1] or ["rel_l2"]}
 
 
 def _quality_of(row: SweepRow, metric: str) -> float | None:
     """None where it would cover only some of the samples."""
-    return None if row.reshaped and metric in ("accuracy", "rel_l2") else getattr(row, metric)
+    return None if row.reshaped and metric not in ("metric", "spectrum_db") else getattr(row, metric)
 
 
 def _quality_cell(row: SweepRow, metric: str) -> Value:

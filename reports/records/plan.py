@@ -8,9 +8,9 @@ from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.trace import Cause
 
-Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned"]
+Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned", "int8", "dynamic"]
 Part = Literal["unit", "operation", "input", "output"]  # "operation" is a unit's weights, bias and kernel
-CostKind = Literal["macs", "bytes"]
+CostKind = Literal["macs", "bytes", "latency"]
 Judged = Literal["default_session", "forced_rounding", "target", "emulated"]
 
 
@@ -35,6 +35,15 @@ class GoalResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MetricResult:
+    """One that no goal limits."""
+
+    name: str
+    before: Figure
+    after: Figure
+
+
+@dataclass(frozen=True, kw_only=True)
 class PartResult:
     """The goals on one part of the data."""
 
@@ -42,10 +51,11 @@ class PartResult:
     met: bool | None  # None where there were no samples to spare
     goals: tuple[GoalResult, ...] = ()
     indices: tuple[int, ...] = ()  # which samples
+    metrics: tuple[MetricResult, ...] = ()  # of the tasks, for a plan with a budget and no goal
 
     def derived_fields(self) -> dict[str, float | None]:
         """Each goal's value under its own text, for scripts."""
-        return {result.goal: result.after.value for result in self.goals}
+        return {one.goal: one.after.value for one in self.goals} | {one.name: one.after.value for one in self.metrics}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +82,7 @@ class CurvePoint:
 
     cost: float
     float_mac_share: float
-    added_bytes: int
+    added_bytes: int  # by the written file, where there is one
     error: float  # the largest of any output; infinite if one is broken
     figures: dict[str, float | None]  # by goal, on the search's samples
     samples: int
@@ -86,6 +96,22 @@ class Footprint:
     size_bytes: int | None = None  # None where no model is written
     latency_ms: float | None = None
     integer_kernels: int | None = None  # in the graph that the runtime really runs
+    float_kernels: int | None = None  # its other MatMuls and Convs
+    latency_spread: float | None = None  # half the interquartile range, as a share of the median
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternative:
+    """A model that the plan could start from, before any change and on the search's samples."""
+
+    name: str
+    size_bytes: int | None = None
+    latency_ratio: float | None = None
+    figures: dict[str, float | None] = field(default_factory=dict)  # by goal
+    error: float
+    failure: str | None = None  # why it does not run
+    is_repaired: bool = False
+    chosen: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +135,16 @@ class PlanReport(Report):
     judged: Judged
     output: str | None = None
     cost: CostKind = "macs"
-    before: Footprint
+    before: Footprint  # the target or recipe that was given, and otherwise FP32
     after: Footprint
+    fp32: Footprint | None = None
     latency_batch: int | None = None
+    latency_ratio: float | None = None  # the written model over FP32, timed in turns
+    latency_ratio_range: tuple[float, float] | None = None
+    latency_goal: float | None = None
+    budget_bytes: int | None = None
+    start: str | None = None  # the recipe that the plan chose, where it did not start from what was given
+    alternatives: tuple[Alternative, ...] = ()
     changes: tuple[Change, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
     plans_tried: int = 0

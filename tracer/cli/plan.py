@@ -20,17 +20,29 @@ def plan(
     meaning: groups.Meaning,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="The fixed ONNX model; for PyTorch, the recipe (.toml)."),
+        typer.Option("--output", "-o", metavar="FILE", help="The ONNX model to write; for a cast, the recipe (.toml)."),
+    ] = None,
+    cost: Annotated[
+        str | None,
+        typer.Option(
+            "--cost",
+            metavar="KIND",
+            help="Save latency, bytes or macs (latency; macs with a target or recipe).",
+        ),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option("--budget", metavar="SIZE", help="Find the least loss within a size, such as 130MB or 4.5bit."),
     ] = None,
     remedies: Annotated[
         list[str] | None,
         typer.Option(
-            "--remedies", metavar="LIST", help="all, or of: float, per_channel, range, 16bit, unsigned (float)."
+            "--remedies", metavar="LIST", help="all, or of: float, per_channel, range, 16bit, unsigned, int8, dynamic."
         ),
     ] = None,
-    cost: Annotated[
-        str, typer.Option("--cost", metavar="KIND", show_default=False, help="What to save: macs or bytes (macs).")
-    ] = "macs",
+    portable: Annotated[
+        bool, typer.Option(" /--no-portable", show_default=False, help="Allow int8 weights that need a CPU with VNNI.")
+    ] = True,
     keep: Annotated[
         list[str] | None, typer.Option("--keep", metavar="PATTERN", help="Put these units in float. Can be repeated.")
     ] = None,
@@ -52,13 +64,14 @@ def plan(
     saving: groups.Saving,
     everything: Annotated[bool, typer.Option("--all", help="Show every change, its reason, and the settings.")] = False,
 ) -> None:
-    """Fix a model at the least cost, and prove it.
+    """Write the fastest or smallest model that holds, and prove it.
 
-    Searches on half of the data for what to keep in float, writes the result, and measures it on the other half.
+    Searches for a mixed-precision model on half of the data, writes it, and measures it on the other half.
     Ctrl-C ends the search and writes the best plan so far.
 
     \b
     Examples:
+      tracer plan float.onnx --data inputs.npz --cost latency --output best.onnx
       tracer plan float.onnx --target int8.onnx --data inputs.npz --goal "agreement>=0.97" --output fixed.onnx
       tracer plan model.py:build --recipe fp16 --data inputs.npz --goal "rel_l2<=0.01" --output plan.toml
     """

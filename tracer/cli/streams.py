@@ -1,6 +1,7 @@
 """Results go to stdout; progress and errors go to stderr."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 # Work that ends sooner gets no bar.
 _QUIET_SECONDS = 0.5
+_LOG_SECONDS = 30  # between two lines of progress in a log
 
 
 def say_report(report: "Report", view: "View") -> None:
@@ -38,11 +40,26 @@ def say_error(message: str) -> None:
     write_text("Error: " + "".join(f"{printable(line)}\n" for line in message.split("\n")), sys.stderr)
 
 
+def _log_lines() -> Progress:
+    from reports.render.console import write_text
+    from reports.text import printable
+
+    started = last = time.monotonic()
+
+    def log(stage: str, done: int, total: int) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= _LOG_SECONDS:
+            last, count = now, f", {done} of {total}" if total > 1 else ""
+            write_text(f"[{now - started:.0f} s] {printable(stage)}{count}\n", sys.stderr)
+
+    return log
+
+
 @contextmanager
 def progress_bar() -> Iterator[Progress | None]:
-    """Yields a `progress(stage, done, total)` that any thread may call, or None where stderr is no terminal."""
+    """Yields a `progress(stage, done, total)` that any thread may call: a bar in a terminal, and lines in a log."""
     if sys.stderr is None or not sys.stderr.isatty():
-        yield None
+        yield None if sys.stderr is None else _log_lines()
         return
     import threading
 

@@ -22,7 +22,7 @@ def sweep(
     recipe: Annotated[
         list[str] | None,
         typer.Option(
-            "--recipe", metavar="RECIPE", help="Such as int8:per=tensor. Can be repeated. By default, the usual ones."
+            "--recipe", metavar="RECIPE", help="Such as int8:per=tensor. Can be repeated. 'default' is the usual ones."
         ),
     ] = None,
     inputs: groups.Inputs,

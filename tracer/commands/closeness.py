@@ -30,6 +30,10 @@ _ERRORS = ("rel_l2", "mean_abs", "max_abs", "kl", "perplexity_ratio")
 _LIKENESSES = ("pcc", "cosine", "agreement", "top5_agreement", "accuracy", "pooled_cosine", "matched")
 
 
+def latency_result(goal: Goal, ratio: float | None) -> GoalResult:
+    return GoalResult(goal=str(goal), met=goal.admits(ratio), value=ratio, missing=None if ratio else "it is not timed")
+
+
 def require_whole_run(request: Request) -> None:
     if target_kind(request.target) == "dump" and not is_free_running(request.dump_mode):
         raise InputError(

@@ -3,20 +3,22 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from emulators.recipes import Recipe
-from reports.records.plan import PlanReport
+from reports.records.plan import CostKind, PlanReport, Remedy
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, check_output, write_text
 from tracer.core.progress import Progress
 from tracer.core.request import Request, listed
 from tracer.execution.candidates import Candidate
 from tracer.inputs import Opener, check_model_output, model_kind, read_recipe, target_kind
-from tracer.metrics.goals import parse_goals, require_means
-from tracer.planning.arguments import read_cost, read_remedies, read_seconds
-from tracer.planning.planner import Planner, Wishes
+from tracer.metrics.goals import parse_goals, require_means, split_latency
+from tracer.planning.arguments import Wishes, read_budget, read_cost, read_remedies, read_seconds
+from tracer.planning.backend import Opened
+from tracer.planning.planner import Planner
 
 
 def plan(
@@ -30,8 +32,10 @@ def plan(
     save_recipe: StrPath | None = None,
     labels: Any = None,
     metric: Any = None,
-    remedies: str | Sequence[str] = "float",
-    cost: str = "macs",
+    remedies: str | Sequence[str] | None = None,
+    cost: str | None = None,
+    budget: str | float | None = None,
+    portable: bool = True,
     keep: str | Sequence[str] = (),
     keep_low: str | Sequence[str] = (),
     time_budget: float | str | None = None,
@@ -53,7 +57,7 @@ def plan(
     custom_ops: Sequence[StrPath] = (),
     progress: Progress | None = None,
 ) -> PlanReport:
-    """Finds the cheapest changes that make a low-precision model meet its goals, writes it, and proves it.
+    """Writes the fastest or smallest low-precision model that meets its goals, and proves it on held-out samples.
 
     A goal out of reach is no error: the best that was reached is written, and the record's `met` is False.
     The same goes for a search that Ctrl-C or the time budget cuts short.
@@ -62,20 +66,23 @@ def plan(
         model: The FP32 model, as for `trace`.
         data: Its inputs. Half of them are held out of the search, for the proof.
         goal: One or more, such as "agreement>=0.97" or "logits:rel_l2<=0.05". By default, those of the tasks.
-        target: The low-precision model to fix.
+        target: A low-precision model to fix. With neither this nor a recipe, the plan chooses how to quantize.
         recipe: In place of a target, the formats to build or emulate. With an ONNX target, a plan to start from.
         output: Where the result goes: an ONNX model where there is one to edit, and otherwise a recipe.
         save_recipe: Where the plan goes as a recipe, besides.
         labels: For goals on accuracy, and for the metric: an array or a file.
         metric: A function, or "file.py:function", called for each sample as `metric(outputs, labels)`.
-        remedies: "all", or some of float, per_channel, range, 16bit and unsigned.
-        cost: "macs" or "bytes".
+        remedies: "all", or some of float, per_channel, range, 16bit, unsigned, int8 and dynamic. By default float,
+            or all that suit the cost where the plan chooses how to quantize or has a budget.
+        cost: "latency", "bytes" or "macs". By default macs for a target or recipe, and otherwise latency.
+        budget: A size such as "130MB" or "4.5bit". The result is the model with the least loss within it.
+        portable: Write no model whose accuracy depends on a CPU with VNNI.
         keep: Patterns of units to put in float, whatever the search finds.
         keep_low: Patterns of units to leave in low precision.
         time_budget: Seconds, or a time such as "10m", after which the search stops. The proof comes on top.
         samples: Use only the first so many samples.
         processor, context, trust_remote_code: As in `trace`.
-        batch_size: Samples in one run. Only dynamic scales depend on it, and otherwise the runs may be smaller.
+        batch_size: Samples in one run, 8 by default. Latency is timed at it, and dynamic scales depend on it.
         task, mask, state: As in `trace`.
         calibration_data: For a recipe that is built and needs it. By default, `data`.
         provider: ONNX Runtime's execution provider.
@@ -91,12 +98,16 @@ def plan(
     """
     request = Request.of(locals())
     deadline = None if time_budget is None else time.monotonic() + read_seconds(time_budget)
-    goals = parse_goals(goal or ())
+    goals, latency_goal = split_latency(parse_goals(goal or ()))
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
     if metric is not None and not any(one.measure.startswith("metric") for one in goals):
         raise InputError('No goal uses the metric. Add one, such as --goal "metric_drop<=0.01".')
+    is_alone, size = target is None and recipe is None, None if budget is None else read_budget(budget)
+    kind = _cost(cost, is_alone, has_budget=size is not None, has_latency_goal=latency_goal is not None)
+    chooses = is_alone or (kind == "latency" and recipe is None and target_kind(target) == "onnx")
+    allowed = _remedies(remedies, kind, chooses or size is not None)
     wishes = Wishes(
-        goals, read_remedies(remedies), read_cost(cost), listed(keep), listed(keep_low), deadline, batch_size
+        goals, allowed, kind, listed(keep), listed(keep_low), deadline, batch_size, None, size, latency_goal
     )
     written = None if output is None else check_output(output, request.paths)
     if written is not None:
@@ -106,13 +117,15 @@ def plan(
     ):
         raise InputError(f"--output and --save-recipe both name {output}. Give each a file of its own.")
     with Opener(request, progress=progress) as opener:
-        candidate, start = _open(opener, request, written)
-        backend = opener.plan_backend(candidate, written)
-        if not backend.divisible and "float" not in wishes.remedies:
-            raise InputError("Only an integer ONNX model takes other remedies than float. Leave --remedies out.")
-        scorer = opener.scorer(candidate.data, candidate.case.tasks)
-        planner = Planner(candidate.case, backend, replace(wishes, start=start), scorer, progress)
-        report = planner.run(opener.provenance(candidate), None if output is None else str(output))
+        given, others = None, partial(opener.starts, kind, written, portable) if chooses else None
+        if is_alone:
+            _open_alone(opener, written)
+        else:
+            candidate, saved = _open(opener, request, written)
+            given, wishes = opener.to_edit(written, portable, candidate), replace(wishes, saved=saved)
+            _check_means(given, wishes)
+        subject = opener.subject(given.candidate if given else None)
+        report = Planner(subject, wishes, given, others, progress).run(None if output is None else str(output))
     if save_recipe is not None:
         if report.recipe is None:
             raise InputError(
@@ -120,6 +133,37 @@ def plan(
             )
         write_text(save_recipe, report.recipe)
     return report
+
+
+def _cost(given: str | None, is_alone: bool, has_budget: bool, has_latency_goal: bool) -> CostKind:
+    if given is None:
+        return "bytes" if has_budget else "latency" if is_alone or has_latency_goal else "macs"
+    cost = read_cost(given)
+    if has_budget and cost != "bytes":
+        raise InputError(f"--budget gives the least loss within a size. Leave --cost {cost} out.")
+    if is_alone and cost == "macs":
+        raise InputError("--cost macs does not tell recipes apart. Give --cost latency or bytes, or a --recipe.")
+    return cost
+
+
+def _remedies(given: str | Sequence[str] | None, cost: CostKind, is_free: bool) -> Sequence[Remedy]:
+    if given is not None or not is_free:
+        return read_remedies("float" if given is None else given)
+    # The others store weights as uint8 or activations in 16 bits, which have slow kernels.
+    return ("float", "range", "dynamic") if cost == "latency" else read_remedies("all")
+
+
+def _check_means(given: Opened, wishes: Wishes) -> None:
+    if not given.backend.divisible and "float" not in wishes.remedies:
+        raise InputError("Only an integer ONNX model takes other remedies than float. Leave --remedies out.")
+    if wishes.budget and given.backend.footprint(0).size_bytes is None:
+        raise InputError("The result here is a recipe, which has no size. Give a --goal in place of --budget.")
+
+
+def _open_alone(opener: Opener, output: Path | None) -> None:
+    if output is not None and output.suffix.lower() == ".toml":
+        raise InputError("The plan chooses among ONNX models here. Give --output best.onnx, or name a --recipe.")
+    opener.use_export()
 
 
 def _open(opener: Opener, request: Request, output: Path | None) -> tuple[Candidate, Recipe | None]:

@@ -15,8 +15,8 @@ from tracer.core.files import StrPath, check_output
 from tracer.core.progress import Progress, silent
 from tracer.core.request import Request, listed
 from tracer.execution.timing import MAX_BATCH
-from tracer.inputs import Opener, configurations, read_recipe, target_kind
-from tracer.metrics.goals import parse_goals, require_means
+from tracer.inputs import Opener, configurations, read_recipe
+from tracer.metrics.goals import parse_goals, require_means, split_latency
 
 _HIGHEST_SAMPLE_RATE = 1_000_000
 
@@ -61,7 +61,7 @@ def sweep(
         model: The FP32 model: an ONNX file or proto, a PyTorch module, or `file.py:function`.
         data: Its inputs, in any form that `trace` takes.
         target: One low-precision model, callback or free-running dump, or a list of them.
-        recipe: One recipe, or a list of them. With none, the usual ones are tried.
+        recipe: One recipe, or a list of them. "default" is the usual ones, which are tried if nothing is given.
         goal: One goal or a list, such as "accuracy_drop<=0.01". The fastest row that meets all is recommended.
         labels: A class for each sample, for accuracy.
         metric: Your own metric: `metric(outputs, labels)`, called for each sample.
@@ -83,10 +83,13 @@ def sweep(
         InputError: Something given cannot be used. A recipe or target that fails is a row with the reason instead.
     """
     request = Request.of(locals())
-    goals, targets = parse_goals(goal or ()), listed(target)
+    (goals, latency_goal), targets = split_latency(parse_goals(goal or ())), listed(target)
+    if latency_goal is not None and not latency:
+        raise InputError(f"The goal {latency_goal} needs the timing. Leave --no-latency out.")
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
     for source in listed(recipe):
-        read_recipe(source)
+        if not _is_defaults(source):
+            read_recipe(source)
     batches = _batch_sizes(listed(latency_batches), latency)
     _check_audio(wav, sample_rate)
     with Opener(request, targets, progress) as opener:
@@ -97,6 +100,7 @@ def sweep(
         sweeper = Sweeper(
             opener=opener,
             goals=goals,
+            latency_goal=latency_goal,
             latency_batches=batches,
             keep=None if keep is None else _folder(keep, request.paths),
             recorder=Recorder(_folder(wav, request.paths), sample_rate) if wav is not None and sample_rate else None,
@@ -106,11 +110,15 @@ def sweep(
         return sweeper.run(requests)
 
 
+def _is_defaults(source: Any) -> bool:
+    return isinstance(source, str) and source.strip().casefold() in ("default", "defaults")
+
+
 def _rows(opener: Opener, request: Request, keeps_files: bool) -> list[Request]:
     """The default recipes are files to deploy, so for a module they are all built from its export."""
-    has_device = any(target_kind(target) in ("callback", "dump") for target in listed(request.target))
-    is_default = not listed(request.recipe) and not has_device
-    requests = configurations(replace(request, recipe=opener.default_recipes()) if is_default else request)
+    named = [source for source in listed(request.recipe) if not _is_defaults(source)]
+    is_default = len(named) < len(listed(request.recipe)) or not (named or listed(request.target))
+    requests = configurations(replace(request, recipe=[*named, *(opener.default_recipes() if is_default else ())]))
 
     def on_export(one: Request) -> Request:
         if one.target is not None or opener.is_built(one):

@@ -49,6 +49,10 @@ class Candidate:
         """As its user runs it. Raises BrokenModel."""
         return self.whole or partial(run_end_to_end, self.case)
 
+    def timed_runner(self) -> Runner | None:
+        """The same, where the time of one run means something."""
+        return self.runner() if self.whole or self.kind == "onnx" else None
+
     def strict_runner(self) -> Runner | None:
         """With every 16-bit rounding that its graph asks for, where its runtime leaves some out."""
         return None

@@ -1,13 +1,16 @@
 """Latency: all models take turns, so that a change in the machine's load falls on each alike."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tracer.core.errors import CannotRun
 from tracer.core.progress import Progress, silent
-from tracer.core.protocols import Batch, InputSpec
+from tracer.core.protocols import Batch, InputSpec, Runner
 from tracer.data import Dataset
 
 DEFAULT_BATCHES = (1, 64)
@@ -17,6 +20,35 @@ _TURN_SECONDS = 0.05  # a fast model runs many times in its turn, with warm cach
 _MOST_RUNS_A_TURN = 50
 _PLENTY_OF_RUNS = 150
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+
+
+@dataclass(frozen=True)
+class Latency:
+    batch_size: int
+    ms: float  # the median
+    spread: float  # half the interquartile range, as a share of the median
+    ratio: float  # to the first model's
+    ratio_range: tuple[float, float]  # with the spread of both
+
+
+def latencies(
+    runners: Sequence[Runner | None], batch: Batch, progress: Progress, seconds_each: float = 1.0
+) -> list[Latency | None]:
+    """None for a model that is not given or does not run, and for all if the first does not."""
+    given = {at: partial(runner, batch) for at, runner in enumerate(runners) if runner is not None}
+    timed = dict(zip(given, time_calls(list(given.values()), "Timing", progress, seconds_each), strict=True))
+    stats = {at: median_and_spread(runs) for at, runs in timed.items() if isinstance(runs, list)}
+
+    def latency(median: float, spread: float) -> Latency:
+        ratio, doubt = median / stats[0][0], 1 + math.hypot(spread, stats[0][1])
+        return Latency(len(batch.samples), 1000 * median, spread, ratio, (ratio / doubt, ratio * doubt))
+
+    return [latency(*stats[at]) if {0, at} <= stats.keys() else None for at in range(len(runners))]
+
+
+def median_and_spread(seconds: Sequence[float]) -> tuple[float, float]:
+    low, median, high = map(float, np.quantile(seconds, [0.25, 0.5, 0.75]))
+    return median, (high - low) / 2 / median
 
 
 def time_calls(

@@ -39,9 +39,12 @@ class Threads:
         return in_threads(stage, partial(task, self._case), jobs, self.count, self._progress)
 
 
+def cores() -> int:
+    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, _MOST_THREADS)
+
+
 def thread_count(case: Case) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS) if case.model.thread_safe else 1
+    return cores() if case.model.thread_safe else 1
 
 
 def in_threads(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,8 @@ from tracer.core.errors import InputError
 from tracer.metrics.scores import MEASURES, Scores
 
 _ERRORS = ("rel_l2", "max_abs", "mean_abs", "kl", "sample_rel_l2", "worst_rel_l2", "channel_rel_l2", "worst_kl")
-_AT_MOST = (*_ERRORS, "perplexity_ratio", "accuracy_drop", "metric_drop", "metric_rise")
+LATENCY = "latency_ratio"  # a model's time over FP32's: the one goal that is not about outputs
+_AT_MOST = (*_ERRORS, LATENCY, "perplexity_ratio", "accuracy_drop", "metric_drop", "metric_rise")
 _SHARES = (
     *("pcc", "cosine", "pooled_cosine", "worst_pooled_cosine", "matched"),
     *("agreement", "top5_agreement", "accuracy", "accuracy_drop"),
@@ -63,8 +64,8 @@ def parse_goal(text: str) -> Goal:
     if not match:
         raise InputError(f"Cannot read the goal {str(text)[:80]!r}. {_EXAMPLE}")
     measure = re.sub(r"[ -]", "_", match["measure"].lower())
-    if measure not in MEASURES:
-        raise InputError(f"The goal {text!r} has no known measure. Choose from: {', '.join(MEASURES)}.")
+    if measure not in (*MEASURES, LATENCY):
+        raise InputError(f"The goal {text!r} has no known measure. Choose from: {', '.join(MEASURES)}, {LATENCY}.")
     sign: Literal["<=", ">="] = "<=" if match["sign"][0] in "<≤" else ">="
     limit = float(match["limit"]) / (100 if match["percent"] else 1)
     if measure != "metric" and (sign == "<=") != (measure in _AT_MOST):
@@ -72,7 +73,7 @@ def parse_goal(text: str) -> Goal:
         raise InputError(f"The goal {text!r} asks for a worse model. Write {measure}{right}{limit:g}.")
     if measure in _SHARES and limit > 1:
         raise InputError(f"The goal {text!r} is out of range: {measure} is at most 1. Write 0.97 or 97%, not 97.")
-    if not math.isfinite(limit) or (limit < 0 and measure in _ERRORS):
+    if not math.isfinite(limit) or (limit < 0 and measure in (*_ERRORS, LATENCY)):
         raise InputError(f"No model can be judged by the goal {text!r}. Give a finite limit of 0 or more.")
     return Goal(measure, sign, limit, match["output"] and match["output"].strip())
 
@@ -80,6 +81,19 @@ def parse_goal(text: str) -> Goal:
 def parse_goals(goals: str | Goal | Iterable[str | Goal]) -> tuple[Goal, ...]:
     given = goals if isinstance(goals, Iterable) and not isinstance(goals, str) else [goals]
     return tuple(dict.fromkeys(goal if isinstance(goal, Goal) else parse_goal(goal) for goal in given))
+
+
+def split_latency(goals: Collection[Goal]) -> tuple[tuple[Goal, ...], Goal | None]:
+    """The goals on outputs, and the strictest on time."""
+    timed = [goal for goal in goals if goal.measure == LATENCY]
+    if named := [goal for goal in timed if goal.output]:
+        raise InputError(f"Time is that of the whole model. Leave {named[0].output!r} out of the goal {named[0]}.")
+    return tuple(goal for goal in goals if goal not in timed), min(timed, key=lambda goal: goal.limit, default=None)
+
+
+def unbounded(measure: str) -> Goal:
+    """One that any finite value meets. It still knows at which output the measure is worst."""
+    return Goal(measure, "<=", math.inf) if measure in _AT_MOST else Goal(measure, ">=", -math.inf)
 
 
 def require_means(goals: Iterable[Goal], *, has_labels: bool, has_metric: bool) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from reports.records.measures import Criterion, OutputReport
 from reports.text import error
@@ -95,12 +95,15 @@ def is_lost(scores: Scores, tolerance: float) -> bool:
     )
 
 
-def default_goals(scores: Scores, tolerance: float = limits.TOLERANCE, is_final: bool = True) -> tuple[Goal, ...]:
-    """The main ones. Unless the scores are final, those that guard too, where they are missed now."""
-    goals = []
+def default_goals(
+    scores: Scores, tolerance: float = limits.TOLERANCE, guards: Literal["missed guards", "all guards"] | None = None
+) -> tuple[Goal, ...]:
+    """The main ones, by which final scores are judged. A plan still has to get there, and asks for guards too."""
+    goals, is_final = [], guards is None
     for name, output in scores.outputs.items():
         for demand in demands(name, output, tolerance, samples_count=is_final):
-            if not demand.is_guard or not (is_final or demand.goal.admits(output.metric(demand.goal.measure))):
+            is_missed = guards is not None and not demand.goal.admits(output.metric(demand.goal.measure))
+            if not demand.is_guard or is_missed or guards == "all guards":
                 goals.append(demand.goal)
         if is_final and output.task.measure == "rel_l2" and output.task.is_judged and output.has("pcc"):
             goals += [Goal("pcc", ">=", _LEAST_PCC, name)] if output.sums.flips is None else []

@@ -2,15 +2,51 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import get_args
 
+from emulators.recipes import Recipe
 from reports.records.plan import CostKind, Remedy
 from tracer.core.errors import InputError
+from tracer.metrics.goals import Goal
 
 REMEDIES: tuple[Remedy, ...] = get_args(Remedy)
 _COSTS: tuple[CostKind, ...] = get_args(CostKind)
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_BITS = ("bit", "bits", "bpw")
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    is_bits: bool = False  # for each weight of the FP32 model, and otherwise bytes
+
+    def in_bytes(self, count_weights: Callable[[], int]) -> int:
+        return int(self.amount * count_weights() / 8 if self.is_bits else self.amount)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    goals: Sequence[Goal]  # on the outputs
+    remedies: Sequence[Remedy] = ("float",)
+    cost: CostKind = "macs"
+    keep: Sequence[str] = ()
+    keep_low: Sequence[str] = ()
+    deadline: float | None = None  # on time.monotonic
+    batch_size: int | None = None
+    saved: Recipe | None = None  # an earlier plan, whose own rules are pins
+    budget: Budget | None = None
+    latency_goal: Goal | None = None
+
+
+def read_budget(given: str | float) -> Budget:
+    text = given.strip().lower() if isinstance(given, str) else f"{given:f}b"
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)[ -]?([a-z]+)", text)
+    if match and float(match[1]) > 0 and match[2] in (*_BYTES, *_BITS):
+        return Budget(float(match[1]) * _BYTES.get(match[2], 1), match[2] in _BITS)
+    raise InputError(f"The budget is {given}. Give a size such as 130MB, or bits for each weight, such as 4.5bit.")
 
 
 def read_remedies(given: str | Iterable[str]) -> tuple[Remedy, ...]:
@@ -21,7 +57,8 @@ def read_remedies(given: str | Iterable[str]) -> tuple[Remedy, ...]:
     if unknown or not names:
         problem = f"There is no remedy {unknown[0]!r}" if unknown else "No remedy is named"
         raise InputError(f"{problem}. Give all, or a list of: {', '.join(REMEDIES)}.")
-    return tuple(remedy for name, remedy in known.items() if name in names or "all" in names)
+    # A dynamic scale is only given when it is named, since an NPU has none.
+    return tuple(remedy for name, remedy in known.items() if name in names or ("all" in names and remedy != "dynamic"))
 
 
 def read_cost(given: str) -> CostKind:

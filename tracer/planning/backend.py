@@ -1,14 +1,39 @@
-"""What the search asks of whoever makes and runs the changed model."""
+"""What a plan asks of the FP32 model, and of whoever makes and runs the changed one."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from emulators.recipes import Recipe
 from reports.records.plan import Footprint, Judged, Settings
+from reports.records.provenance import Provenance
+from tracer.core.case import Case
 from tracer.core.protocols import Batch, Runner, Step
+from tracer.data import Dataset
+from tracer.execution.candidates import Candidate
+from tracer.metrics.outputs import Scorer
 from tracer.planning.costs import Shapes
 from tracer.planning.groups import Fix, Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The FP32 model, with its data."""
+
+    data: Dataset
+    golden: Runner
+    scorer: Scorer
+    threads: int  # that may run batches side by side
+    state: Mapping[str, str]
+    fp32: Callable[[], Candidate]  # on the runtime of the result, to weigh and time that against
+    timing_batch: Callable[[], Batch]
+    count_weights: Callable[[], int]
+
+
+@dataclass(frozen=True)
+class Trial:
+    runner: Runner
+    size_bytes: int | None = None  # None where no model is written
 
 
 @dataclass(frozen=True)
@@ -20,8 +45,8 @@ class Delivery:
     recipe: Recipe | None = None
     settings: Settings | None = None
     as_users_run_it: Runner | None = None  # where `runner` is stricter than the runtime
-    # Adds what can be measured, on this batch, to the footprints before and after.
-    weigh: Callable[[Batch, Footprint, Footprint], tuple[Footprint, Footprint]] = lambda _, *both: (both[0], both[1])
+    timed: Runner | None = None  # where the time of one run means something
+    footprint: Footprint = field(default_factory=lambda: Footprint(float_mac_share=0))  # its size and its kernels
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -39,8 +64,23 @@ class PlanBackend(Protocol):
 
     def weight_shapes(self, step: Step) -> Shapes: ...
 
-    def runner(self, layout: Layout, fixes: Sequence[Fix]) -> Runner:
+    def as_it_is(self) -> Runner: ...
+
+    def footprint(self, float_mac_share: float) -> Footprint:
+        """Of the model as it is."""
+
+    def trial(self, layout: Layout, fixes: Sequence[Fix]) -> Trial:
         """Raises CannotRun."""
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         """Writes the plan to a temporary file. Raises CannotRun."""
+
+
+@dataclass(frozen=True, eq=False)
+class Opened:
+    """A low-precision model that is ready to be changed."""
+
+    candidate: Candidate
+    case: Case
+    backend: PlanBackend
+    provenance: Provenance

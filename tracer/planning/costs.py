@@ -1,7 +1,8 @@
-"""What a plan costs: multiply-accumulates in float, and bytes."""
+"""What a plan costs: multiply-accumulates in float, bytes, or time."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,11 +15,22 @@ from tracer.planning.groups import Fix, Layout
 
 Shapes = Sequence[tuple[int, ...]]
 
-# The cost that was not asked for still counts a little, or a 100 MB embedding would be free: it multiplies nothing.
-_OTHER_COST = 0.2
+# Bytes count a little where they were not asked for, or a 100 MB embedding would be free. So do multiplications.
+_OTHER_COST: Mapping[CostKind, float] = {"macs": 0.2, "bytes": 0.2, "latency": 0.05}
 # So does each change, which makes the plan short, and puts a remedy before float where neither costs anything.
 _UNIT_COST = 0.001
-_FIX_COST: Mapping[Remedy, float] = {"range": 1e-4, "unsigned": 1e-4, "per_channel": 2e-4, "16bit": 3e-4, "float": 4e-4}
+_FIX_COST: Mapping[Remedy, float] = {
+    **{"range": 1e-4, "unsigned": 1e-4, "per_channel": 2e-4, "int8": 2e-4, "dynamic": 3e-4},
+    **{"16bit": 3e-4, "float": 4e-4},
+}
+# To be sure of a rate of flips on few samples, it must lie far under the goal, and that can double a plan's cost.
+# That margin is bought in full up to the first of these costs, and hardly at all past the second.
+_AFFORDABLE: Mapping[CostKind, tuple[float, float]] = {
+    "macs": (0.15, 0.3),
+    "bytes": (0.15, 0.3),
+    "latency": (0.01, 0.04),
+}
+_LEAST_SLOWDOWN = 0.2  # of its FP32 time, that a unit is taken to lose with its integer kernel
 _NO_MACS = ("gather", "add", "sub", "mul", "div", "where", "layernorm", "batchnorm", "concat", "prelu", "expand")
 _CONVOLUTIONS = ("conv", "convtranspose")
 
@@ -28,19 +40,28 @@ class Size:
     macs: int = 0
     weights: int = 0  # values
     rounded: Mapping[str, int] = field(default_factory=dict)  # values, by the tensor of each weight point
+    seconds: float = 0.0  # in FP32
 
 
-def measure_sizes(case: Case, samples: tuple[int, ...], weights_of: Callable[[Step], Shapes]) -> dict[str, Size]:
-    """On one batch. A unit in a branch that it does not take counts as nothing."""
-    sizes = {}
+def measure_sizes(
+    case: Case, samples: tuple[int, ...], weights_of: Callable[[Step], Shapes], runs: int = 1
+) -> dict[str, Size]:
+    """On one batch. A unit in a branch that it does not take counts as nothing. Its time is the least of the runs."""
+    sizes, start = dict[str, Size](), 0.0
 
     def visit(step: Step) -> None:
-        shapes = weights_of(step)
+        nonlocal start
+        seconds, shapes = time.perf_counter() - start, weights_of(step)
         constants = [point for point in case.setup.points.get(step.unit.name, ()) if point.is_constant]
         counts = {point.tensor: step.exact(point).size for point in constants}
-        sizes[step.unit.name] = Size(_count_macs(step, shapes), sum(map(math.prod, shapes)), counts)
+        seconds = min(seconds, sizes[step.unit.name].seconds) if step.unit.name in sizes else seconds
+        sizes[step.unit.name] = Size(_count_macs(step, shapes), sum(map(math.prod, shapes)), counts, seconds)
+        start = time.perf_counter()
 
-    case.model.golden(case.data.load(samples), visit)
+    batch = case.data.load(samples)
+    for _ in range(runs):
+        start = time.perf_counter()
+        case.model.golden(batch, visit)
     return sizes
 
 
@@ -73,12 +94,22 @@ class Price:
 
 
 class Costs:
-    def __init__(self, layout: Layout, sizes: Mapping[str, Size], kind: CostKind) -> None:
-        self._layout, self._sizes = layout, sizes
+    def __init__(
+        self, layout: Layout, sizes: Mapping[str, Size], kind: CostKind, latency_ratio: float | None = None
+    ) -> None:
+        """Costs are shares of the FP32 model's. `latency_ratio` is the time of the model as it is, over FP32's."""
+        self._layout, self._sizes, self._kind = layout, sizes, kind
         self.macs = sum(size.macs for size in sizes.values())
         self.bytes = 4 * sum(size.weights for size in sizes.values())
-        self._per_mac = (1 if kind == "macs" else _OTHER_COST) / max(self.macs, 1)
-        self._per_byte = (1 if kind == "bytes" else _OTHER_COST) / max(self.bytes, 1)
+        self._per_byte = (1 if kind == "bytes" else _OTHER_COST[kind]) / max(self.bytes, 1)
+        if kind == "latency":
+            # The time that the model saves now is taken to be saved evenly, by its MatMuls and Convs.
+            seconds = {name: size.seconds for name, size in sizes.items() if size.macs}
+            per_second = max(1 - (latency_ratio or 1), _LEAST_SLOWDOWN) / (sum(seconds.values()) or 1)
+            self._in_float = {name: per_second * own for name, own in seconds.items()}
+        else:
+            per_mac = (1 if kind == "macs" else _OTHER_COST[kind]) / max(self.macs, 1)
+            self._in_float = {name: per_mac * size.macs for name, size in sizes.items()}
         self._prices: dict[Fix, Price] = {}
         self._already = frozenset(
             name for name, points in layout.points.items() if all(point.role == "output" for point in points)
@@ -100,13 +131,15 @@ class Costs:
         return self._sizes.get(unit, Size()).macs
 
     def _added_bytes(self, fix: Fix) -> int:
-        if fix.remedy != "float":
-            return sum(5 * (point.rounder.encoding.static_scales - 1) for point in fix.replacements.values())
         size = self._sizes.get(fix.group.unit, Size())
         if fix.group.unit not in self._layout.points:
             return 3 * size.weights
-        points = (self._layout.points[fix.group.unit][position] for position in fix.group.positions)
-        return sum(size.rounded.get(point.tensor, 0) * (32 - point.rounder.encoding.bits) // 8 for point in points)
+        added = 0
+        for position in fix.group.positions if fix.remedy == "float" else fix.replacements:
+            was, now = self._layout.points[fix.group.unit][position], fix.replacements.get(position)
+            if count := size.rounded.get(was.tensor, 0) if was.is_constant else 0:
+                added += (4 * count if now is None else _stored_bytes(now, count)) - _stored_bytes(was, count)
+        return max(added, 0)
 
     def in_float(self, fixes: Collection[Fix]) -> frozenset[str]:
         return frozenset().union(*(self.price(fix).in_float for fix in fixes))
@@ -125,20 +158,31 @@ class Costs:
         """The part of a fix's cost that it shares with no other."""
         return self.price(fix).added_bytes * self._per_byte + _FIX_COST[fix.remedy]
 
-    def extra(self, fix: Fix, in_float: Collection[str], kept: Collection[str]) -> float:
-        """What it adds to a plan that has these units' MACs in float and changes these units."""
-        macs = sum(self._macs(unit) for unit in self.price(fix).in_float if unit not in in_float)
-        return macs * self._per_mac + self.own(fix) + _UNIT_COST * (fix.group.unit not in kept)
+    def shares(self, fix: Fix) -> dict[Hashable, float]:
+        """The parts that a plan pays once, however many of its fixes need them."""
+        shares: dict[Hashable, float] = {("changed", fix.group.unit): _UNIT_COST}
+        shares.update((("in float", unit), self._in_float[unit]) for unit in sorted(self.price(fix).in_float))
+        return shares
 
     def of(self, fixes: Collection[Fix]) -> float:
-        macs, units = sum(map(self._macs, self.in_float(fixes))), {fix.group.unit for fix in fixes}
-        return macs * self._per_mac + math.fsum(map(self.own, fixes)) + _UNIT_COST * len(units)
+        shares = {key: cost for fix in fixes for key, cost in self.shares(fix).items()}
+        return math.fsum([*shares.values(), *map(self.own, fixes)])
+
+    def expense(self, fixes: Collection[Fix]) -> float:
+        """From 0 for a plan that can afford a wide margin to 1 for one that cannot."""
+        cheap, expensive = _AFFORDABLE[self._kind]
+        return min(max((self.of(fixes) - cheap) / (expensive - cheap), 0), 1)
+
+
+def _stored_bytes(weight: Point, count: int) -> int:
+    encoding = weight.rounder.encoding
+    return count * encoding.bits // 8 + 4 * encoding.static_scales
 
 
 def loses_its_kernel(unit: Unit, points: Sequence[Point], revised: Sequence[Point | None]) -> bool:
     """An integer Conv reads and writes 8 bits. A MatMul can write floats too."""
     needed = ("input", "output") if op_family(unit.op) in _CONVOLUTIONS else ("input",)
     return any(
-        was.role in needed if now is None else now.rounder.significant_bits > was.rounder.significant_bits
+        was.role in needed if now is None else now.rounder.significant_bits > max(was.rounder.significant_bits, 8)
         for was, now in zip(points, revised, strict=True)
     )

@@ -17,7 +17,7 @@ from tracer.analysis.trials import Key, Perturbation, TrialRunner
 from tracer.core.case import Case
 from tracer.core.protocols import Point
 from tracer.metrics.scores import Scores
-from tracer.planning.greedy_order import Estimates
+from tracer.planning.estimates import Estimates
 from tracer.planning.groups import Fix, QuantizerGroup
 from tracer.planning.remedies import propose
 

@@ -70,7 +70,7 @@ def curve(
     goals: Sequence[Goal],
     in_order: Callable[[Plan], Sequence[Fix]],
 ) -> tuple[CurvePoint, ...]:
-    points, least = [], math.inf
+    points, least, base = [], math.inf, tried[frozenset()].size_bytes
     for plan in sorted(tried, key=lambda plan: (costs.of(plan), tried[plan].error)):
         outcome = tried[plan]
         if plan and plan != chosen and not outcome.error < 0.97 * least:
@@ -80,7 +80,7 @@ def curve(
             CurvePoint(
                 cost=costs.of(plan),
                 float_mac_share=costs.float_mac_share(plan),
-                added_bytes=costs.added_bytes(plan),
+                added_bytes=outcome.size_bytes - base if base and outcome.size_bytes else costs.added_bytes(plan),
                 error=outcome.error,
                 figures={str(goal): standing(goal, outcome.scores).value for goal in goals},
                 samples=len(outcome.scores.samples),
@@ -99,6 +99,7 @@ def in_measure(report: PlanReport, task: Task | None) -> PlanReport:
         report,
         impact_measure=task.measure,
         changes=tuple(replace(one, impact=one.impact and value_at(one.impact, task)) for one in report.changes),
+        alternatives=tuple(replace(one, error=value_at(one.error, task)) for one in report.alternatives),
         curve=tuple(replace(point, error=value_at(point.error, task)) for point in report.curve),
     )
 

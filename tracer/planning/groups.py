@@ -41,6 +41,13 @@ class Fix:
 Plan = frozenset[Fix]  # at most one for each group
 
 
+def with_fixes(plan: Plan, fixes: Iterable[Fix]) -> Plan:
+    """A later fix replaces an earlier one of its group. One at an input of an operation in float is left out."""
+    joined = {fix.group: fix for fix in (*plan, *fixes)}.values()
+    covered = {fix.group.unit for fix in joined if fix.is_operation_in_float}
+    return frozenset(fix for fix in joined if fix in plan or fix.group.part != "input" or fix.group.unit not in covered)
+
+
 @dataclass(frozen=True)
 class Revision:
     """A plan, unit by unit."""

@@ -14,15 +14,8 @@ from tracer.metrics.scores import Scores
 STRESSES = (-1.0, 2.0, -2.0)
 DECISIONS = ("agreement", "top5_agreement", "accuracy", "accuracy_drop")
 
-_QUADRATIC = (
-    "pcc",
-    "cosine",
-    "kl",
-    "worst_kl",
-    "perplexity_ratio",
-    "pooled_cosine",
-    "worst_pooled_cosine",
-)  # in the error
+# These grow with the square of the error.
+_QUADRATIC = ("pcc", "cosine", "kl", "worst_kl", "perplexity_ratio", "pooled_cosine", "worst_pooled_cosine")
 _RESAMPLES, _ROUGH_RESAMPLES = 1000, 24
 _CHANCE_TO_HOLD = 0.9
 _LEAST_AIM = 0.4  # of what a goal allows, however few samples there are
@@ -50,26 +43,25 @@ def allowance(goal: Goal, scores: Scores) -> float:
 
 
 def budget_used(
-    goal: Goal, allowed: float, scores: Scores, stressed: Mapping[float, Scores], unseen: int, thin: bool
-) -> float:
+    goal: Goal, allowed: float, scores: Scores, stressed: Mapping[float, Scores], unseen: int
+) -> tuple[float, float]:
     """The loss to expect on `unseen` other samples, as a multiple of what is aimed at. It grows with the error.
 
-    With `thin`, a rate of flips is aimed just inside the goal, however few samples are to confirm it.
+    The second value has the thinnest margin: a rate of flips just inside the goal, however few samples confirm it.
     """
     if standing(goal, scores).value is None:
-        return math.inf
-    budgets_used = []
+        return math.inf, math.inf
+    found = []
     for output in judged_outputs(goal, scores):
         if goal.measure in DECISIONS:
-            floor = 0.05 / len(scores.samples)
-            aim = max(_aim(allowed, unseen), _THIN_AIM * allowed * thin, floor)
-            expected = _expected_flips(goal, scores, stressed, output) / aim
-            budgets_used.append(max(expected, _loss(goal, scores, output) / max(allowed, floor)))
+            floor, expected = 0.05 / len(scores.samples), _expected_flips(goal, scores, stressed, output)
+            aim, seen = max(_aim(allowed, unseen), floor), _loss(goal, scores, output) / max(allowed, floor)
+            found.append((max(expected / aim, seen), max(expected / max(aim, _THIN_AIM * allowed), seen)))
         else:
             loss = _loss(goal, scores, output) + _spread(goal, scores, output, unseen)
             ratio = 0.0 if loss <= 0 else loss / allowed if allowed > 0 else math.inf
-            budgets_used.append(math.sqrt(ratio) if goal.measure in _QUADRATIC else ratio)
-    return max(budgets_used)
+            found.append((math.sqrt(ratio),) * 2 if goal.measure in _QUADRATIC else (ratio, ratio))
+    return max(full for full, _ in found), max(thin for _, thin in found)
 
 
 def _loss(goal: Goal, scores: Scores, output: str | None, picks: np.ndarray | None = None) -> float:

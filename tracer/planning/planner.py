@@ -2,279 +2,313 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Literal
 
-from emulators.recipes import Recipe
-from reports.records.plan import CostKind, Footprint, PartResult, PlanReport, Remedy
-from reports.records.provenance import Provenance
-from tracer.analysis.shape_probe import probe_shapes
+from reports.records.plan import Alternative, Footprint, PartResult, PlanReport
 from tracer.analysis.tracing import usual_tolerance
-from tracer.analysis.trials import TrialRunner, golden_outputs
-from tracer.core.case import Case
-from tracer.core.errors import CannotRun, InputError
+from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Runner
 from tracer.data import Dataset
 from tracer.execution.evaluator import BATCH_SIZE, Evaluator
 from tracer.execution.state import fed_back
-from tracer.execution.workers import Threads
-from tracer.metrics.goals import Goal
-from tracer.metrics.outputs import Scorer
+from tracer.execution.timing import Latency, latencies
+from tracer.metrics import limits
+from tracer.metrics.goals import Goal, standing
 from tracer.metrics.scores import Scores
 from tracer.metrics.verdict import default_goals
-from tracer.planning import explain, proof
-from tracer.planning.backend import Delivery, PlanBackend
-from tracer.planning.costs import Costs, measure_sizes
-from tracer.planning.evidence import Evidence
-from tracer.planning.greedy_order import Estimates, with_fixes
-from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
-from tracer.planning.pins import kept_by, matching_units
-from tracer.planning.search import Search
+from tracer.planning import explain, proof, starts
+from tracer.planning.arguments import Wishes
+from tracer.planning.backend import Delivery, Opened, Subject
+from tracer.planning.groups import Plan
+from tracer.planning.repair import Repair
+from tracer.planning.starts import Screened, Start
 from tracer.planning.trials import DataSplit, Outcome
 
-# How many plans to run is worked out from the model's size and not from a clock, so that a plan can be repeated.
-_EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1e7
-_FEWEST_RUNS, _FEW_RUNS, _MOST_RUNS = 12, 40, 300
-_MOST_LOOKS = 3
-_SAFER = 0.8  # of the budget used by a plan that missed on the held-out samples
-
-
-@dataclass(frozen=True)
-class Wishes:
-    goals: Sequence[Goal]
-    remedies: Sequence[Remedy] = ("float",)
-    cost: CostKind = "macs"
-    keep: Sequence[str] = ()
-    keep_low: Sequence[str] = ()
-    deadline: float | None = None  # on time.monotonic
-    batch_size: int | None = None
-    start: Recipe | None = None  # its own rules are pins
+# After each miss on the held-out samples, the next plan may have this share of the last one's error. The last step
+# changes all that can be changed, so a goal is out of reach only if no plan meets it.
+_SAFER = (0.8, 0.6, 0.3, 0.0)
+_MOST_CALIBRATION_SAMPLES = 128
+_SCREENING_SECONDS, _TIMING_SECONDS = 0.5, 1.0  # for each model
 
 
 class _OutOfTime(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class _Choice:
+    screened: Screened
+    repair: Repair
+    plan: Plan
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.repair.search.tried.get(self.plan)
+
+    @property
+    def error(self) -> float:
+        return math.inf if self.outcome is None else self.outcome.error
+
+    @property
+    def holds(self) -> bool:
+        return self.outcome is not None and self.repair.search.holds(self.plan)
+
+
 class Planner:
     def __init__(
-        self, case: Case, backend: PlanBackend, wishes: Wishes, scorer: Scorer, progress: Progress | None = None
+        self,
+        subject: Subject,
+        wishes: Wishes,
+        given: Opened | None,
+        others: Callable[[Dataset], Sequence[Start]] | None = None,
+        progress: Progress | None = None,
     ) -> None:
-        self._case, self._backend, self._wishes = case, backend, wishes
+        """`given` is the user's target or recipe. `others` gives more models to start from, calibrated on some data."""
+        self._subject, self._wishes, self._given = subject, wishes, given
         self._progress = progress or silent
         self._deadline: float | None = None
-        self._refused: dict[str, str] = {}
         self._stopped: Literal["time_budget", "interrupted"] | None = None
-        self.layout = Layout(case.model.units, case.setup.points, backend.divisible)
-        self._positions = {unit.name: at for at, unit in enumerate(case.model.units)}
-        self._low = matching_units(case.model.units, wishes.keep_low, "--keep-low")
-        self._pinned = self._pins()
+        self._repairs: dict[Screened, Repair] = {}
+        self._repaired_times: dict[_Choice, float] = {}
+        self._most_error = math.inf
+        evaluator = Evaluator(subject.data, subject.golden, subject.scorer, self._tick, subject.threads)
+        baseline = evaluator.golden if given is None else self._fed_back(given.backend.as_it_is())
+        batch_size = wishes.batch_size or BATCH_SIZE
+        goals = wishes.goals or (() if wishes.budget else self._default_goals(evaluator, baseline, batch_size))
+        is_dynamic = given is None or others is not None or "dynamic" in wishes.remedies
+        keeps_batches = is_dynamic or (given is not None and given.case.setup.depends_on_batch)
+        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches)
+        self._screened: list[Screened] = []
+        if given is not None:
+            start = Start(given.candidate.label or "", lambda: given.candidate, lambda _: given)
+            as_it_is = replace(self.split.baseline(), size_bytes=given.candidate.size_bytes)
+            self._screened.append(Screened(start, given.candidate, as_it_is))
+        if others is not None:
+            samples = [sample for batch in self.split.search for sample in batch][:_MOST_CALIBRATION_SAMPLES]
+            self._screened += map(self._screen, others(subject.data.subset(samples)))
+        if not any(one.outcome for one in self._screened):
+            raise InputError(f"No recipe gives a model that runs. {self._screened[0].failure}")
+        if wishes.cost == "latency":
+            self._time_starts()
 
-        workers = Threads(case, self._tick)
-        self._probe = case.data.split([0], 1)[0]
-        (shape_probe,) = workers.map("First look", probe_shapes, [self._probe])
-        self._batch_size = wishes.batch_size or (BATCH_SIZE if case.setup.depends_on_batch else shape_probe.batch_size)
-        self.costs = Costs(self.layout, measure_sizes(case, self._probe, backend.weight_shapes), wishes.cost)
-        evaluator = Evaluator(case.data, partial(golden_outputs, case), scorer, self._tick, workers.count)
-        baseline = self._runner(frozenset())
-        goals = wishes.goals or self._default_goals(evaluator, baseline)
-        self.bench = DataSplit(evaluator, goals, self._batch_size, baseline, case.setup.depends_on_batch)
-        # The impacts get a case of their own, which holds no held-out sample at all.
-        self._samples = [sample for batch in self.bench.search for sample in batch]
-        assert isinstance(case.data, Dataset)
-        spots = [spot for unit in self._positions if not backend.obstacle(unit) for spot in self.layout.groups[unit]]
-        self._evidence = Evidence(
-            replace(case, data=case.data.subset(self._samples)),
-            lambda part: TrialRunner(part, Threads(part, self._tick), self._batch_size),
-            shape_probe,
-            spots,
-            wishes.remedies,
-            self.bench.error,
-        )
-        per_sample = self.costs.macs / len(self._probe) + _WORK_OF_A_VALUE * shape_probe.values_per_sample
-        work = len(self._samples) * per_sample + _WORK_OF_A_BYTE * self.costs.bytes + _WORK_OF_A_UNIT * len(spots)
-        runs = min(max(int(_EFFORT / max(work, 1)), _FEWEST_RUNS), _MOST_RUNS)
-        self._runs = _MOST_RUNS if wishes.deadline is not None else runs
-        self._is_expensive = runs < _FEW_RUNS
-        self.search = Search(self._pinned, self.costs, self._try_out, self._runs, thrifty=self._is_expensive)
-        self.search.tried[frozenset()] = self.bench.baseline()
-
-    def _default_goals(self, evaluator: Evaluator, baseline: Runner) -> Sequence[Goal]:
-        batches = evaluator.batches(self._batch_size)
-        scores = sum(evaluator.each_batch("The target as it is", baseline, batches), Scores())
+    def _default_goals(self, evaluator: Evaluator, baseline: Runner, batch_size: int) -> Sequence[Goal]:
+        """A given target shows which guards it needs. Without one, any of them may be needed."""
+        batches = evaluator.batches(batch_size)
+        scores = sum(evaluator.each_batch("The model as it is", baseline, batches), Scores())
         if scores.failure or any(output.broken for output in scores.outputs.values()):
             scores = sum(evaluator.each_batch("FP32", evaluator.golden, batches[:1]), Scores())
-        return default_goals(scores, usual_tolerance(self._case.setup), is_final=False)
+        if self._given is None:
+            return default_goals(scores, limits.TOLERANCE, "all guards")
+        return default_goals(scores, usual_tolerance(self._given.case.setup), "missed guards")
 
     def _fed_back(self, runner: Runner) -> Runner:
-        return fed_back(runner, self._case.data, self._case.state)
-
-    def _pins(self) -> Plan:
-        kept = matching_units(self._case.model.units, self._wishes.keep, "--keep")
-        if both := [unit for unit in kept if unit in self._low]:
-            raise InputError(f"--keep and --keep-low both match {both[0]!r}. Make one of the patterns narrower.")
-        fixes = self.layout.in_float(kept) + (kept_by(self._wishes.start, self.layout) if self._wishes.start else [])
-        # A unit that has no rounding is in float already.
-        fixes = [
-            fix for fix in fixes if self.layout.points.get(fix.group.unit, True) or fix.group.unit in self._wishes.keep
-        ]
-        for unit in (fix.group.unit for fix in fixes):
-            if (reason := self._backend.obstacle(unit)) and unit in self._wishes.keep:
-                raise InputError(f"{unit} cannot be kept in float, as {reason}. Name the units around it.")
-        return with_fixes(frozenset(), [fix for fix in fixes if not self._backend.obstacle(fix.group.unit)])
+        return fed_back(runner, self._subject.data, self._subject.state)
 
     def _tick(self, stage: str, done: int, total: int) -> None:
         self._progress(stage, done, total)
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise _OutOfTime
 
-    def in_order(self, plan: Plan) -> list[Fix]:
-        spots, covered = self.layout.groups, {fix.group.unit for fix in plan if fix.is_operation_in_float}
-        fixes = (fix for fix in plan if fix.group.part != "input" or fix.group.unit not in covered)
-        return sorted(fixes, key=lambda fix: (self._positions[fix.group.unit], spots[fix.group.unit].index(fix.group)))
-
-    def _culprit(self, fix: Fix) -> QuantizerGroup:
-        """The worst of the groups that a fix changes."""
-        inputs = [
-            spot for spot in self.layout.groups[fix.group.unit] if spot.part == "input" and fix.is_operation_in_float
-        ]
-        return max([fix.group, *inputs], key=lambda spot: self._evidence.impacts.get(spot, 0.0))
-
-    def _runner(self, plan: Plan) -> Runner:
-        return self._fed_back(self._backend.runner(self.layout, self.in_order(plan)))
-
-    def _try_out(self, plan: Plan) -> Outcome:
-        stage = f"Plan {len(self.search.tried)}: {len({fix.group.unit for fix in plan})} units"
-        self._tick(stage, 0, 1)
+    def _screen(self, start: Start) -> Screened:
         try:
-            return self.bench.try_out(stage, self._runner(plan), self._is_expensive)
-        except CannotRun as error:
-            refused = frozenset(self._find_refused(self.in_order(plan - self._pinned), error))
-            return Outcome(Scores(failure=str(error)), math.inf, math.inf, tuple(self._samples), refused=refused)
+            candidate = start.build()
+            runner = self._fed_back(candidate.strict_runner() or candidate.runner())
+        except BrokenModel as error:
+            return Screened(start, failure=error.reason)
+        outcome = self.split.try_out(f"Screening {start.name}", runner, may_give_up=False)
+        if outcome.scores.failure:
+            return Screened(start, failure=outcome.scores.failure)
+        return Screened(start, candidate, replace(outcome, size_bytes=candidate.size_bytes))
 
-    def _find_refused(self, fixes: list[Fix], error: CannotRun) -> Iterator[Fix]:
-        """By halves. One fix that cannot be made would spoil every longer plan."""
-        if len(fixes) == 1:
-            self._refused[fixes[0].group.unit] = f"the model with it changed fails: {error}"
-            yield fixes[0]
-        for half in (fixes[: len(fixes) // 2], fixes[len(fixes) // 2 :]) if len(fixes) > 1 else ():
-            self._tick("Finding what cannot be changed", 0, 1)
-            try:
-                self._runner(frozenset(half))
-            except CannotRun as again:
-                yield from self._find_refused(half, again)
+    def _latencies(self, runners: Sequence[Runner | None], seconds: float) -> list[Latency | None]:
+        """FP32's first."""
+        if not any(runners):
+            return [None] * (1 + len(runners))
+        return latencies([self._timed_fp32, *runners], self._subject.timing_batch(), self._progress, seconds)
 
-    def _measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
-        places = {sample: at for at, sample in enumerate(self._samples)}
-        found = self._evidence.measure([places[sample] for sample in outcome.worst_first])
-        if found is None:
+    @cached_property
+    def _timed_fp32(self) -> Runner | None:
+        try:
+            return self._subject.fp32().timed_runner()
+        except BrokenModel:  # an integer-only device
             return None
-        pinned, low = {fix.group for fix in self._pinned}, set(self._low)
-        allowed = [
-            fix
-            for fix in found[0]
-            if fix.group not in pinned and low.isdisjoint({fix.group.unit, *self.costs.price(fix).in_float})
-        ]
-        return allowed, found[1]
 
-    def _find(self) -> Plan:
-        self._deadline = self._wishes.deadline
+    def _time_starts(self) -> None:
+        runners = [one.candidate.timed_runner() if one.candidate else None for one in self._screened]
+        for one, latency in zip(self._screened, self._latencies(runners, _SCREENING_SECONDS)[1:], strict=True):
+            one.latency_ratio = latency.ratio if latency else None
+        if not any(one.latency_ratio for one in self._screened):
+            raise InputError("Nothing here runs as a whole model, so it cannot be timed. Give --cost macs or bytes.")
+
+    def _repair(self, screened: Screened) -> Repair:
+        if screened not in self._repairs:
+            assert screened.candidate is not None and screened.outcome is not None
+            self._progress(f"Reading {screened.start.name}", 0, 1)
+            opened = screened.start.open(screened.candidate)
+            self._repairs[screened] = Repair(
+                opened, self._wishes, self.split, screened.outcome, self._tick, screened.latency_ratio
+            )
+        return self._repairs[screened]
+
+    def _search(self, screened: Screened, most_bytes: int | None) -> _Choice:
+        search = (repair := self._repair(screened)).search
+        search.most_error, self._deadline = self._most_error, self._wishes.deadline
         try:
-            self.search.find(self._measure)
+            if most_bytes is not None:
+                return _Choice(screened, repair, search.fill(most_bytes))
+            search.find()
         except _OutOfTime:
             self._stopped = "time_budget"
         except KeyboardInterrupt:
             self._stopped = "interrupted"
-        self._deadline = None
-        return self.search.best
+        finally:
+            self._deadline = None
+        return _Choice(screened, repair, search.best if most_bytes is None else search.best_within(most_bytes))
 
-    def _deliver(self, plan: Plan) -> Delivery:
-        self._progress("Writing the model", 0, 1)
-        try:
-            delivery = self._backend.deliver(self.layout, self.in_order(plan))
-        except CannotRun as error:
-            raise InputError(f"The changed model cannot be made: {error}. Pin that unit with --keep-low.") from None
-        lenient = delivery.as_users_run_it and self._fed_back(delivery.as_users_run_it)
-        return replace(delivery, runner=self._fed_back(delivery.runner), as_users_run_it=lenient)
+    @cached_property
+    def _most_bytes(self) -> int | None:
+        return self._wishes.budget.in_bytes(self._subject.count_weights) if self._wishes.budget else None
 
-    def _safer(self, plan: Plan, holdout: PartResult) -> Plan | None:
-        """The search learns one thing only from the held-out samples: that it must aim further inside the goal."""
-        search = self.search
-        is_fp32_enough = not explain.beyond_fp32(self.bench, holdout, self.bench.holdout, "held-out")
-        if not (search.holds(plan) and search.budget_used(plan) > 0 and is_fp32_enough):
-            return None
-        aim, search.aim = search.aim, _SAFER * search.budget_used(plan)
-        if (safer := self._find()) != plan and safer in search.tried and search.holds(safer):
-            return safer
-        search.aim = aim
-        return None
+    def _choose(self) -> _Choice:
+        most_bytes, by_size = self._most_bytes, self._wishes.cost != "latency"
+        if most_bytes is not None:
+            order = starts.within_budget(self._screened, most_bytes)
+        else:
+            order = starts.promising(self._screened, self._holds_as_it_is, by_size)
+        choices: list[_Choice] = []
+        for screened in order:
+            least = min((self._cost(choice) for choice in choices if choice.holds), default=math.inf)
+            if most_bytes is not None or screened.cost(by_size) < least or not choices:
+                choices.append(self._search(screened, most_bytes))
+            if self._stopped:
+                break
+        if len(choices) == 1:
+            return choices[0]
+        holding = [choice for choice in choices if choice.holds and most_bytes is None]
+        return min(holding, key=self._cost) if holding else min(choices, key=lambda choice: choice.error)
 
-    def _settle(self) -> tuple[Plan, Delivery, PartResult, int]:
+    def _holds_as_it_is(self, outcome: Outcome) -> bool:
+        return outcome.budget_used <= 1 and outcome.error <= self._most_error
+
+    def _cost(self, choice: _Choice) -> float:
+        """Measured on the repaired model."""
+        if self._wishes.cost != "latency":
+            return (choice.outcome and choice.outcome.size_bytes) or math.inf
+        if not choice.plan:
+            return choice.screened.cost(by_size=False)
+        if choice not in self._repaired_times:
+            _, latency = self._latencies([choice.repair.deliver(choice.plan).timed], _SCREENING_SECONDS)
+            self._repaired_times[choice] = math.inf if latency is None else latency.ratio
+        return self._repaired_times[choice]
+
+    def _settle(self) -> tuple[_Choice, Delivery, PartResult, int]:
         """The plan to hand over, its metrics on the held-out samples, and how many plans were tried on those."""
-        bench, plan, looks = self.bench, self._find(), 0
+        split, choice, shares, looks = self.split, self._choose(), iter(_SAFER), 0
         while True:
-            delivery, looks = self._deliver(plan), looks + 1
-            held_out = bench.score("Proof on held-out samples", delivery.runner, bench.holdout)
-            holdout = proof.judge(bench, bench.holdout, held_out, looks)
-            is_last = holdout.met is not False or looks == _MOST_LOOKS or self._stopped
-            if is_last or (safer := self._safer(plan, holdout)) is None:
-                return plan, delivery, holdout, looks
-            plan = safer
+            self._progress("Writing the model", 0, 1)
+            delivery, looks = choice.repair.deliver(choice.plan), looks + 1
+            held_out = split.score("Proof on held-out samples", delivery.runner, split.holdout)
+            holdout = proof.judge(split, split.holdout, held_out, looks)
+            is_hopeless = explain.beyond_fp32(split, holdout, split.holdout, "held-out") or not choice.holds
+            if holdout.met is not False or self._stopped or self._wishes.budget or is_hopeless:
+                return choice, delivery, holdout, looks
+            # The search learns one thing only from the held-out samples: that it must aim further inside the goal.
+            for share in shares:
+                self._most_error = share * choice.error
+                if (safer := self._choose()) != choice:
+                    break
+            else:
+                return choice, choice.repair.deliver(choice.plan), holdout, looks
+            choice = safer
             del delivery  # and its session, before the next is loaded
 
+    def _footprints(self, choice: _Choice, delivery: Delivery) -> tuple[list[Footprint], Latency | None]:
+        """Those of FP32, of what the user gave, and of the result, timed in turns."""
+        given, fp32 = self._given, self._subject.fp32() if delivery.timed else None
+        runners = [given.candidate.timed_runner() if given and delivery.timed else None, delivery.timed]
+        times = self._latencies(runners, _TIMING_SECONDS)
+        whole = Footprint(float_mac_share=1, size_bytes=fp32.size_bytes if fp32 else None)
+        before = whole
+        if given is not None:
+            share = self._repair(self._screened[0]).costs.float_mac_share(())
+            before = given.backend.footprint(share)
+        after = replace(delivery.footprint, float_mac_share=choice.repair.costs.float_mac_share(choice.plan))
+        sides = zip((whole, before, after), (times[0], times[1] if given else times[0], times[2]), strict=True)
+        timed = [
+            replace(side, latency_ms=t.ms if t else None, latency_spread=t.spread if t else None) for side, t in sides
+        ]
+        return timed, times[2]
+
+    def _alternatives(self, chosen: Screened) -> tuple[Alternative, ...]:
+        return tuple(
+            Alternative(
+                name=one.start.name,
+                size_bytes=one.size_bytes,
+                latency_ratio=one.latency_ratio,
+                figures={str(g): standing(g, one.outcome.scores).value for g in self.split.goals if one.outcome},
+                error=one.error,
+                failure=one.failure,
+                is_repaired=one in self._repairs and len(self._repairs[one].search.tried) > 1,
+                chosen=one is chosen,
+            )
+            for one in (self._screened if len(self._screened) > 1 else ())
+        )
+
     def _batch_note(self) -> list[str]:
-        asked, used = self._wishes.batch_size, len(self.bench.search[0])
-        if asked is None or used >= min(asked, len(self._case.data)):
+        asked, used = self._wishes.batch_size, max(map(len, self.split.search))
+        if asked is None or used >= min(asked, len(self._subject.data)):
             return []
         return [f"Batches of {used} ran in place of {asked}, to split the data evenly. No scale depends on the batch."]
 
-    def run(self, provenance: Provenance, output: str | None) -> PlanReport:
-        bench = self.bench
-        plan, delivery, holdout, looks = self._settle()
-        searched = bench.score("Proof on the search's samples", delivery.runner, bench.search)
-        search = proof.judge(bench, bench.search, searched, 1)
-        misses = proof.misses_as_users_run_it(bench, delivery)
-        met = bool(search.met) and holdout.met is not False and not misses
-
-        fixes = self.in_order(plan)
-        culprits = {fix: self._culprit(fix) for fix in fixes}
-        reasons = {} if self._stopped else self._evidence.reasons(culprits.values())
-        changes = explain.changes(culprits, self._pinned, self.layout, self.costs, self._evidence.impacts, reasons)
-        self._progress("Timing", 0, 1)
-        batch = self._case.data.load(bench.search[0])
-        shares = (Footprint(float_mac_share=self.costs.float_mac_share(side)) for side in ((), plan))
-        before, after = delivery.weigh(batch, *shares)
-        blocked = {unit: reason for unit in self._positions if (reason := self._backend.obstacle(unit))}
-        state = explain.Ending(
-            self._stopped, self._low, self._refused | blocked, self._wishes.remedies, self._evidence.impacts
-        )
+    def run(self, output: str | None) -> PlanReport:
+        split, wishes = self.split, self._wishes
+        choice, delivery, holdout, looks = self._settle()
+        repair, plan, opened = choice.repair, choice.plan, choice.repair.opened
+        searched = split.score("Proof on the search's samples", delivery.runner, split.search)
+        search = proof.judge(split, split.search, searched, 1)
+        misses = proof.misses_as_users_run_it(split, delivery)
+        is_accurate = bool(search.met) and holdout.met is not False and not misses
+        if not is_accurate:
+            misses += explain.obstacles(repair.ending(self._stopped), split, search, holdout, repair.layout, plan)
+        changes = repair.changes(plan, with_reasons=not self._stopped)
+        (fp32, before, after), latency = self._footprints(choice, delivery)
+        misses += proof.misses_in_cost(wishes.latency_goal, latency, self._most_bytes, after.size_bytes)
         report = PlanReport(
-            met=met,
+            met=not misses,
             kept=tuple(dict.fromkeys(change.unit for change in changes)),
             float_mac_share=after.float_mac_share,
             search=search,
             holdout=holdout,
             holdout_looks=looks,
-            judged=self._backend.judged,
+            judged=opened.backend.judged,
             output=output,
-            cost=self._wishes.cost,
+            cost=wishes.cost,
             before=before,
             after=after,
-            latency_batch=None if after.latency_ms is None else len(batch.samples),
-            changes=changes,
-            curve=explain.curve(self.search.tried, plan, self.costs, bench.goals, self.in_order),
-            plans_tried=len(self.search.tried) - 1,
+            fp32=fp32,
+            latency_batch=latency.batch_size if latency else None,
+            latency_ratio=latency.ratio if latency else None,
+            latency_ratio_range=latency.ratio_range if latency else None,
+            latency_goal=wishes.latency_goal.limit if wishes.latency_goal else None,
+            budget_bytes=self._most_bytes,
+            start=None if opened is self._given else choice.screened.start.name,
+            alternatives=self._alternatives(choice.screened),
+            changes=tuple(changes),
+            curve=explain.curve(repair.search.tried, plan, repair.costs, split.goals, repair.in_order),
+            plans_tried=sum(len(one.search.tried) - 1 for one in self._repairs.values()),
             stopped=self._stopped,
-            obstacles=() if met else (*misses, *explain.obstacles(state, bench, search, holdout, self.layout, plan)),
+            obstacles=tuple(misses),
             warnings=(*delivery.warnings, *proof.hidden_channels(searched)),
-            notes=(*self._case.setup.notes, *delivery.notes, *self._batch_note()),
-            not_checked=self._case.setup.not_checked,
+            notes=(*opened.case.setup.notes, *delivery.notes, *self._batch_note()),
+            not_checked=opened.case.setup.not_checked,
             recipe=explain.recipe_text(delivery.recipe),
             settings=delivery.settings,
-            provenance=provenance,
+            provenance=(self._given or opened).provenance,
         )
-        report = explain.in_measure(report, bench.task)
+        report = explain.in_measure(report, split.task)
         delivery.publish()  # last, so that a run that is cut off leaves no model without its proof
         return report

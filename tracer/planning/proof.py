@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from reports.records.plan import Figure, GoalResult, PartResult
-from tracer.metrics.goals import Goal, standing
+from reports.records.plan import Figure, GoalResult, MetricResult, PartResult
+from reports.text import number
+from tracer.execution.timing import Latency
+from tracer.metrics.goals import Goal, standing, unbounded
 from tracer.metrics.scores import Scores
 from tracer.planning.backend import Delivery
 from tracer.planning.margins import interval
@@ -25,7 +27,32 @@ def judge(bench: DataSplit, batches: Sequence[Samples], scores: Scores, looks: i
         before = _with_interval(goal, bench.before(batches), 1)
         results.append(GoalResult(goal=str(goal), before=before, after=after, met=met, certain=certain))
     indices = tuple(sorted(scores.samples))
-    return PartResult(samples=len(indices), met=all(one.met for one in results), goals=tuple(results), indices=indices)
+    metrics = tuple(
+        MetricResult(
+            name=goal.measure,
+            before=_with_interval(goal, bench.before(batches), 1),
+            after=_with_interval(goal, scores, looks),
+        )
+        for goal in map(unbounded, () if bench.goals else _main_measures(scores))
+    )
+    is_broken = bool(scores.failure) or any(one.after.missing for one in metrics)
+    met = all(one.met for one in results) and not is_broken
+    return PartResult(samples=len(indices), met=met, goals=tuple(results), metrics=metrics, indices=indices)
+
+
+def _main_measures(scores: Scores) -> list[str]:
+    measures = ("kl", "agreement", "perplexity_ratio", "pooled_cosine", "matched", "accuracy")
+    return [measure for measure in measures if scores.shown(measure)] or ["rel_l2"]
+
+
+def misses_in_cost(goal: Goal | None, latency: Latency | None, most_bytes: int | None, size: int | None) -> list[str]:
+    found = []
+    if goal is not None and not goal.admits(latency.ratio if latency else None):
+        took = "cannot be timed" if latency is None else f"takes {latency.ratio:.2f} of FP32's time"
+        found.append(f"{goal} is missed: the fastest model found {took}. Allow it more time, or more error.")
+    if most_bytes is not None and size is not None and size > most_bytes:
+        found.append(f"The smallest model that can be made has {number(size / 1e6, 4)} MB. Give a larger --budget.")
+    return found
 
 
 def _with_interval(goal: Goal, scores: Scores, looks: int) -> Figure:

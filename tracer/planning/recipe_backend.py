@@ -6,13 +6,13 @@ from pathlib import Path
 
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe
-from reports.records.plan import Judged
+from reports.records.plan import Footprint, Judged
 from tracer.core.case import Case
 from tracer.core.errors import as_input_errors
 from tracer.core.files import write_text
 from tracer.core.protocols import Runner, Step
 from tracer.execution.candidates import run_end_to_end
-from tracer.planning.backend import Delivery
+from tracer.planning.backend import Delivery, Trial
 from tracer.planning.costs import Shapes
 from tracer.planning.groups import Fix, Layout
 from tracer.planning.recipes import as_recipe
@@ -42,20 +42,27 @@ class RecipeBackend:
     def obstacle(self, unit: str) -> str | None:
         return None
 
-    def runner(self, layout: Layout, fixes: Sequence[Fix]) -> Runner:
+    def as_it_is(self) -> Runner:
+        return partial(run_end_to_end, self._case) if self._make_real is None else self._make_real(self._recipe)
+
+    def footprint(self, float_mac_share: float) -> Footprint:
+        return Footprint(float_mac_share=float_mac_share)
+
+    def trial(self, layout: Layout, fixes: Sequence[Fix]) -> Trial:
         if self._make_real is not None:
-            return self._make_real(as_recipe(self._recipe, layout, fixes))
-        return partial(run_end_to_end, self._case, in_float={fix.group.unit for fix in fixes})
+            return Trial(self._make_real(as_recipe(self._recipe, layout, fixes)))
+        return Trial(partial(run_end_to_end, self._case, in_float={fix.group.unit for fix in fixes}))
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         with as_input_errors():
             text = recipe_to_toml(as_recipe(self._recipe, layout, fixes))
         write_text(self._draft, text)
         recipe = self._read(self._draft)  # the proof is of what the file says
-        runner = self.runner(layout, fixes) if self._make_real is None else self._make_real(recipe)
+        runner = self.trial(layout, fixes).runner if self._make_real is None else self._make_real(recipe)
         on_device = (_OFF_DEVICE,) if fixes and self._make_real is None else ()
         notes = (_EMULATED,) if self.judged == "emulated" else on_device
-        return Delivery(runner, partial(self._publish, text), recipe, notes=notes)
+        timed = None if self._make_real is None else runner
+        return Delivery(runner, partial(self._publish, text), recipe, timed=timed, notes=notes)
 
     def _publish(self, text: str) -> None:
         if self._output is not None:

@@ -23,7 +23,7 @@ def as_recipe(base: Recipe, layout: Layout, fixes: Sequence[Fix]) -> Recipe:
             wishes[unit.name] |= {"weight": rounder} if rounder else dict.fromkeys(("input", "weight", "bias"))
         else:
             for name in {unit.name, *(unit.nodes if group.part == "output" else ())}:
-                wishes[name][group.part] = None if fix.remedy == "range" else rounder
+                wishes[name][group.part] = None if fix.remedy in ("range", "dynamic") else rounder
     alike = defaultdict(list)
     for name, rounders in wishes.items():
         alike[tuple(sorted(rounders.items(), key=lambda entry: entry[0]))].append(name)
@@ -32,6 +32,7 @@ def as_recipe(base: Recipe, layout: Layout, fixes: Sequence[Fix]) -> Recipe:
 
 
 def _unscaled(rounder: Rounder) -> Rounder:
-    assert isinstance(rounder, Affine)
+    if not isinstance(rounder, Affine):
+        return rounder
     is_weight = rounder.format.bits == 8
     return DynamicAffine(rounder.format, symmetric=is_weight, axis=None if rounder.axis is None else -1)

@@ -94,6 +94,8 @@ def propose(
         format = point.rounder.format
         for ends in dict.fromkeys(values.ranges(may_clip)):
             fixes.append(Fix(group, "range", {position: replace(point, rounder=_fitted(format, *ends))}))
+        if "dynamic" in wanted and _only_matmuls_read(case, point.tensor):
+            fixes.append(Fix(group, "dynamic", {position: replace(point, rounder=DynamicAffine(UINT8))}))
         if "16bit" in wanted:
             grid = point.rounder.grid(np.zeros(1, np.float32))
             wide = _fitted(IntFormat(16, format.signed), grid.low.item(), grid.high.item())
@@ -103,6 +105,12 @@ def propose(
 
 def _is_plain_byte(point: Point) -> bool:
     return isinstance(point.rounder, Affine) and point.rounder.format.bits == 8 and point.rounder.axis is None
+
+
+def _only_matmuls_read(case: Case, tensor: str) -> bool:
+    """Only a MatMul with a weight has a fast kernel for a dynamic scale."""
+    readers = [unit for unit in case.model.units if tensor in unit.inputs]
+    return bool(readers) and all(unit.op == "MatMul" and len(unit.inputs) == 1 for unit in readers)
 
 
 def _fitted(format: IntFormat, low: float, high: float) -> Affine:
@@ -115,13 +123,21 @@ def _fitted(format: IntFormat, low: float, high: float) -> Affine:
 def _for_weights(
     step: Step, group: QuantizerGroup, points: Sequence[Point], wanted: Collection[Remedy]
 ) -> Iterator[Fix]:
-    weights = [at for at in group.positions if points[at].role == "weight" and points[at].channel_axis is not None]
+    family = op_family(step.unit.op)
+    weights = [at for at in group.positions if points[at].role == "weight"]
+    weights = [at for at in weights if points[at].channel_axis is not None or family == "gather"]
     # A subclass of Point lies in the target's own nodes, and has no FP32 weight to start again from.
-    if len(weights) != 1 or op_family(step.unit.op) not in ("conv", "matmul") or type(points[weights[0]]) is not Point:
+    if len(weights) != 1 or family not in ("conv", "matmul", "gather") or type(points[weights[0]]) is not Point:
         return
     point = points[weights[0]]
     old = point.rounder
-    if not isinstance(old, Affine) or old.format.bits != 8 or old.block_size or point.stored is None:
+    if not isinstance(old, Affine) or point.stored is None:
+        return
+    if "int8" in wanted and old.format.bits < 8 and (exact := step.exact(point)).ndim > 1:
+        wider = DynamicAffine(UINT8, symmetric=True, axis=(point.channel_axis or 0) % exact.ndim).fit(exact)
+        wider = replace(wider, scale=wider.scale.ravel(), zero_point=np.full(wider.scale.size, 128, np.int32))
+        yield Fix(group, "int8", {weights[0]: replace(point, rounder=wider, stored=None)})
+    if old.format.bits != 8 or old.block_size or family == "gather":
         return
     if "unsigned" in wanted and old.format == INT8:
         shifted = replace(old, format=UINT8, zero_point=old.zero_point.astype(np.int32) + 128)

@@ -1,224 +1,209 @@
-"""Finds a cheap plan that meets the goals: grow until they hold, drop what is not needed, then trade.
+"""Finds a cheap plan that meets the goals. The knapsack proposes, and real runs confirm and correct its limit.
 
-Impact is taken with all else in FP32, so units that help only together each show the whole error, and come up side
-by side. Every plan that is taken or refused was run.
+Impact is taken with all else in FP32, so units that help only together each show the whole error, and are fixed
+together. Every plan that is taken or refused was run.
 """
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, combinations
+from collections.abc import Callable
 
 from tracer.planning.costs import Costs
-from tracer.planning.greedy_order import Estimates, greedy_order, with_fixes
+from tracer.planning.estimates import Estimates, Proposals
 from tracer.planning.groups import Fix, Plan
 from tracer.planning.trials import Outcome
 
-_UNEXPLAINED = 2  # how many times the estimate an error must be, to take the impacts again
-_MOST_REMEASUREMENTS = 2
-# To be sure of a rate of flips on few samples, it must lie far under the goal, and that can double a plan's cost.
-# The whole margin is bought while a plan is cheap, and less of it as the plan nears the second of these costs.
-_CHEAP, _EXPENSIVE = 0.15, 0.3
-_PATIENCE = 32  # trades that fail in a row
-_MOST_PAIRED, _MOST_SWAPPED = 8, 64
-_NEAR = (0.2, 5)  # the shares of the budget that say something about plans around the aim
-_CLOSE_ENOUGH = 0.1  # of the cost, between a plan that fails and one that holds
-# How far over its aim the estimates may put a plan that is still worth a run, with runs to spare and without.
-_WORTH_A_RUN, _WORTH_A_SCARCE_RUN = 3.0, 1.1
+Measure = Callable[[Outcome], tuple[list[Fix], Estimates] | None]
+
+_CLOSE_ENOUGH = 1.05  # two costs, or two losses, that no run is spent to tell apart
+_UNEXPLAINED = 2  # an error so many times its estimate is a fault in samples that the impacts were not taken on
+_MOST_MEASUREMENTS = 3
+_MOST_EXCHANGES = 16
+_NEAR = 5  # a plan within this factor of the aim says something about plans at the aim
+_BROKEN_STEP = 8  # a broken output gives no factor by which the error must fall, so this one is tried
 
 
 class Search:
-    def __init__(self, pinned: Plan, costs: Costs, run: Callable[[Plan], Outcome], runs: int, thrifty: bool) -> None:
-        """`runs` limits the polishing. Growing goes on until a plan holds, or none can.
+    def __init__(
+        self, pinned: Plan, costs: Costs, run: Callable[[Plan], Outcome], measure: Measure, runs: int, thrifty: bool
+    ) -> None:
+        """`measure` takes the impacts on the samples that are worst in an outcome, or finds nothing new to learn.
 
-        With `thrifty`, a run is expensive, and the estimates decide which plans get one.
+        `runs` limits the search for a cheaper plan. That for a first one goes on until one holds, or none can.
+        With `thrifty` a run is expensive, and only plans that the estimates favour get one.
         """
-        self._thrifty = thrifty
         self.tried: dict[Plan, Outcome] = {}
-        self.aim = 1.0  # the share of the budget that counts as meeting the goals
-        self._pinned, self._costs, self._run, self._runs = pinned, costs, run, runs
-        self._options: list[Fix] = []
-        self._estimates = Estimates({}, {})
-        self._last_run = runs
-        self._usual_budget_used = 0.0  # for each unit of error
+        self.most_error = math.inf  # a plan with more does not hold, whatever its metrics
+        self._pinned, self._costs, self._run, self._measure = pinned, costs, run, measure
+        self._runs, self._last_run, self._thrifty = runs, runs, thrifty
+        self._estimates, self._measurements = Estimates({}, {}), 0
+        self._proposals = Proposals(pinned, [], self._estimates, costs)
+
+    @property
+    def _plans(self) -> list[Plan]:
+        return [plan for plan, outcome in self.tried.items() if plan >= self._pinned and not outcome.refused]
 
     @property
     def best(self) -> Plan:
         """The cheapest that holds. Failing that, the cheapest of those that came about closest."""
-        plans = [plan for plan in self.tried if plan >= self._pinned]
-        if not plans:
-            return self._pinned
+        plans = self._plans or [self._pinned]
+        if len(plans) == 1:
+            return plans[0]
         least = min(self.tried[plan].error for plan in plans)
-        holding = [plan for plan in plans if self.budget_used(plan) <= self.aim]
-        return min(holding or [plan for plan in plans if self.tried[plan].error <= 1.02 * least], key=self._costs.of)
+        closest = [plan for plan in plans if self.tried[plan].error <= _CLOSE_ENOUGH * least]
+        return min(list(filter(self.holds, plans)) or closest, key=self._costs.of)
+
+    def outcome(self, plan: Plan) -> Outcome:
+        if plan not in self.tried:
+            outcome = self.tried[plan] = self._run(plan)
+            if outcome.refused:
+                self._propose_from([fix for fix in self._proposals.fixes if fix not in outcome.refused])
+        return self.tried[plan]
 
     def holds(self, plan: Plan) -> bool:
-        if plan not in self.tried:
-            self.tried[plan] = self._run(plan)
-        return self.budget_used(plan) <= self.aim
+        return self.budget_used(plan) <= 1
 
     def budget_used(self, plan: Plan) -> float:
-        """Of many plans, some pass a count of flips by luck. So a plan also answers for what is usual at its error."""
-        outcome = self.tried[plan]
-        budget_used = max(outcome.budget_used, self._usual_budget_used * self._steady_error(plan))
-        if not outcome.thin_budget_used < outcome.budget_used < math.inf:
-            return budget_used
-        expense = (self._costs.of(plan) - _CHEAP) / (_EXPENSIVE - _CHEAP)
-        return budget_used * (outcome.thin_budget_used / outcome.budget_used) ** min(max(expense, 0), 1)
+        """The plan's error as a multiple of what the goals allow, with their margin."""
+        outcome = self.outcome(plan)
+        if not math.isfinite(outcome.budget_used):
+            return math.inf
+        # Of many plans, some pass a count of flips by luck. So each also answers for what is usual at its error.
+        counted = [one for one in self.tried.values() if one.is_count and 1 / _NEAR < one.budget_used < _NEAR]
+        rates = [one.budget_used / one.error for one in counted if one.error]
+        usual = statistics.fmean(rates) * outcome.error if rates else 0.0
+        margin = outcome.margin ** self._costs.expense(plan)
+        over = 0.0 if self.most_error == math.inf else outcome.error / max(self.most_error, 1e-30)
+        return max(max(outcome.budget_used, usual) / margin, over)
 
-    def _steady_error(self, plan: Plan) -> float:
-        measured, estimated = self.tried[plan].error, math.sqrt(self._estimates.squared_error(plan))
-        if not math.isfinite(measured):
-            return 0.0
-        return math.sqrt(measured * min(max(estimated, measured / _UNEXPLAINED), measured * _UNEXPLAINED))
-
-    def _learn_usual_budget_used(self) -> None:
-        near = [
-            plan
-            for plan, outcome in self.tried.items()
-            if outcome.is_count and _NEAR[0] < outcome.budget_used < _NEAR[1]
-        ]
-        ratios = [self.tried[plan].budget_used / error for plan in near if (error := self._steady_error(plan))]
-        least = self._usual_budget_used if self.aim < 1 else 0.0  # a safer plan must not come from a milder yardstick
-        self._usual_budget_used = max(statistics.fmean(ratios) if ratios else 0.0, least)
-
-    def find(self, measure: Callable[[Outcome], tuple[list[Fix], Estimates] | None]) -> None:
-        """`measure` takes the impacts on the samples that are worst in an outcome. None: nothing new to learn."""
+    def find(self) -> None:
         if self.holds(self._pinned):
             return
-        self._last_run = len(self.tried) + self._runs // (2 if self._options else 1)
-        puzzle = None if self._options else self.tried[self._pinned]
-        for remeasurements in range(_MOST_REMEASUREMENTS + 2):
-            found = measure(puzzle) if puzzle else None
-            self._options, self._estimates = found or (self._options, self._estimates)
-            may_stop = remeasurements < _MOST_REMEASUREMENTS and (puzzle is None or found is not None)
-            if (puzzle := self._grow(may_stop)) is None:
-                break
-        self._grow(may_stop=False, learns=False)  # what was learnt last may have undone an earlier verdict
-        if self.holds(self.best) and not (self._thrifty and self.aim < 1):  # it was polished too far once already
-            self._prune(self.best)
-            while self._has_runs and self._trade(self.best):
-                pass
+        self._last_run = len(self.tried) + self._runs
+        if not self._measurements:
+            self._learn_from(self._pinned)
+        if self._find_one():
+            self._close_in()
+            self._drop_needless(self.best)
+            if not self._thrifty:
+                self._exchange()
+
+    def fill(self, most_bytes: int) -> Plan:
+        """The least loss within a size. The first plan is sized by estimate, and the written files correct that."""
+        base = self.outcome(self._pinned).size_bytes
+        assert base is not None
+        spare = most_bytes - base
+        if spare > 0 and self.outcome(self._pinned).error > 0:
+            self._learn_from(self._pinned)
+            for _ in range(self._runs):
+                known, plan = len(self.tried), self._proposals.within(spare)
+                size = self.outcome(plan).size_bytes
+                if size is not None and size > most_bytes:
+                    spare = self._costs.added_bytes(plan - self._pinned) - (size - most_bytes)
+                elif size is not None and (len(self.tried) == known or not self._learn_if_unexplained(plan)):
+                    break
+        return self.best_within(most_bytes)
+
+    def best_within(self, most_bytes: int) -> Plan:
+        fitting = [plan for plan in self._plans if (self.tried[plan].size_bytes or math.inf) <= most_bytes]
+        return min(fitting, key=lambda plan: self.tried[plan].error, default=self._pinned)
+
+    def _propose_from(self, fixes: list[Fix]) -> None:
+        self._proposals = Proposals(self._pinned, fixes, self._estimates, self._costs)
+
+    def _learn_from(self, plan: Plan) -> bool:
+        self._measurements += 1
+        if (found := self._measure(self.tried[plan])) is None:
+            return False
+        refused = {fix for outcome in self.tried.values() for fix in outcome.refused}
+        self._estimates = found[1]
+        self._propose_from([fix for fix in found[0] if fix not in refused])
+        return True
+
+    def _learn_if_unexplained(self, plan: Plan) -> bool:
+        outcome, expected = self.tried[plan], math.sqrt(self._estimates.loss(plan))
+        is_unexplained = not outcome.refused and outcome.error > _UNEXPLAINED * expected
+        return is_unexplained and self._measurements < _MOST_MEASUREMENTS and self._learn_from(plan)
+
+    def _loss_at_the_aim(self) -> float:
+        """Scaled from the plan that came nearest to it."""
+        plans = [plan for plan in self._plans if self._estimates.loss(plan) > 0 and self.budget_used(plan) > 0]
+        if not plans:
+            return 0.0
+        plan = min(reversed(plans), key=lambda plan: abs(math.log(self.budget_used(plan))))
+        factor = self.budget_used(plan)
+        return self._estimates.loss(plan) / (factor if math.isfinite(factor) else _BROKEN_STEP) ** 2
+
+    def _find_one(self) -> bool:
+        """Lowers the limit, faster with each miss, until a plan holds or all is done that can be."""
+        misses = 0
+        while not any(map(self.holds, self._plans)):
+            misses += 1
+            least = min(map(self._estimates.loss, self._plans), default=0.0)
+            plan = self._proposals.cheapest(min(self._loss_at_the_aim(), least / _CLOSE_ENOUGH ** (misses**2)))
+            if plan is None or plan in self.tried:
+                plan = self._proposals.cheapest(0)
+            if plan is None or plan in self.tried:
+                plan = self._proposals.everything
+            if plan in self.tried:
+                return False
+            if not self.holds(plan) and self._learn_if_unexplained(plan):
+                misses = 0
+        return True
 
     @property
     def _has_runs(self) -> bool:
         return len(self.tried) < self._last_run
 
-    def _grow(self, may_stop: bool, learns: bool = True) -> Outcome | None:
-        """Closes in on the shortest start of the greedy order that holds. Stops at an error that the impacts do not
-        explain, which is mostly a fault in samples that they were not taken on.
-        """
-        steps = list(greedy_order(self._pinned, self._options, self._estimates, self._costs))
-        errors = self._errors_along(steps)
-        failing, holding, latest = 0, len(steps) + 1, 0
+    def _close_in(self) -> None:
+        """Between the largest loss that held and the smallest that did not."""
+        loss, passed = self._estimates.loss, 0.0
+        while self._has_runs and any(map(self.holds, self._plans)):
+            low = max([passed, *(loss(plan) for plan in self._plans if self.holds(plan))])
+            high = min((loss(plan) for plan in self._plans if loss(plan) > low and not self.holds(plan)), default=0.0)
+            if high <= _CLOSE_ENOUGH * low:
+                return
+            limit, step = self._loss_at_the_aim(), math.sqrt(_CLOSE_ENOUGH)
+            if not step * low < limit < high / step:
+                limit = math.sqrt(low * high) if low else high / 4
+            plan = self._proposals.cheapest(limit)
+            if plan is None or plan in self.tried or not self._is_cheaper(plan):
+                passed = limit
+            else:
+                self.outcome(plan)
+        self._find_one()  # what was learnt last may have undone an earlier verdict
 
-        def plan(length: int) -> Plan:
-            return with_fixes(self._pinned, steps[:length])
-
-        if not learns:
-            known = {length: self.holds(one) for length in range(len(steps) + 1) if (one := plan(length)) in self.tried}
-            holding = min((length for length, holds in known.items() if holds), default=holding)
-            failing = latest = max((length for length in known if length < holding), default=0)
-        while holding - failing > 1:
-            if holding <= len(steps) and self._thrifty:
-                gap = 1 - self._costs.of(plan(failing)) / self._costs.of(plan(holding))
-                if gap < _CLOSE_ENOUGH or len(self.tried) > self._last_run - self._runs // 2:
-                    break
-            budget_used = self.budget_used(plan(latest)) / self.aim
-            wanted = errors[latest] / min(max(budget_used, 0.25), 8) ** 2
-            guess = next((length for length, error in enumerate(errors) if error <= wanted), len(steps))
-            # The estimates may be far off, so each guess must take a good bite out of what is left open.
-            bite = max(1, (holding - failing) // 4 if holding <= len(steps) else failing // 3)
-            latest = min(max(guess, failing + bite), holding - (bite if holding <= len(steps) else 1))
-            if learns:
-                self.holds(plan(latest))
-                self._learn_usual_budget_used()
-            if self.holds(plan(latest)):
-                holding = latest
-                continue
-            failing, outcome = latest, self.tried[plan(latest)]
-            if not outcome.refused.isdisjoint(self._options):
-                self._options = [fix for fix in self._options if fix not in outcome.refused]
-                return self._grow(may_stop, learns)
-            if may_stop and outcome.error > _UNEXPLAINED * math.sqrt(errors[latest]):
-                return outcome
-        return None
-
-    def _errors_along(self, steps: Sequence[Fix]) -> list[float]:
-        held = {fix.group: fix for fix in self._pinned}
-        gains = []
-        for fix in steps:
-            gains.append(self._estimates.left(fix.group, held.get(fix.group)) - self._estimates.left(fix.group, fix))
-            held[fix.group] = fix
-        # Summed from the small end, or the first gains would swallow the last.
-        rest = self._estimates.squared_error(frozenset(held.values()))
-        return list(accumulate(reversed(gains), initial=rest))[::-1]
+    def _is_cheaper(self, plan: Plan) -> bool:
+        return _CLOSE_ENOUGH * self._costs.of(plan) < self._costs.of(self.best)
 
     def _expected_budget_used(self, plan: Plan, near: Plan) -> float:
-        outcome = self.tried[near]
-        base = max(self._estimates.squared_error(near), outcome.error**2, 1e-20)
-        growth = self._estimates.squared_error(plan) - self._estimates.squared_error(near)
-        return self.budget_used(near) / self.aim * math.sqrt(max(1 + growth / base, 0))
+        base = max(self._estimates.loss(near), self.tried[near].error ** 2, 1e-20)
+        growth = self._estimates.loss(plan) - self._estimates.loss(near)
+        return self.budget_used(near) * math.sqrt(max(1 + growth / base, 0))
 
-    def _is_worth_a_run(self, plan: Plan, near: Plan) -> bool:
-        limit = _WORTH_A_SCARCE_RUN if self._thrifty else _WORTH_A_RUN
-        return plan in self.tried or (self._has_runs and self._expected_budget_used(plan, near) <= limit)
-
-    def _in_order(self, plan: Plan) -> list[Fix]:
-        """What may go, in an order that does not depend on hashing."""
-        return [fix for fix in self._options if fix in plan]
-
-    def _prune(self, plan: Plan) -> Plan:
-        """First in bulk what the estimates call needless, in halves if that fails. Then one by one."""
-        cost = self._costs.of(plan)
-        least_useful = sorted(
-            self._in_order(plan), key=lambda fix: self._estimates.gain(fix) / (cost - self._costs.of(plan - {fix}))
-        )
-        needless: list[Fix] = []
-        for fix in least_useful:
-            if self._expected_budget_used(plan - {*needless, fix}, plan) <= 1:
-                needless.append(fix)
-        subsets = [needless]
+    def _drop_needless(self, plan: Plan) -> None:
+        """In bulk what was not seen to help, in halves if that fails. Then one by one, if runs are cheap."""
+        own = [fix for fix in self._proposals.fixes if fix in plan]
+        subsets = [[fix for fix in own if self._estimates.gain(fix) <= 0]]
         while subsets and self._has_runs:
             subset = subsets.pop()
-            if len(subset) > 1 and self.holds(plan - {*subset}):
+            if subset and self.holds(plan - {*subset}):
                 plan -= {*subset}
-            elif len(subset) > 2:
+            elif len(subset) > 1:
                 subsets += [subset[len(subset) // 2 :], subset[: len(subset) // 2]]
-        for fix in sorted(self._in_order(plan), key=lambda fix: self._costs.of(plan - {fix})):
-            # A large impact may not matter in this company, so with runs to spare each fix must earn its place.
-            is_asked = not self._thrifty and self._has_runs
-            if (is_asked or self._is_worth_a_run(plan - {fix}, plan)) and self.holds(plan - {fix}):
+        # A large impact may not matter in this company, so each fix must earn its place.
+        for fix in sorted((fix for fix in own if fix in plan), key=lambda fix: self._costs.of(plan - {fix})):
+            if not self._thrifty and self._has_runs and self.holds(plan - {fix}):
                 plan -= {fix}
-        return plan
 
-    def _trade(self, plan: Plan) -> bool:
-        """Tries to do with cheaper fixes in place of an expensive one. Tells whether that worked."""
-        patience = len(self.tried) + _PATIENCE
-        for other in self._trades(plan):
-            if not self._has_runs or len(self.tried) >= patience:
-                break
-            if other not in self.tried and self._is_worth_a_run(other, plan) and self.holds(other):
-                self._prune(other)
-                return True
-        return False
-
-    def _trades(self, plan: Plan) -> Iterator[Plan]:
-        ceiling = self._costs.of(plan) - 1e-9
-        costliest = sorted(self._in_order(plan), key=lambda fix: self._costs.of(plan - {fix}))
-        useful = [fix for fix in self._options if fix not in plan and self._estimates.gain(fix) > 0]
-        subsets = [{fix} for fix in costliest] + [set(costliest[:count]) for count in range(2, len(costliest) + 1)]
-        for subset in subsets:
-            rest = other = plan - subset
-            for fix in greedy_order(rest, useful, self._estimates, self._costs):
-                if self._costs.of(longer := with_fixes(other, [fix])) < ceiling:
-                    other = longer
-            yield other
-        if self._thrifty:
-            return
-        # Taking the best ratio first can leave a gap that only an exchange of one or two for one or two fills.
-        subsets += map(set, combinations(costliest[:_MOST_PAIRED], 2))
-        useful.sort(key=lambda fix: -self._estimates.gain(fix))
-        extras = [*([fix] for fix in useful[:_MOST_SWAPPED]), *combinations(useful[:_MOST_PAIRED], 2)]
-        swaps = (with_fixes(plan - subset, extra) for subset in subsets[:_MOST_SWAPPED] for extra in extras)
-        yield from sorted((swap for swap in swaps if self._costs.of(swap) < ceiling), key=self._estimates.squared_error)
+    def _exchange(self) -> None:
+        """The estimates have errors of their own. So the cheaper plans that they like best get a run too."""
+        for _ in range(_MOST_EXCHANGES):
+            best = self.best
+            plan = self._proposals.least_loss(self._costs.of(best) / _CLOSE_ENOUGH, self._plans)
+            if plan is None or plan in self.tried or not self._has_runs:
+                return
+            if self._expected_budget_used(plan, best) > _UNEXPLAINED:
+                return
+            if self.holds(plan):
+                self._drop_needless(plan)

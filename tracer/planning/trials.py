@@ -32,7 +32,8 @@ class Outcome:
     worst_first: Samples
     is_count: bool = False  # the budget used comes from counting flips
     refused: frozenset[Fix] = frozenset()  # the fixes for which no model could be made
-    thin_budget_used: float = math.inf  # the same with the thinnest margin
+    margin: float = 1.0  # the budget used would be so many times smaller with the thinnest margin
+    size_bytes: int | None = None  # of the model that was written for it
 
 
 class DataSplit:
@@ -41,6 +42,7 @@ class DataSplit:
     ) -> None:
         """With `keeps_batches` a sample's result depends on its batch, so they are those that `check` makes."""
         self._evaluator, self._data, self.goals = evaluator, evaluator.data, goals
+        self.batch_size = batch_size
         self._is_stressed = any(goal.measure in margins.DECISIONS for goal in goals)
         batches = self._shuffled_batches(batch_size, keeps_batches)
         # A goal that fits no output should fail now, and not after the whole data.
@@ -48,7 +50,7 @@ class DataSplit:
         for goal in goals:
             if goal.measure not in ("pcc", "cosine"):
                 standing(goal, flawless)
-        self._before = dict(zip(batches, self._run("The target as it is", baseline, batches), strict=True))
+        self._before = dict(zip(batches, self._run("The model as it is", baseline, batches), strict=True))
         self.search, self.holdout = self._split(batches)
         self.unseen = sum(map(len, self.holdout))
         self._fp32 = self.flawless(batches)
@@ -90,7 +92,7 @@ class DataSplit:
         first = self.search[: len(self.search) // 4]
         first = first if may_give_up and sum(map(len, first)) >= _FEWEST_TO_GIVE_UP else []
         results = self._run(stage, runner, first)
-        if first and (early := self._outcome(results)).thin_budget_used > _HOPELESS:
+        if first and (early := self._outcome(results)).budget_used > _HOPELESS * early.margin:
             return early
         return self._outcome(results + self._run(stage, runner, self.search[len(first) :]))
 
@@ -114,22 +116,19 @@ class DataSplit:
         stressed = {
             size: sum((result.get(size, Scores()) for result in results), Scores()) for size in margins.STRESSES
         }
-        budget_used, is_count = max(
-            (
-                margins.budget_used(goal, allowed, scores, stressed, self.unseen, False),
-                goal.measure in margins.DECISIONS,
-            )
+        used = [
+            (margins.budget_used(goal, allowed, scores, stressed, self.unseen), goal.measure in margins.DECISIONS)
             for goal, allowed in self.allowances.items()
-        )
-        thin = max(margins.budget_used(*pair, scores, stressed, self.unseen, True) for pair in self.allowances.items())
-        return Outcome(
-            scores, budget_used, self.error(scores), tuple(scores.worst_first()), is_count, thin_budget_used=thin
-        )
+        ]
+        (full, _), is_count = max(used, default=((0.0, 0.0), False))
+        thin = max((thin for (_, thin), _ in used), default=0.0)
+        margin = full / thin if 0 < thin < math.inf else 1.0
+        return Outcome(scores, full, self.error(scores), tuple(scores.worst_first()), is_count, margin=margin)
 
     @cached_property
     def _watched(self) -> dict[str, bool]:
         """The outputs that a goal is about, and whether one of those asks more than a pooled norm."""
-        watched: dict[str, bool] = {}
+        watched = {} if self.goals else {name: True for name, one in self._fp32.outputs.items() if one.task.is_judged}
         for goal in self.goals:
             for output in judged_outputs(goal, self._fp32):
                 for name in self._fp32.outputs if output is None else [output]:

@@ -90,7 +90,7 @@ def test_an_interrupt_is_one_line_and_leaves_what_was_there(run_with, command, p
 
 
 def test_ctrl_c_in_a_plans_search_still_gives_a_model(run_with, tmp_path):
-    done, out = run_with(PLAN, "tracer.planning.planner:Planner._try_out", 2, signal.SIGINT)
+    done, out = run_with(PLAN, "tracer.planning.repair:Repair._try_out", 2, signal.SIGINT)
     assert (done.returncode in (0, 1), done.stderr, out.keys()) == (True, "", EARLIER.keys())
     assert tracer.show(tmp_path / "out/report.json").stopped == "interrupted"
     onnx.checker.check_model(tmp_path / "out/int8.onnx")

@@ -82,22 +82,26 @@ def test_fp16_faults_are_mended_although_this_runtime_hides_them(fault, tmp_path
     assert not tracer.trace(model, data, target=tmp_path / "fixed.onnx").findings
 
 
+def written_types(path):
+    return {tensor.data_type for tensor in onnx.load(path).graph.initializer if tensor.dims[1:]}
+
+
 @on_both_kinds_of_cpu
-def test_unsigned_weights_fix_a_saturating_kernel_and_an_exact_one_gets_a_note(cpu, monkeypatch, tmp_path):
+def test_weights_that_can_saturate_are_stored_unsigned_on_any_cpu(cpu, monkeypatch, tmp_path):
     is_saturating = saturates(cpu, monkeypatch)
     net = models.Net(0)
     x = net.input("x", 0.8 + 0.2 * net.rng.random((16, 64)))
     model = net.model(net.op("MatMul", x, 0.8 + 0.2 * net.rng.random((64, 16)), name="product"))
     target = models.static(model, net.data, weight_type=QuantType.QInt8)
     report = tracer.plan(model, net.data, target=target, goal=GOAL, remedies="all", output=tmp_path / "fixed.onnx")
-    written = {tensor.data_type for tensor in onnx.load(tmp_path / "fixed.onnx").graph.initializer if tensor.dims[1:]}
-    is_warned = any("without VNNI" in note for note in report.notes)
+    assert written_types(tmp_path / "fixed.onnx") == {onnx.TensorProto.UINT8}
     if is_saturating:
         assert [(change.remedy, change.cause) for change in report.changes] == [("unsigned", "runtime")]
-        assert written == {onnx.TensorProto.UINT8} and not is_warned
     else:
-        assert report.met and not report.changes
-        assert written == {onnx.TensorProto.INT8} and is_warned
+        assert report.met and not report.changes and any("--no-portable" in note for note in report.notes)
+        free = tracer.plan(model, net.data, target=target, goal=GOAL, portable=False, output=tmp_path / "free.onnx")
+        assert written_types(tmp_path / "free.onnx") == {onnx.TensorProto.INT8}
+        assert any("check the model on one" in note for note in free.notes)
     assert report.after.integer_kernels == 1
     assert error_of(tmp_path / "fixed.onnx", model, net.data) < 0.01
 
@@ -190,7 +194,7 @@ def test_cost_decides_between_a_small_busy_weight_and_a_large_idle_one():
     )
     assert (by_macs.kept, by_bytes.kept) == (("large",), ("busy",))
     assert by_macs.float_mac_share == pytest.approx(256 * 16 / (256 * 16 + 64 * 16 * 16))
-    assert by_bytes.changes[0].added_bytes == 16 * 16 * 3.5
+    assert by_bytes.changes[0].added_bytes == 16 * 16 * 3.5 - 4 * 16  # less its scales
 
 
 @pytest.mark.parametrize("stop", ["interrupted", "time_budget"])
@@ -255,7 +259,8 @@ def test_one_unit_that_cannot_be_changed_does_not_spoil_the_others(monkeypatch):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"goal": []}, "no goal"),
+        ({"budget": "small"}, "130MB"),
+        ({"budget": "1MB", "cost": "latency"}, "Leave --cost latency out"),
         ({"goal": "scores:rel_l2<=0.1"}, "names no output"),
         ({"goal": "accuracy_drop<=0.1"}, "needs labels"),
         ({"remedies": "float,magic"}, "no remedy 'magic'"),

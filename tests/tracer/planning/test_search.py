@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support import onnx_models as models
-from tracer.backends.onnx.edit.plan_backend import OnnxPlanBackend
 from tracer.core.request import Request
 from tracer.inputs import Opener
 from tracer.metrics.goals import parse_goal
-from tracer.metrics.outputs import Scorer
-from tracer.planning.planner import Planner, Wishes
+from tracer.planning.arguments import Wishes
+from tracer.planning.planner import Planner
 
 
 def uneven_chain(seed, layers):
@@ -26,26 +25,24 @@ def uneven_chain(seed, layers):
     return net.model(x), net.data
 
 
-def compare(seed, layers, convert, cost, scratch):
+def compare(seed, layers, convert, cost):
     """For goals at several shares of the target's error: the plan's cost, and the least of any plan that holds."""
     model, data = uneven_chain(seed, layers)
     opener = Opener(request := Request(model, data, convert(model, data)))
-    candidate = opener.open_units(request)
-    backend = OnnxPlanBackend(candidate, scratch, None)
+    given = opener.to_edit(None, True, opener.open(request))
 
     def planner(limit):
-        return Planner(candidate.case, backend, Wishes([parse_goal(f"rel_l2<={limit}")], cost=cost), Scorer())
+        return Planner(opener.subject(given.candidate), Wishes([parse_goal(f"rel_l2<={limit}")], cost=cost), given)
 
-    every = planner(1)  # with a limit of 1, a strain is the error itself, with its margin
+    every = planner(1)._choose().repair  # with a limit of 1, the budget used is the error itself, with its margin
     fixes = [fix for fix in every.layout.in_float(every.layout.units) if fix.group.positions]
     plans = [frozenset(some) for size in range(len(fixes) + 1) for some in itertools.combinations(fixes, size)]
-    for plan in plans:
-        every.search.holds(plan)
+    used = {plan: every.search.budget_used(plan) for plan in plans}
     for share in (0.8, 0.6, 0.35):
-        limit = share * every.search.budget_used(frozenset())
-        report = planner(limit).run(opener.provenance(candidate), None)
+        limit = share * used[frozenset()]
+        report = planner(limit).run(None)
         assert report.search.met
-        optimum = min(every.costs.of(plan) for plan in plans if every.search.budget_used(plan) <= limit)
+        optimum = min(every.costs.of(plan) for plan in plans if used[plan] <= limit)
         yield next(point.cost for point in report.curve if point.chosen), optimum, report.holdout_looks
 
 
@@ -56,7 +53,7 @@ CONVERSIONS = {
 
 
 @pytest.mark.parametrize(("form", "seed", "cost"), [("int4", 0, "macs"), ("int4", 1, "bytes"), ("qdq", 2, "macs")])
-def test_the_plan_costs_about_what_the_optimum_does(form, seed, cost, tmp_path):
-    for found, optimum, looks in compare(seed, *CONVERSIONS[form], cost, tmp_path):
+def test_the_plan_costs_about_what_the_optimum_does(form, seed, cost):
+    for found, optimum, looks in compare(seed, *CONVERSIONS[form], cost):
         assert looks == 1
         assert optimum - 1e-9 <= found <= 1.05 * optimum

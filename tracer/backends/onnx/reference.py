@@ -61,6 +61,9 @@ class Reference(ABC):
     def structure(self) -> Structure: ...
 
     @abstractmethod
+    def count_weights(self) -> int: ...
+
+    @abstractmethod
     def names(self) -> list[tuple[str, str]]:
         """The names and operations that a recipe's rules can match."""
 
@@ -144,6 +147,10 @@ class OnnxReference(Reference):
 
     def structure(self) -> Structure:
         return self.file.structure
+
+    def count_weights(self) -> int:
+        graph = self.file.graph
+        return sum(graph.constants[name].size for name in graph.constants if graph.is_float(name))
 
     def names(self) -> list[tuple[str, str]]:
         graphs = [model.graph for model in self._node_by_node.with_bodies()]

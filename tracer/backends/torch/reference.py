@@ -152,6 +152,9 @@ class TorchReference(Reference):
             whole=lambda batch: renamed(runner.outputs(batch)),
         )
 
+    def count_weights(self) -> int:
+        return sum(weight.numel() for weight in self._source.module.parameters())
+
     def natively(self, recipe: Recipe | None) -> Candidate:
         runtime = self._runtime
         target = None if recipe is None else cast_target(self.model, recipe, self.data)

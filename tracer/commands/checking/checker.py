@@ -10,17 +10,18 @@ from reports.layouts.closeness import faults, goal_line
 from reports.records.check import CheckResult, Status
 from reports.records.trace import Finding
 from tracer.analysis.tracing import Options, run_traces
-from tracer.commands.closeness import evaluate, failure_fields, require_whole_run
+from tracer.commands.closeness import evaluate, failure_fields, latency_result, require_whole_run
 from tracer.commands.suggestions import command_line
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
-from tracer.core.progress import Progress
+from tracer.core.progress import Progress, silent
 from tracer.core.request import Request
 from tracer.execution.candidates import Candidate
 from tracer.execution.evaluator import BATCH_SIZE
+from tracer.execution.timing import latencies
 from tracer.execution.workers import Threads
 from tracer.inputs import Opener, target_kind
-from tracer.metrics.goals import Goal, require_means
+from tracer.metrics.goals import Goal, require_means, split_latency
 from tracer.metrics.scores import Scores
 from tracer.metrics.verdict import default_faults, default_goals
 
@@ -79,8 +80,10 @@ class Checker(ExitStack):
         opener.evaluator(opener.reference.data)
         candidate = opener.open(check.request)
 
+        goals, latency_goal = split_latency(check.goals)
+
         def goals_for(scores: Scores) -> Sequence[Goal]:
-            return check.goals or default_goals(scores)
+            return goals or default_goals(scores)
 
         evaluation = evaluate(opener, candidate, check.name, goals_for, check.strict_fp16)
         scores = evaluation.scores
@@ -93,8 +96,11 @@ class Checker(ExitStack):
             runtime=candidate.runtime,
             **evaluation.fields(goals_for(scores)),
         )
+        if latency_goal is not None:
+            timed = latency_result(latency_goal, self._latency_ratio(opener, candidate))
+            result = replace(result, goals=(*result.goals, timed))
         reasons = [*faults(result), *(goal_line(g) for g in result.goals if not g.met and not result.is_broken)]
-        reasons += () if check.goals else default_faults(scores)
+        reasons += () if goals else default_faults(scores)
         if scores.golden_nan_count:
             reasons.append(f"FP32 itself gives {scores.golden_nan_count:,} NaN values")
         has_strays = bool(result.nan_count or result.inf_count or scores.golden_nan_count)
@@ -104,6 +110,14 @@ class Checker(ExitStack):
         finding, note = self._top_finding(opener, candidate, scores) if self._explain else (None, None)
         notes = (*result.notes, *filter(None, [note]))
         return replace(result, trace_command=command_line("trace", check.request), finding=finding, notes=notes)
+
+    def _latency_ratio(self, opener: Opener, candidate: Candidate) -> float | None:
+        if (runner := candidate.timed_runner()) is None:
+            return None
+        fp32 = opener.baseline(opener.request, in_onnx=candidate.kind == "onnx")
+        batch = opener.timing_batch(candidate.data, fp32)
+        _, latency = latencies([fp32.timed_runner(), runner], batch, self._progress or silent)
+        return latency.ratio if latency else None
 
     def _top_finding(self, opener: Opener, candidate: Candidate, scores: Scores) -> tuple[Finding | None, str | None]:
         # A dump holds its samples by position, and a step needs those before it.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from reports.records.sweep import Clip, SweepReport, SweepRow
-from tracer.commands.closeness import Evaluation, evaluate, failure_fields
+from tracer.commands.closeness import Evaluation, evaluate, failure_fields, latency_result
 from tracer.commands.suggestions import command_line, plan_command
 from tracer.commands.sweeping import choosing
 from tracer.commands.sweeping.audio import Recorder
@@ -35,7 +35,8 @@ class Entry:
 @dataclass(frozen=True, kw_only=True)
 class Sweeper:
     opener: Opener
-    goals: Sequence[Goal]
+    goals: Sequence[Goal]  # on the outputs
+    latency_goal: Goal | None
     latency_batches: Sequence[int] | None  # None: nothing is timed
     keep: Path | None
     recorder: Recorder | None
@@ -59,6 +60,8 @@ class Sweeper:
         if self.latency_batches is not None:
             candidates = [candidate for _, candidate in made]
             rows = with_latencies(rows, candidates, self.latency_batches, notes, self.progress)
+        if self.latency_goal is not None:
+            rows = [_held_to_time(row, self.latency_goal) for row in rows]
         front, fp32_size = choosing.unbeaten(rows), baseline.size_bytes or 0
         rows = [
             replace(row, unbeaten=row.name in front, compression=fp32_size / row.size_bytes if row.size_bytes else None)
@@ -69,7 +72,7 @@ class Sweeper:
             samples=len(evaluator.data),
             batch_size=len(evaluator.batches(opener.request.batch_size)[0]),
             rows=tuple(rows),
-            goals=tuple(map(str, self.goals)),
+            goals=tuple(str(goal) for goal in (*self.goals, self.latency_goal) if goal),
             recommended=choosing.recommend(rows),
             sample_rate=self.recorder.sample_rate if self.recorder else None,
             notes=tuple(dict.fromkeys([*opener.notes, *notes])),
@@ -124,6 +127,13 @@ class Sweeper:
             return None
         model, *weights = candidate.files
         return str(copy_model(model, weights, self.keep) if self.keep and candidate.is_built else model)
+
+
+def _held_to_time(row: SweepRow, goal: Goal) -> SweepRow:
+    """At every batch size that was timed."""
+    timed = latency_result(goal, max(row.latency_ratio.values(), default=None))
+    is_met = timed.met and row.meets_goal is not False and not row.is_broken
+    return replace(row, goals=(*row.goals, timed), meets_goal=is_met)
 
 
 def _entries(model: Request, requests: Sequence[Request]) -> list[Entry]:

@@ -102,6 +102,8 @@ def settings_for(pairing: Pairing, fixes: Sequence[Fix], revision: Revision) -> 
     family = family_of(pairing)
     if family is None or not fixes:
         return None
+    if any(fix.remedy in ("int8", "dynamic") for fix in fixes):  # no one tool mixes these
+        return None
     opened = {unit for unit, points in revision.points.items() if None in points} | revision.in_float
     if family == "fp16":  # the converter starts from the FP32 model, and must be told of all that stays so
         opened |= {unit for unit in pairing.pieces if _runs_in_fp32(pairing, unit)}

@@ -11,12 +11,17 @@ _INTEGER = op_set(
     "ConvInteger DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat MatMulNBits QAttention "
     "QGemm QLinearConv QLinearConvTranspose QLinearMatMul"
 )
+_FLOAT = op_set("Attention Conv ConvTranspose FusedConv FusedGemm FusedMatMul Gemm LSTM MatMul NhwcFusedConv")
 _HAS_INTEGER_KERNEL = op_set("Conv Gemm MatMul")
 _SUFFIXES = re.compile(r"(_quant|_MatMul|_Q\d|_\d+|/\w+(Fusion|Transformer)/?)$")
 
 
 def count_integer(kernels: Mapping[str, str]) -> int:
     return sum(op in _INTEGER for op in kernels.values())
+
+
+def count_float(kernels: Mapping[str, str]) -> int:
+    return sum(op in _FLOAT for op in kernels.values())
 
 
 def integer_units(pairing: Pairing, kernels: Mapping[str, str]) -> set[str]:

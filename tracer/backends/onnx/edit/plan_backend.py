@@ -1,7 +1,6 @@
 """Plans for an ONNX target: each is written as a real model, and judged on the runtime."""
 
 import shutil
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.edit import kernels
 from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.edit.exporting import exceptions, family_of, nearest_recipe, settings_for
+from tracer.backends.onnx.edit.portable import store_unsigned
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.quantize import read_recipe
@@ -25,14 +25,12 @@ from tracer.backends.onnx.runtimes.protocols import Session
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import copy_model
-from tracer.core.protocols import Batch, Model, Runner, Step
-from tracer.execution.timing import time_calls
-from tracer.planning.backend import Delivery
+from tracer.core.protocols import Model, Runner, Step
+from tracer.planning.backend import Delivery, Trial
 from tracer.planning.costs import Shapes, loses_its_kernel
 from tracer.planning.groups import Fix, Layout, Revision
 from tracer.planning.recipes import as_recipe
 
-_TIMING_SECONDS = 0.25
 _FORCED = (
     "This runtime computes most fp16 nodes in FP32, and so hides faults that a GPU shows. The metrics are those of "
     "the written file in strict fp16, with every result rounded; the goals were checked in a default session as well."
@@ -40,6 +38,10 @@ _FORCED = (
 _MAY_SATURATE = (
     "The target has int8 weights, and this CPU's kernels do not saturate. Those of a CPU without VNNI can, so check "
     "the model on one if it is to run there."
+)
+_MADE_PORTABLE = (
+    "The target's int8 weights can saturate the kernels of a CPU without VNNI, so the written model stores the same "
+    "values as uint8. --no-portable keeps them as int8, which is faster with VNNI and on Arm."
 )
 
 
@@ -56,7 +58,7 @@ def constant_shapes(model: Model, step: Step) -> Shapes:
 class OnnxPlanBackend:
     divisible = True
 
-    def __init__(self, candidate: OnnxCandidate, scratch: Path, output: Path | None) -> None:
+    def __init__(self, candidate: OnnxCandidate, scratch: Path, output: Path | None, portable: bool = True) -> None:
         case, runtime, base = candidate.case, candidate.runs_on, candidate.recipe
         assert isinstance(case.model, OnnxModel) and isinstance(case.setup.target, OnnxTarget)
         self._target, self._runtime, self._scratch, self._output = case.setup.target, runtime, scratch, output
@@ -71,8 +73,11 @@ class OnnxPlanBackend:
         self._notes = [_FORCED] if self.judged == "forced_rounding" else []
         if hides and not self._notes:
             self._notes.append("This runtime can hide fp16 faults, and this graph cannot be run in strict fp16.")
-        if not cpu_saturates() and any(map(self._target.can_saturate, self._target.cutouts)):
-            self._notes.append(_MAY_SATURATE)
+        # A CPU that saturates shows the fault in every run, and the plan deals with it like any other.
+        needs_vnni = not cpu_saturates() and any(map(self._target.can_saturate, self._target.cutouts))
+        self._stores_unsigned = needs_vnni and portable
+        if needs_vnni:
+            self._notes.append(_MADE_PORTABLE if portable else _MAY_SATURATE)
 
     def _write(self, revision: Revision, folder: str, name: str = "model.onnx") -> tuple[Path, list[Path]]:
         """The model's file and those of its weights, in place of what the folder held."""
@@ -80,10 +85,11 @@ class OnnxPlanBackend:
         shutil.rmtree(path.parent, ignore_errors=True)  # and not overwritten, since a session may have it mapped
         path.parent.mkdir(exist_ok=True)
         model = self.original.editable()
-        is_changed = revision.points or revision.in_float
-        return path, save_lazy(
-            edit(model, self._pairing, revision) if is_changed else model, path, bool(self.original.weight_files)
-        )
+        if revision.points or revision.in_float:
+            model = edit(model, self._pairing, revision)
+        if self._stores_unsigned:
+            store_unsigned(model)
+        return path, save_lazy(model, path, bool(self.original.weight_files))
 
     def _load(self, file: OnnxFile, **how: bool) -> Session:
         try:
@@ -99,19 +105,37 @@ class OnnxPlanBackend:
             raise CannotRun("its roundings cannot be read")
         return partial(self._target.boundary.run, run)
 
-    def runner(self, layout: Layout, fixes: Sequence[Fix]) -> Runner:
-        file = open_onnx(self._write(layout.revise(fixes), "candidate")[0], "edited model") if fixes else self.original
-        if self.judged == "forced_rounding":
-            return self._strict_runner(file)
-        return self._runner(file) if fixes else self._target.run_end_to_end
+    def as_it_is(self) -> Runner:
+        return self._strict_runner(self.original) if self.judged == "forced_rounding" else self._target.run_end_to_end
+
+    def footprint(self, float_mac_share: float) -> Footprint:
+        return replace(self._footprint(self.original, self._kernels), float_mac_share=float_mac_share)
+
+    @property
+    def _kernels(self) -> Mapping[str, str]:
+        """Other runtimes name theirs in their own ways."""
+        return self._target.kernels if isinstance(self._runtime, OnnxRuntime) else {}
+
+    def _footprint(self, file: OnnxFile, found: Mapping[str, str]) -> Footprint:
+        is_counted = bool(found) and family_of(self._pairing) != "fp16"
+        return Footprint(
+            float_mac_share=0,
+            size_bytes=file.size_bytes,
+            integer_kernels=kernels.count_integer(found) if is_counted else None,
+            float_kernels=kernels.count_float(found) if is_counted else None,
+        )
+
+    def trial(self, layout: Layout, fixes: Sequence[Fix]) -> Trial:
+        file = open_onnx(self._write(layout.revise(fixes), "candidate")[0], "edited model")
+        runner = self._strict_runner(file) if self.judged == "forced_rounding" else self._runner(file)
+        return Trial(runner, file.size_bytes)
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         revision = layout.revise(fixes)
         path, weights = self._write(revision, "fixed", "fixed.onnx" if self._output is None else self._output.name)
         file = open_onnx(path, "written model")
         after = self._runner(file, deployed=True)
-        # Other runtimes name their kernels in their own ways.
-        was = self._target.kernels if isinstance(self._runtime, OnnxRuntime) else {}
+        was = self._kernels
         now = self._load(file, inspect=True).kernels if was and family_of(self._pairing) != "fp16" else {}
         paid = revision.in_float | {
             unit
@@ -125,7 +149,8 @@ class OnnxPlanBackend:
             as_users_run_it=after if is_forced else None,
             recipe=self._recipe(layout, fixes),
             settings=settings_for(self._pairing, fixes, revision),
-            weigh=partial(self._weigh, after, file.size_bytes, (was, now)),
+            timed=after,
+            footprint=self._footprint(file, now),
             warnings=tuple(kernels.surprises(self._pairing, was, now, revision.in_float, paid)),
             notes=(*self._notes, *(kernels.unfused(self._pairing, was) if was else ())),
         )
@@ -133,22 +158,6 @@ class OnnxPlanBackend:
     def _publish(self, path: Path, weights: Sequence[Path]) -> None:
         if self._output is not None:
             copy_model(path, weights, self._output.parent)
-
-    def _weigh(
-        self, after: Runner, size: int, both_kernels: Sequence[Mapping[str, str]], batch: Batch, *sides: Footprint
-    ) -> tuple[Footprint, Footprint]:
-        try:
-            calls = [partial(runner, batch) for runner in (self._runner(self.original, deployed=True), after)]
-            runs = time_calls(calls, "Timing", seconds_each=_TIMING_SECONDS)
-        except CannotRun as error:
-            runs = [error, error]
-        times = [None if isinstance(run, CannotRun) else 1000 * statistics.median(run) for run in runs]
-        counts = [kernels.count_integer(found) for found in both_kernels]
-        first, second = (
-            replace(side, size_bytes=size, latency_ms=time, integer_kernels=count if any(counts) else None)
-            for side, size, time, count in zip(sides, (self.original.size_bytes, size), times, counts, strict=True)
-        )
-        return first, second
 
     def _recipe(self, layout: Layout, fixes: Sequence[Fix]) -> Recipe | None:
         base = self._base

@@ -1,4 +1,4 @@
-"""The recipes that a sweep tries when none is named."""
+"""The recipes that a sweep and a plan try when none is named."""
 
 from collections.abc import Mapping
 
@@ -13,3 +13,20 @@ def default_recipes(ops: Mapping[str, int]) -> tuple[str, ...]:
     """`ops` counts the model's nodes by kind."""
     is_convolutional = ops.get("Conv", 0) > ops.get("MatMul", 0)
     return (*(_CONVOLUTIONAL if is_convolutional else _OTHER), *_LAST)
+
+
+def fast_recipes(ops: Mapping[str, int], portable: bool) -> list[str]:
+    """With `portable` the weights have 7 bits, which are as fast as 8 and saturate on no CPU."""
+    weights = f"per=channel,reduce_range={str(portable).lower()}"
+    matmuls = sum(ops.get(op, 0) for op in ("MatMul", "Gemm", "LSTM", "Attention"))
+    convs = ops.get("Conv", 0) + ops.get("ConvTranspose", 0)
+    found = [f"int8:{weights}", f"int8:{weights},ops=Conv+ConvTranspose+MatMul"] if convs else []
+    if 4 * matmuls > convs or not convs:
+        found += [f"int8-dynamic:{weights},ops=MatMul+Gather+LSTM+Attention"]
+        found += [] if convs else [f"int8:{weights},ops=MatMul"]
+    return found
+
+
+def small_recipes() -> list[str]:
+    """Activations take no room in a file, so these leave them in float."""
+    return [f"int{bits}-weights:ops=MatMul+Conv+ConvTranspose+Gather" for bits in (8, 4)]
