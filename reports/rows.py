@@ -36,6 +36,7 @@ def trace_rows(report: TraceReport) -> list[Row]:
             "finding": found.get(unit.name),
             "cause": report.findings[found[unit.name] - 1].cause if unit.name in found else None,
             "missing": " ".join(f"{flat}:{why}" for flat, why in unit.missing.items()) or None,
+            "impact_estimated": unit.impact_estimated,
         }
         for position, unit in enumerate(report.units)
     ]

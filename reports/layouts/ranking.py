@@ -53,6 +53,8 @@ def _other_measures(rows: Sequence[Measured], report: TraceReport) -> str:
 
 def impact_cell(row: Measured) -> Value:
     found = cell(row.impact, row.impact_missing)
+    if row.impact_estimated:
+        return replace(found, text=f"~{found.text}")
     return replace(found, tone=found.tone or "strong")
 
 
@@ -128,6 +130,10 @@ def _unit_basis(report: TraceReport) -> str:
 
 def _impact_basis(rows: Sequence[Measured], samples: int) -> str:
     """On how many samples these rows' impact was measured."""
+    if estimated := [row for row in rows if row.impact_estimated]:
+        measured = _impact_basis([row for row in rows if not row.impact_estimated], samples)
+        basis = count(estimated[0].impact_samples, "sample")
+        return sentences(measured, f'"~": estimated from gradients on {basis}; --exact measures it.')
     sizes = sorted({row.impact_samples for row in rows if row.impact_samples})
     if not sizes:
         return ""

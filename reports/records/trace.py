@@ -62,6 +62,7 @@ class Measured:
     task_error: float | None = None  # the impact on the scale of the tolerance, where that is not the impact itself
     impact_missing: Missing | None = None
     impact_samples: int = 0  # 0 with an impact of 0: it changes nothing, so it was not run
+    impact_estimated: bool = False  # from gradients, and not by a run
     impact_at: str | None = None  # the output, and its channel where that set the value
     rank: int  # 1 matters most
     notes: tuple[str, ...] = ()

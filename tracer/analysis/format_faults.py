@@ -172,11 +172,12 @@ class FormatFaults:
         if not names or math.isinf(total) or total > thresholds.UNEXPLAINED * self._evidence.traced_error:
             return []
         largest = impacts[names[0]]
+        lossy = sum(bool(one.emulated and one.emulated.size) for one in self._evidence.tallies.values()) or len(names)
         least = thresholds.SPREAD_SHARE * largest.size
         leaders = [name for name in names[: thresholds.SPREAD_LEADERS] if impacts[name].size >= least]
         text = (
             "No unit stands out: the error of the outputs adds up from the rounding in "
-            f"{count(len(names), 'unit')}. These are the most sensitive; the first alone {self._effect(largest)}."
+            f"{count(lossy, 'unit')}. These are the most sensitive; the first alone {self._effect(largest)}."
         )
         cause = Resolution()
         return [

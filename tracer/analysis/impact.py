@@ -6,6 +6,7 @@ An exact scan costs half a pass for each unit. So the units are screened: all on
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 from tracer.analysis import thresholds
 from tracer.analysis.measure import Tally
@@ -69,8 +70,17 @@ def _divided(names: tuple[str, ...], parts: int) -> list[tuple[str, ...]]:
 
 
 def measure_impacts(
-    runner: TrialRunner, perturbations: Mapping[str, Perturbation], order: SampleOrder, exact: bool
+    runner: TrialRunner,
+    perturbations: Mapping[str, Perturbation],
+    order: SampleOrder,
+    exact: bool,
+    leader_samples: Sequence[int] = (),
 ) -> dict[str, Impact]:
+    """With `leader_samples`, the estimates have done the screening."""
+    if leader_samples and len(perturbations) <= 2 * thresholds.LEADERS:
+        trials, done = {name: (one,) for name, one in perturbations.items()}, len(leader_samples)
+        scored = runner.run(f"Impact of {len(trials)} units on {done} samples", trials, leader_samples)
+        return {name: Impact(scores, done, {done: scores.size}, on_picked=True) for name, scores in scored.items()}
     count, picked = len(order.samples), len(order.first(thresholds.CLOSE_LOOK_SAMPLES))
     most = max(thresholds.SCREENED_ANYWAY, int(thresholds.SCREENED_SHARE * count))
     rounds = [this._replace(samples=len(order.first(min(this.samples, most)))) for this in thresholds.TRACE_ROUNDS]
@@ -119,13 +129,17 @@ def ranking(
     impacts: Mapping[str, Impact],
     tallies: Mapping[str, Tally],
     quiet: Mapping[str, tuple[int, Scores]],
+    estimated: Mapping[str, float] = MappingProxyType({}),
 ) -> list[str]:
     """Broken outputs first, where the fault arises before where it is passed on. Then by how far a unit got in the
     screening, since it beat those that dropped out on the same samples, and by impact. Ties keep their order.
     """
+    fewest = min((impact.samples for impact in impacts.values()), default=0)
 
     def standing(name: str) -> tuple[float, ...]:
         impact = impacts.get(name)
+        if estimated.get(name):
+            return 1, -fewest, -estimated[name]
         if name in quiet:
             return 1, 0, -quiet[name][1].size
         if impact is None or not impact.size:

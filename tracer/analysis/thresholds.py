@@ -42,6 +42,9 @@ TRACE_ROUNDS = (
 SCREENED_ANYWAY, SCREENED_SHARE = 8, 1 / 8  # past so many samples, a round takes at most this share of all
 # Wider, since a plan may need dozens of cheap fixes. Its floor drops only what has no impact at all.
 PLAN_ROUNDS = (Round(2), Round(8, 56, 1e-30), Round(20, 16, 1e-30))
+# With gradients: the tokens that order all units, and that the leaders are then measured on. On SmolLM2-135M, either
+# half of 2,048 tokens gave the same first two, and six of the same first eight.
+ESTIMATE_TOKENS, LEADER_TOKENS, LEADERS = 1024, 512, 10
 BLOCK_SHARE = 0.4  # of the units; a scope with more is no block, and is opened
 
 # Kernel mismatches. Lower blames a correct kernel for its ties; higher misses a truncating one.

@@ -12,6 +12,7 @@ from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitRepor
 from tracer.analysis import thresholds
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
 from tracer.analysis.coverage import Coverage, cover
+from tracer.analysis.estimates import Estimates, estimate_impacts
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.feedback import follow_state
 from tracer.analysis.findings import find, unmeasured_findings
@@ -163,12 +164,15 @@ def _explain(
         and len(perturbations) <= thresholds.MOST_SCREENED
         and len(runner.batches(range(count))) <= thresholds.CHEAP_BATCHES
     )
+    is_scanned = options.exact or is_cheap
+    estimates = Estimates() if is_scanned else estimate_impacts(runner, perturbations, order, coverage.runs[0])
+    perturbations = {name: perturbation for name, perturbation in perturbations.items() if name not in estimates.kl}
     quiet = {} if options.exact else sift(runner, perturbations, order.first(1))
     perturbations = {name: perturbation for name, perturbation in perturbations.items() if name not in quiet}
-    impacts = measure_impacts(runner, perturbations, order, options.exact or is_cheap)
-    ranked = ranking([unit.name for unit in units], impacts, tallies, quiet)
+    impacts = measure_impacts(runner, perturbations, order, is_scanned, estimates.leader_samples)
+    ranked = ranking([unit.name for unit in units], impacts, tallies, quiet, estimates.sizes)
 
-    few = order.samples if is_cheap else order.first(thresholds.CLOSE_LOOK_SAMPLES)
+    few = order.samples if is_cheap else estimates.leader_samples or order.first(thresholds.CLOSE_LOOK_SAMPLES)
     tolerance = options.tolerance or usual_tolerance(setup)
     fed_back, steps = follow_state(runner.case) if runner.case.state else (None, ())
     total_error = _error([fed_back, *coverage.runs], tolerance)
@@ -187,9 +191,12 @@ def _explain(
         measured_error,
     )
     findings = with_optimizer_faults(runner, measurement, find(runner, evidence, few), tolerance, few)
-    add_point_errors(runner, tallies, order.samples if is_cheap else order.first(1))
+    in_detail = {name: tally for name, tally in tallies.items() if name not in estimates.kl}
+    add_point_errors(runner, in_detail, order.samples if is_cheap else order.first(1))
     block_samples = order.first(count if is_cheap or options.exact or options.blocks else thresholds.BLOCK_SAMPLES)
-    block_tallies = measure_blocks(runner, blocks, block_samples)
+    # Each block costs runs of its own, and the estimates give a map of the layers without them.
+    is_mapped = estimates.kl and not options.blocks and options.depth is None
+    block_tallies = {} if is_mapped else measure_blocks(runner, blocks, block_samples)
 
     ranks = {name: rank for rank, name in enumerate(ranked, 1)}
     block_of = {name: block for block, members in blocks.items() for name in members}
@@ -217,6 +224,7 @@ def _explain(
                 ranks[unit.name],
                 block_of.get(unit.name),
                 quiet.get(unit.name),
+                estimates,
             )
             for unit in units
         ),
@@ -268,6 +276,7 @@ def _unit_report(
     rank: int,
     block: str | None,
     group: tuple[int, Scores] | None = None,
+    estimates: Estimates | None = None,
 ) -> UnitReport:
     identity: dict[str, Any] = {
         "name": unit.name,
@@ -285,6 +294,15 @@ def _unit_report(
     if group is not None:
         unmeasured = {"impact_missing": "not_measured"}
         notes += (f"Its impact was measured only in a group of {group[0]}, which together has {off_by(group[1])}.",)
+    if estimates is not None and unit.name in estimates.kl:
+        unmeasured = {
+            "impact": estimates.kl[unit.name],
+            "impact_measure": "kl",
+            "task_error": estimates.sizes[unit.name],
+            "impact_samples": estimates.samples,
+            "impact_at": estimates.output,
+            "impact_estimated": True,
+        }
     return UnitReport(
         **identity,
         **(_impact_fields(impact.scores, impact.samples) if impact else unmeasured),

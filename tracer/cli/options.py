@@ -16,7 +16,7 @@ Model = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Option("--target", metavar="TARGET", help="The low-precision .onnx file, or a device as `trace` takes it."),
+    typer.Option("--target", metavar="TARGET", help="The low-precision model, or a device, as `trace` takes it."),
 ]
 Recipe = Annotated[
     str | None,

@@ -1,6 +1,7 @@
 """What the analysis asks of a framework and of a target. Nothing here knows ONNX or PyTorch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -143,6 +144,17 @@ class Model(Protocol):
 
     def follow(self, batch: Batch, run_unit: Callable[[Step], Arrays]) -> "FreeRun":
         """A second run, in which `run_unit` computes every unit. Where it raises CannotRun, FP32 stands in."""
+
+
+class Differentiable(ABC):
+    """A Model that has a backward pass."""
+
+    @abstractmethod
+    def gradients(self, batch: Batch, units: Collection[str], at_outputs: Callable[[Arrays], Arrays]) -> Arrays:
+        """By tap of these units, from the gradients that `at_outputs` gives for the FP32 outputs. Raises CannotRun.
+
+        It may leave taps out: those that hold no floats, are written in place, or come from no weight.
+        """
 
 
 class FreeRun(Protocol):

@@ -52,6 +52,11 @@ class OutputError:
     part: str = ""  # of the output, where that and not the whole sets the error
 
 
+def size_at(value: float, task: Task) -> float:
+    """The size of a KL or a cosine distance."""
+    return limits.TOLERANCE * math.sqrt(value / task.limit)
+
+
 def value_at(size: float, task: Task) -> float:
     """The error in the task's own measure that has this size."""
     share = size / limits.TOLERANCE
@@ -65,10 +70,12 @@ class OutputScores:
     table: Rows
     channels: Channels = field(default_factory=Channels)
     is_one_decision: bool = False  # for each sample
+    tokens: Rows = field(default_factory=Rows)  # a TOKEN for each position, if that is its task
 
     def __add__(self, other: "OutputScores") -> "OutputScores":
         sums, table, channels = self.sums + other.sums, self.table + other.table, self.channels + other.channels
-        return OutputScores(self.task, sums, table, channels, self.is_one_decision or other.is_one_decision)
+        is_one_decision = self.is_one_decision or other.is_one_decision
+        return OutputScores(self.task, sums, table, channels, is_one_decision, self.tokens + other.tokens)
 
     @property
     def rows(self) -> np.ndarray:
@@ -107,7 +114,7 @@ class OutputScores:
             )
         if task.measure != "rel_l2" and self.has(task.measure):
             value = self.metric(task.measure)
-            return OutputError(limits.TOLERANCE * math.sqrt(value / task.limit), value, task.measure)
+            return OutputError(size_at(value, task), value, task.measure)
         errors = [OutputError(pooled, pooled)]
         if self.small_channel and (size := self.small_channel[0]) >= limits.SMALL_CHANNEL:
             errors.append(OutputError(size, size, part=self.small_channel[1]))

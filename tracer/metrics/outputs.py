@@ -140,11 +140,14 @@ class _Output:
         if sums.shapes:
             rows["reshaped"] = self._samples_a_row
             return OutputScores(self._task, sums, Rows((rows,)))
-        channels = Channels()
+        channels, tokens = Channels(), Rows()
         if self._decisions is not None:
             self._decisions.count(got, rows, self._for_any_goal)
         if self._distributions is not None and not sums.is_broken:
-            self._distributions.count(got, rows)
+            found = self._distributions.count(got, rows)
+            if self._task.kind == "tokens" and self._reference.samples:
+                found["sample"] = np.take(self._reference.samples, found["sample"])
+                tokens = Rows((found,))
         if self._vectors is not None and not sums.is_broken:
             ours, theirs = self._vectors, self._pooled(got)
             # Half the squared distance keeps the digits that 1 - cosine loses. A zero vector has no direction.
@@ -154,7 +157,7 @@ class _Output:
             with np.errstate(over="ignore"):
                 channels = self._channels.with_error(self._reference.shown(got) - self._reference.values)
         is_one_decision = self._decisions is not None and self._decisions.per_row == self._samples_a_row
-        return OutputScores(self._task, sums, Rows((rows,)), channels, is_one_decision)
+        return OutputScores(self._task, sums, Rows((rows,)), channels, is_one_decision, tokens)
 
 
 def _compared(reference: Reference, got: np.ndarray) -> tuple[Sums, np.ndarray]:

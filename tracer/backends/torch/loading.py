@@ -4,7 +4,7 @@ import copy
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import nn
 from tracer.backends.hf.sources import Source, is_checkpoint
 from tracer.backends.torch.libraries import read_layer
 from tracer.backends.torch.pretrained import config_of, load_pretrained
+from tracer.backends.torch.widening import kept_narrow, narrow_blocks
 from tracer.core.errors import InputError
 from tracer.core.files import describe_failure, function_file, load_function
 
@@ -24,11 +25,16 @@ class LoadedModule:
     device: torch.device
     label: str
     notes: tuple[str, ...]
+    narrow: Sequence[nn.Module] = ()  # blocks whose weights are still in 16 bits
+
+    def in_fp32(self) -> nn.Module:
+        """For what does not run it through a Runner that widens those."""
+        return copy_of(self.module, _widened) if self.narrow else self.module
 
 
 def load_module(source: Any, device: str | None = None, trusts_code: bool = False) -> LoadedModule:
     """A live module is never moved or cast: where that is needed, a copy is."""
-    (module, label), is_ours = _loaded(source, trusts_code), not isinstance(source, nn.Module)
+    module, label = _loaded(source, trusts_code)
     module = getattr(module, "_orig_mod", module)  # under torch.compile
     if is_quantized(module):
         raise InputError(f"The model ({label}) is quantized. Give the float model, and this one as --target.")
@@ -47,11 +53,15 @@ def load_module(source: Any, device: str | None = None, trusts_code: bool = Fals
     others = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()} - {torch.float32}
     if others:
         kinds = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in others))
-        notes.append(f"The module has {kinds} weights. Golden is an FP32 copy of it, with those values.")
+        notes.append(f"The module has {kinds} weights. Golden computes in FP32, with those values.")
     if others or any(tensor.device != place for tensor in tensors):
-        module = (module if is_ours else copy_of(module)).to(place)
-        module = module.float() if others else module
-    return LoadedModule(module, place, label, tuple(notes))
+        narrow = kept_narrow(module)
+        module = copy_of(module, lambda one: (one if one.data_ptr() in narrow else _widened(one)).to(place))
+    return LoadedModule(module, place, label, tuple(notes), narrow_blocks(module))
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
 def load_target(source: Any, device: torch.device, trusts_code: bool = False) -> tuple[nn.Module, str]:

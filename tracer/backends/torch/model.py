@@ -1,7 +1,8 @@
 """An FP32 PyTorch module behind the Model protocol."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,17 @@ from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.intercept import Call
 from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
-from tracer.backends.torch.runner import Runner, outside_model
+from tracer.backends.torch.runner import Runner, outside_model, reason
 from tracer.backends.torch.steps import TorchStep
-from tracer.backends.torch.structure import is_float, tensors_in, to_array, version_of
+from tracer.backends.torch.structure import is_float, map_tensors, tensors_in, to_array, version_of
 from tracer.core.errors import CannotRun, InputError, unusable_data
-from tracer.core.protocols import Arrays, Batch, Change, Data, Step
+from tracer.core.protocols import Arrays, Batch, Change, Data, Differentiable, Step
 
 MAX_UNITS = 200_000
 _PREFIX_BYTES = 2 * 2**30
 
 
-class TorchModel:
+class TorchModel(Differentiable):
     thread_safe = False
     can_rerun = True
 
@@ -102,6 +103,34 @@ class TorchModel:
 
     def golden(self, batch: Batch, visit: Callable[[Step], None]) -> Arrays:
         return self._run(batch, lambda entry, call: self._replacing(batch, entry, call, visit))
+
+    def gradients(self, batch: Batch, units: Collection[str], at_outputs: Callable[[Arrays], Arrays]) -> Arrays:
+        zeros: dict[str, torch.Tensor] = {}  # one is added to each tap, and gets its gradient
+
+        def tapped(entry: Entry, slot: str, tensor: torch.Tensor) -> torch.Tensor:
+            if slot not in entry.outputs or not is_float(tensor):
+                return tensor
+            zeros[entry.outputs[slot].name] = zero = tensor.new_zeros(()).expand(tensor.shape).requires_grad_()
+            return tensor + zero
+
+        def handle(call: Call) -> Any:
+            entry, result = self.catalog.entries.get(call.key), call.run()
+            if entry is None or entry.unit.name not in units or entry.writes_arguments:
+                return result
+            has_weight = any(source.kind == "weight" for one in entry.operations for source, _ in one.operands.values())
+            if not has_weight and not any(tensor.requires_grad for tensor in tensors_in(result).values()):
+                return result  # such as counts, which go on to be indices
+            return map_tensors(result, partial(tapped, entry))
+
+        outputs = outputs_of(self.runner.run(self.runner.arguments(batch), handle, with_gradients=True))
+        seeds = at_outputs({name: to_array(tensor) for name, tensor in outputs.items()})
+        starts = [torch.from_numpy(seed).to(self.source.device) for seed in seeds.values()]
+        try:
+            ends = [outputs[name] for name in seeds]
+            found = torch.autograd.grad(ends, list(zeros.values()), starts, materialize_grads=True)
+        except RuntimeError as error:
+            raise CannotRun(f"the backward pass fails with {reason(error)}") from None
+        return dict(zip(zeros, map(to_array, found), strict=True))
 
     def resume(self, batch: Batch, changes: Sequence[Change]) -> Iterator[Arrays | CannotRun]:
         prefix = _Prefix(self._overwritten)

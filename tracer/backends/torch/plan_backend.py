@@ -38,5 +38,5 @@ def apply_checked(module: nn.Module, recipe: Recipe) -> nn.Module:
 def cast_runner(model: Model, recipe: Recipe) -> Runner:
     assert isinstance(model, TorchModel)
     return ModuleRunner(
-        apply_recipe(model.source.module, recipe).eval(), model.runner.binding, model.source.device
+        apply_recipe(model.source.in_fp32(), recipe).eval(), model.runner.binding, model.source.device
     ).outputs

@@ -48,7 +48,9 @@ class TorchReference(Reference):
     ) -> None:
         self.label, self.data, self._source, self._batch_size = source.label, data, source, batch_size
         feed = data.first_batch().feed
-        self._runner = ModuleRunner(source.module, bind(source.module, feed), source.device, blocks)
+        self._runner = ModuleRunner(
+            source.module, bind(source.module, feed), source.device, blocks, widened=source.narrow
+        )
         self.notes = (*source.notes, *unused_arrays(source.module, feed, self._runner.binding))
         self._export: tuple[OnnxFile, Dataset] | None = None
 
@@ -117,6 +119,11 @@ class TorchReference(Reference):
         device = self._source.device
         return f"torch {torch.__version__}, {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
 
+    @property
+    def _narrow_bytes(self) -> int:
+        """What its 16-bit weights would take besides, in FP32."""
+        return sum(one.nbytes for one in self._source.module.parameters() if one.element_size() == 2)
+
     def with_module(self, given: Any, trusts_code: bool = False) -> Candidate:
         module, label = load_target(given, self._source.device, trusts_code)
         inner, first = inner_module(self._runner.layout, module), self.data.first_batch()
@@ -170,13 +177,13 @@ class TorchReference(Reference):
             runtime=runtime,
             data=self.data,
             open_case=open_case,
-            size_bytes=_size(self._source.module if target is None else target.module),
+            size_bytes=_size(self._source.module) + self._narrow_bytes if target is None else _size(target.module),
             whole=self._runner.outputs if target is None else target.run_end_to_end,
         )
 
     def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
         if self._export is None:
-            file, data, note = export_model(self._source.module, self.data, folder)
+            file, data, note = export_model(self._source.in_fp32(), self.data, folder)
             self._export, self.notes = (file, data), (note, *self.notes)
         return self._export
 

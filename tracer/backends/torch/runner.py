@@ -1,7 +1,7 @@
 """Runs a module on a batch, with its units handed to a handler, and leaves the module as it was."""
 
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import nn
 
 from tracer.backends.torch.binding import Binding, output_arrays
 from tracer.backends.torch.intercept import Bystander, Call, Handler, Layout, intercepting
-from tracer.backends.torch.state import Snapshot, inference
+from tracer.backends.torch.state import Snapshot, inference, setting
 from tracer.backends.torch.structure import Arguments
+from tracer.backends.torch.widening import widening
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch
 
@@ -44,8 +45,13 @@ class Runner:
         *,
         inner: nn.Module | None = None,
         as_deployed: bool = False,
+        widened: Sequence[nn.Module] = (),
     ) -> None:
-        """`as_deployed` lets its autocast work, and its compiled parts too in a run that nobody watches."""
+        """`as_deployed` lets its autocast work, and its compiled parts too in a run that nobody watches.
+
+        The blocks that are `widened` hold 16-bit weights, and run in FP32.
+        """
+        self._widened = widened
         self.layout, self.binding, self.device = Layout(module, blocks, inner), binding, device
         self._as_deployed, self._parts = as_deployed, list(module.modules())
         self.has_autocast = False  # its code has asked for autocast, and was refused
@@ -61,7 +67,22 @@ class Runner:
         """Of a run that nobody watches."""
         return output_arrays(self.run(self.arguments(batch)))
 
-    def run(self, arguments: Arguments, handle: Handler | None = None, bystander: Bystander | None = None) -> Any:
+    @contextmanager
+    def _tracking(self) -> Iterator[None]:
+        """Records a graph for the gradients of activations, and not of weights."""
+        with ExitStack() as stack:
+            for weight in self.layout.root.parameters():
+                stack.enter_context(setting(weight, "requires_grad", False))
+            stack.enter_context(torch.enable_grad())
+            yield
+
+    def run(
+        self,
+        arguments: Arguments,
+        handle: Handler | None = None,
+        bystander: Bystander | None = None,
+        with_gradients: bool = False,
+    ) -> Any:
         """What the module returns. Raises CannotRun."""
         failed: list[str] = []
 
@@ -76,7 +97,12 @@ class Runner:
         watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander)
         on_autocast = None if self._as_deployed else self._note_autocast
         try:
-            with inference(self._parts, self.device, on_autocast, self._as_deployed and handle is None), watching:
+            with (
+                inference(self._parts, self.device, on_autocast, self._as_deployed and handle is None),
+                self._tracking() if with_gradients else nullcontext(),
+                widening(self._widened),
+                watching,
+            ):
                 return arguments.give_to(self.layout.root)
         except _Escape as escape:
             assert escape.__cause__ is not None

@@ -23,7 +23,7 @@ from tracer.core.protocols import Arrays, Batch, Data
 
 def cast_target(model: TorchModel, recipe: Recipe, data: Data) -> ModuleTarget:
     """Raises CannotRun if the cast module does not run."""
-    module = apply_recipe(model.source.module, recipe)
+    module = apply_recipe(model.source.in_fp32() if len(recipe.rules) > 1 else model.source.module, recipe)
     for part in module.modules():
         part.training = False
     runner = Runner(module, model.runner.binding, model.source.device, model.runner.layout.blocks)

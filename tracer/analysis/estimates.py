@@ -1,0 +1,150 @@
+"""The KL that each of many changes would cause, from one backward pass.
+
+KL has no gradient at the FP32 model, so this takes its second order, the Fisher form: half the expected square of
+gradient times error, where the gradient at the logits is noise with the covariance that a sampled token's would have.
+It misjudges overflow and masks, so it only orders candidates, and what it gives is labelled an estimate.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from tracer.analysis import thresholds
+from tracer.analysis.sampling import SampleOrder
+from tracer.analysis.trials import Perturbation, TrialRunner, perturb
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch, Differentiable, Step
+from tracer.metrics.distributions import probabilities
+from tracer.metrics.output_scores import size_at
+from tracer.metrics.padding import along
+from tracer.metrics.scores import Scores
+
+Key = TypeVar("Key", bound=Hashable)
+# A unit, and what to put in place of its outputs. Several may be for one unit.
+Option = tuple[str, Callable[[Case, Step], Arrays]]
+
+
+def token_output(case: Case) -> str | None:
+    """The output whose KL can be estimated, if that is all that the model is judged by."""
+    judged = {name: task for name, task in case.tasks.outputs.items() if task.is_judged}
+    if not isinstance(case.model, Differentiable) or len(judged) != 1:
+        return None
+    ((name, task),) = judged.items()
+    return name if task.kind == "tokens" and task.measure == "kl" and not task.is_probabilities else None
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """The units that need no screening, since their estimates are below the leaders'."""
+
+    kl: Mapping[str, float] = field(default_factory=dict)
+    sizes: Mapping[str, float] = field(default_factory=dict)
+    output: str | None = None
+    samples: int = 0
+    leader_samples: Sequence[int] = ()  # enough to measure the others on
+
+
+def estimate_impacts(
+    runner: TrialRunner, perturbations: Mapping[str, Perturbation], order: SampleOrder, outputs: Scores
+) -> Estimates:
+    """Nothing, unless a real run of all those units together bears their estimates out."""
+    if (name := token_output(runner.case)) is None or name not in outputs.outputs:
+        return Estimates()
+    task, rows = runner.case.tasks.of(name), outputs.outputs[name].rows
+    tokens = outputs.outputs[name].total("decisions") / len(rows) or 1
+    many, few = (
+        order.samples[: max(math.ceil(wanted / tokens), order.odd)]
+        for wanted in (thresholds.ESTIMATE_TOKENS, thresholds.LEADER_TOKENS)
+    )
+    options = {unit: (unit, partial(_perturbed, one)) for unit, one in perturbations.items()}
+    found = estimate_kl(runner, options, many)
+    lesser = {unit: found[unit] for unit in sorted(found, key=lambda unit: -found[unit])[thresholds.LEADERS :]}
+    if not (trial := tuple(perturbations[unit] for unit in lesser)):
+        return Estimates()
+    together = runner.run("Checking the estimates", {trial: trial}, order.first(1))[trial]
+    if together.size > thresholds.REPRODUCED * size_at(sum(lesser.values()), task):
+        return Estimates()
+    return Estimates(lesser, {unit: size_at(kl, task) for unit, kl in lesser.items()}, name, len(many), few)
+
+
+def _perturbed(perturbation: Perturbation, case: Case, step: Step) -> Arrays:
+    return perturb(case.setup, perturbation, step)
+
+
+def estimate_kl(runner: TrialRunner, options: Mapping[Key, Option], samples: Sequence[int]) -> dict[Key, float]:
+    """In nats a token. It leaves out what no gradient can judge, which is everything if the model has none."""
+    if token_output(runner.case) is None:
+        return {}
+    sums: dict[Key, float] = defaultdict(float)
+    tokens, unjudged = 0, set[Key]()
+    jobs = [(batch, options) for batch in runner.batches(samples)]
+    for found, count in runner.workers.map("Sensitivity by gradients", _estimate_batch, jobs):
+        tokens += count
+        unjudged |= {key for key, value in found.items() if not math.isfinite(value)}
+        for key, value in found.items():
+            sums[key] += value
+    return {key: value / max(tokens, 1) for key, value in sums.items() if key not in unjudged}
+
+
+def _estimate_batch(case: Case, job: tuple[tuple[int, ...], Mapping[Key, Option]]) -> tuple[dict[Key, float], int]:
+    """The sums over the batch's tokens, and their number."""
+    (samples, options), model = job, case.model
+    assert isinstance(model, Differentiable)
+    by_unit: dict[str, list[Key]] = defaultdict(list)
+    for key, (unit, _) in options.items():
+        by_unit[unit].append(key)
+    batch, counts, found = case.data.load(samples), list[int](), dict[Key, float]()
+    try:
+        gradients = dict(model.gradients(batch, by_unit, partial(_noise, case, batch, counts)))
+    except CannotRun:
+        return dict.fromkeys(options, math.nan), 0
+
+    def visit(step: Step) -> None:
+        own = {tap: gradients.pop(tap) for tap in step.unit.outputs if tap in gradients}
+        for key in by_unit.get(step.unit.name, ()):
+            try:
+                found[key] = _half_square(step, own, options[key][1](case, step))
+            except CannotRun:
+                found[key] = math.nan
+
+    case.model.golden(batch, visit)
+    return found, sum(counts)
+
+
+def _noise(case: Case, batch: Batch, counts: list[int], outputs: Arrays) -> Arrays:
+    """Random signs give the covariance diag(p) - pp' as a sampled token does, without its rare large values."""
+    name = token_output(case) or ""
+    task, shape = case.tasks.of(name), outputs[name].shape
+    kept = along(case.tasks.positions(batch.feed), shape, task.token_axis)
+    logits, random = np.moveaxis(outputs[name], task.axis, -1), np.random.default_rng(batch.samples)
+    rows = logits.reshape(-1, logits.shape[-1])
+    noise: np.ndarray = np.empty_like(rows)
+    for row, out in zip(rows, noise, strict=True):
+        p = probabilities(row)
+        signs = np.unpackbits(np.frombuffer(random.bytes(len(p) // 8 + 1), np.uint8), count=len(p))
+        np.multiply(np.sqrt(p), signs.astype(np.float32) * 2 - 1, out=out)
+        out -= p * out.sum()
+    laid_out = np.moveaxis(noise.reshape(logits.shape), -1, task.axis)
+    counts.append(len(rows) if kept is None else int(kept.sum()) * len(rows) // kept.size)
+    return {name: laid_out if kept is None else laid_out * kept}
+
+
+def _half_square(step: Step, gradients: Arrays, changed: Arrays) -> float:
+    """Each token's term is squared by itself. That drops the products between tokens, which are mostly noise."""
+    total = 0.0
+    with np.errstate(all="ignore"):
+        for tap, exact in step.outputs.items():
+            if (got := changed.get(tap, exact)) is exact:
+                continue
+            if tap not in gradients or got.shape != exact.shape:  # indices, or a tensor that is written in place
+                total += 0.0 if np.array_equal(got, exact) else math.nan
+                continue
+            terms = np.vecdot(np.atleast_1d(gradients[tap]), np.atleast_1d(got - exact))
+            total += float(np.square(terms, dtype=np.float64).sum()) / 2
+    return total
