@@ -57,7 +57,7 @@ class Outliers(Cause):
                 yield Symptom(evidence, "weight", small.figures, is_fallback=True, advice=advice)
             else:
                 advice = "dynamic" if values.is_dynamic else None
-                yield Symptom(evidence, "tail", small.figures, None, True, advice, _percentile_range(values))
+                yield Symptom(evidence, "tail", small.figures, None, True, advice, narrower=_percentile_range(values))
 
 
 def _percentile_range(values: PointValues) -> tuple[float, float] | None:
