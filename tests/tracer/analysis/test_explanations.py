@@ -114,12 +114,16 @@ def test_advice_on_an_overflow_is_tried_through_all_units_that_pass_it_on():
     assert tried(finding)[1] < 0.01
 
 
-def test_a_percentile_is_advised_only_where_it_was_tried_and_helps():
+def test_no_percentile_is_advised_for_a_dynamic_scale():
     model, target, data, _ = FAULTS["rare_spikes"][0](0)
     assert "percentile" not in tracer.trace(model, data, target=target).findings[0].remedy
+
+
+@pytest.mark.parametrize("channels", [[1], [1, 7, 9, 20, 30]])
+def test_a_percentile_is_advised_where_it_was_tried_and_helps(channels):
     net = Net()
     values = net.normal(32, 6, 32)
-    values[3, 2, 1] = 400
+    values[3, 2, channels] = 400
     model = net.model(net.op("Tanh", net.dense(net.input("x", values), 32, 32, "reader")))
     target = static(
         model, net.data, nodes_to_quantize=["reader"], extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]}

@@ -112,3 +112,10 @@ def test_a_broken_function_file_gives_one_error(tmp_path, source, cause):
     (tmp_path / "model.py").write_text(source)
     with pytest.raises(InputError, match=cause):
         load_function(f"{tmp_path}/model.py:make")
+
+
+@pytest.mark.parametrize(("code", "is_full"), [(errno.ENOSPC, True), (errno.EACCES, False)])
+def test_making_room_is_advised_only_for_a_full_disk(tmp_path, code, is_full):
+    with pytest.raises(InputError) as raised, atomic_output(tmp_path / "report.json"):
+        raise OSError(code, os.strerror(code))
+    assert ("Make room" in str(raised.value)) == is_full
