@@ -9,8 +9,10 @@ from typing import Literal, get_args
 
 import tomli_w
 
+from emulators.affine import DynamicAffine
 from emulators.arithmetic import EXACT, Arithmetic, Fidelity
 from emulators.blocks import BlockFloat, Microscaled, Nvfp4
+from emulators.codebook import Codebook
 from emulators.floats import FloatFormat, FloatRounder, Overflow
 from emulators.notation import BUILT_IN_NAMES, parse_rounder, spell_rounder, with_cast_options, with_element_options
 from emulators.options import Options, RecipeError, look_up, parse_options, parse_toml, plain, quoted, unknown
@@ -71,12 +73,28 @@ def _named_recipe(text: str, builders: Builders, where: str) -> Recipe:
         recipe = build(options)
     elif found := look_up(name, NAMED_RECIPES):
         recipe = with_options(found, options)
+        recipe = replace(recipe, rules=(*kept_rules(options), *_regrouped(recipe.rules, options)))
     else:
         raise options.error(f"{unknown('recipe', name, [*NAMED_RECIPES, *builders])} A file's name ends in .toml.")
     options.finish()
     name = next(known for known in (*builders, *NAMED_RECIPES) if plain(known) == plain(name))
     name = f"{name}:{text.partition(':')[2].strip()}".removesuffix(":")
     return replace(recipe, name=name, base=name, base_rules=len(recipe.rules))
+
+
+def kept_rules(options: Options) -> tuple[Rule, ...]:
+    return tuple(Rule(dict.fromkeys(ROLES), pattern, arithmetic=EXACT) for pattern in options.texts("keep"))
+
+
+def _regrouped(rules: tuple[Rule, ...], options: Options) -> tuple[Rule, ...]:
+    """`group_size` is for the weights, or for a cache where that is all that is rounded."""
+    if not options.has("group_size"):
+        return rules
+    first, size = rules[0], options.whole("group_size", 0, 2, 2**20)
+    role: Role = "weight" if "weight" in first.rounders else "input"
+    if not isinstance(rounder := first.rounders.get(role), DynamicAffine | DynamicScaledFloat | Codebook):
+        raise options.error("this format has no scales to group. Leave group_size out.")
+    return replace(first, rounders={**first.rounders, role: replace(rounder, axis=-1, block_size=size)}), *rules[1:]
 
 
 def with_options(recipe: Recipe, options: Options) -> Recipe:

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import get_args
 
+from emulators.affine import INT8, UINT4, DynamicAffine
 from emulators.arithmetic import EXACT, Arithmetic, Fidelity
 from emulators.blocks import BlockFloat, Microscaled, Nvfp4
+from emulators.codebook import NF4
 from emulators.floats import BF16, E2M1, E3M2, E4M3, E5M2, FP16, TF32, FloatFormat, FloatRounder
+from emulators.granularity import WHOLE_AXIS
 from emulators.matching import name_matches, op_family
 from emulators.rounder import Role, Rounder, label_for
 from emulators.scaled import DynamicScaledFloat
@@ -14,6 +17,7 @@ from emulators.two_term import TwoTerm
 
 ROLES: tuple[Role, ...] = get_args(Role)
 LINEAR_OPS = ("MatMul", "Conv", "ConvTranspose")
+KV_CACHE = "KVCache"  # in a rule's operations: the keys and values that attention reads
 NOT_CHECKED = "not checked on hardware"
 
 
@@ -85,6 +89,10 @@ class Recipe:
                 missing.append(Rule({}, units=rule.units - names).label)
         return missing
 
+    @property
+    def rounds_cache(self) -> bool:
+        return any(op_family(op) == op_family(KV_CACHE) for rule in self.rules for op in rule.ops)
+
     def keeping(self, units: Iterable[str]) -> "Recipe":
         """This recipe with the units of exactly these names left in FP32."""
         kept = Rule(dict.fromkeys(ROLES), arithmetic=EXACT, units=frozenset(units))
@@ -116,6 +124,18 @@ def _tenstorrent(weight: Rounder, fidelity: Fidelity) -> tuple[Rule, Rule]:
     arithmetic = Arithmetic(fidelity, FloatRounder(BF16, "away", flush_to_zero=True))
     return Rule({"weight": weight}, ops=LINEAR_OPS, arithmetic=arithmetic), _cast(BF16)
 
+
+def _layers(weight: Rounder, activations: Rounder) -> tuple[Rule, Rule, Rule]:
+    """As servers of language models run them: fused attention keeps its operands in float."""
+    return (
+        Rule({"weight": weight}, ops=("MatMul",)),
+        Rule({"input": None}, ops=("Attention",)),
+        Rule({"input": activations}, ops=("MatMul",)),
+    )
+
+
+_FP8 = FloatRounder(E4M3, saturate=True)
+_INT8_ROWS = DynamicAffine(INT8, True, -1, WHOLE_AXIS, full_range=True)
 
 NAMED_RECIPES = {
     recipe.name: recipe
@@ -158,6 +178,26 @@ NAMED_RECIPES = {
             for name, format in (("mxfp8", E4M3), ("mxfp6", E3M2), ("mxfp4", E2M1))
         ),
         _named("nvfp4", "MatMul and Conv operands in fp4-e2m1, with an fp8 scale for each 16", _operands(Nvfp4())),
+        _named(
+            "w8a8",
+            "int8 weights per channel, and int8 activations per token",
+            *_layers(replace(_INT8_ROWS, block_size=0), _INT8_ROWS),
+            notice="",
+        ),
+        _named(
+            "fp8-channel",
+            "fp8-e4m3 weights per channel, and fp8-e4m3 activations per token",
+            *_layers(DynamicScaledFloat(_FP8, -1), DynamicScaledFloat(_FP8, -1, WHOLE_AXIS)),
+        ),
+        _named("nf4", "MatMul weights in NF4 with group size 64", Rule({"weight": NF4}, ops=("MatMul",)), notice=""),
+        *(
+            _named(f"kv-{name}", f"The KV cache in {name}, {scales}", Rule({"input": rounder}, ops=(KV_CACHE,)))
+            for name, scales, rounder in (
+                ("fp8", "with one scale a tensor", DynamicScaledFloat(_FP8)),
+                ("int8", "with a scale for each token and head", _INT8_ROWS),
+                ("int4", "with group size 32", DynamicAffine(UINT4, False, -1, 32)),
+            )
+        ),
         _named(
             "tt-bf16",
             "Tenstorrent: bf16 tensors, HiFi4, 16-bit accumulator",

@@ -16,7 +16,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from emulators.recipes import Recipe
+from emulators.recipes import KV_CACHE, Recipe
 from reports.records.plan import CostKind
 from reports.records.provenance import Provenance, TargetKind
 from tracer.analysis.trials import golden_outputs
@@ -425,7 +425,10 @@ class Opener(ExitStack):
         notes = [f"The recipe {recipe.name} was {recipe.notice}."] if recipe.notice else []
         for rule in recipe.unmatched(self.reference.names()):
             notes.append(f"The recipe's rule for {rule} matches no unit. Check its spelling.")
-        return replace(candidate, recipe=recipe, notes=(*candidate.notes, *notes))
+        gaps = candidate.not_checked
+        if recipe.rounds_cache and all(op != KV_CACHE for _, op in self.reference.names()):
+            gaps += ("No KV cache was rounded: that needs a PyTorch model that calls scaled_dot_product_attention.",)
+        return replace(candidate, recipe=recipe, notes=(*candidate.notes, *notes), not_checked=gaps)
 
     def _emulating(self, recipe: Recipe, blocks: tuple[str, ...] = ()) -> tuple[Model, Setup]:
         """The same recipe gets the same points, by which its emulation is shared."""

@@ -19,6 +19,7 @@ from reports.layouts.parts import (
     task_metrics,
 )
 from reports.layouts.ranking import ranking, telling_gain
+from reports.layouts.tokens import massive_activations, sensitivity_map, worst_tokens
 from reports.layouts.trace_charts import trace_charts
 from reports.layouts.unit import unit_blocks
 from reports.layouts.verdict import small_channel, verdict_of
@@ -29,6 +30,7 @@ from reports.view import View, find_unit
 
 # Strict rounding moves an output's error by a few percent. That is worth a note, but no row of its own.
 _ALIKE = 0.1
+_FOR_TOKENS = ("KL", "KL p99", "same top-1", "perplexity", "perplexity ratio")
 
 
 def layout(report: TraceReport, view: View) -> Document:
@@ -48,9 +50,10 @@ def layout(report: TraceReport, view: View) -> Document:
     findings = section("Findings", *cards, terse=True)
     fixes = section("", *fix_commands(report.findings, view))
     warnings = bullets("Warnings", report.warnings, view, tone="warn")
+    language = [part(report, view) for part in (sensitivity_map, worst_tokens, massive_activations)]
     if view.is_page:
         headline = replace(headline, blocks=[*headline.blocks, fixes])
-        body = [findings, warnings, *trace_charts(report), units]
+        body = [findings, warnings, *language, *trace_charts(report), units]
     elif view.form == "terminal" and len(report.findings) > 1:
         # Several findings in full would push the ranking off the screen, so they get a line each before it.
         body = [section("", *overview(report, view)), units, findings, fixes, warnings]
@@ -59,6 +62,7 @@ def layout(report: TraceReport, view: View) -> Document:
     whole = document(
         headline,
         *body,
+        *([] if view.is_page else language),
         _steps(report, view.most(8, page=64)),
         bullets("Notes", report.notes, view),
         bullets("Not aligned", [_unaligned(entry, view.most(3, markdown=3)) for entry in report.unaligned], view, 8),
@@ -94,6 +98,14 @@ def _outputs(report: TraceReport, view: View) -> Block:
     if any(row.agreement is not None for row in rows):
         cells = ["" if row.agreement is None else cell(row.agreement, None, "agreement") for row in rows]
         columns.append(Column("same top-1", cells, rising=True))
+    if any(row.kl_p99 is not None for row in rows):
+        # A language model's own metrics come first, and the norms of its logits say little.
+        by_heading = {column.heading: column for column in columns}
+        by_heading["KL p99"] = Column("KL p99", [cell(row.kl_p99, None) for row in rows])
+        if any(row.perplexity for row in rows):
+            by_heading["perplexity"] = Column("perplexity", [cell(row.perplexity, None, "metric") for row in rows])
+        first = [by_heading.pop(heading) for heading in _FOR_TOKENS if heading in by_heading]
+        columns = [*first, *(replace(column, optional=True) for column in by_heading.values())]
     remarks = [
         f"{output.name} has a {small_channel(output)}."
         for output in outputs

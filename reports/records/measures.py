@@ -66,6 +66,8 @@ class OutputReport(Comparison):
     task_error: float | None = None  # the task's error, on the scale of the tolerance
     agreement: float | None = None  # share of equal top-1 classes
     kl: float | None = None  # in nats, from FP32's distribution
+    kl_p99: float | None = None  # of the tokens
+    perplexity: float | None = None
     perplexity_ratio: float | None = None
     pooled_cosine: float | None = None
     matched: float | None = None  # share of the detected rows

@@ -8,6 +8,7 @@ from reports.records.measures import OutputReport as OutputReport
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import Blame, title_and_blame
+from reports.records.tokens import MassiveActivation, WorstToken
 from reports.records.verdict import Verdict, hidden_fault, is_lost, task_error, worst_first
 
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
@@ -183,6 +184,8 @@ class TraceReport(Report):
     units: tuple[UnitReport, ...] = field(repr=False)
     blocks: tuple[BlockReport, ...] = field(default=(), repr=False)
     steps: tuple[StepReport, ...] = ()
+    worst_tokens: tuple[WorstToken, ...] = ()
+    massive_activations: tuple[MassiveActivation, ...] = ()
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()  # what a reader must know to trust the metrics
     warnings: tuple[str, ...] = ()  # risks that have not struck yet

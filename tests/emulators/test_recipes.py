@@ -87,7 +87,7 @@ def test_named_recipes_load_save_and_are_in_the_manual(name, tmp_path):
     recipe = load_recipe(name.upper().replace("-", "_"))
     assert recipe == NAMED_RECIPES[name] == load(tmp_path, recipe_to_toml(recipe))
     assert load(tmp_path, recipe_to_toml(replace(recipe, base="", base_rules=0))).rules == recipe.rules
-    assert (recipe.notice == NOT_CHECKED) == (name not in ("bf16", "fp16"))
+    assert (recipe.notice == NOT_CHECKED) == (name not in ("bf16", "fp16", "w8a8", "nf4"))
     assert f"`{name}`" in MANUAL
 
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from reports.records.verdict import runtime_hides_fault
 from tracer.analysis import thresholds
+from tracer.analysis.estimates import token_output
 from tracer.analysis.measure import MeasureJob, Measurement, measure_jobs, measure_setups
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe
@@ -47,7 +48,11 @@ def cover(runner: TrialRunner, others: Sequence[Setup], shape_probe: ShapeProbe,
     case, setups = runner.case, (runner.case.setup, *others)
     every = measure_jobs(case.data, shape_probe, runner.batch_size)
     measure, survey = partial(measure_setups, others), partial(survey_setups, others)
-    most = max(thresholds.UNIT_SAMPLES, thresholds.UNIT_WORK // shape_probe.values_per_sample)
+    is_text = token_output(case) is not None
+    most = max(
+        thresholds.TEXT_SAMPLES if is_text else thresholds.UNIT_SAMPLES,
+        thresholds.UNIT_WORK // shape_probe.values_per_sample,
+    )
     # A recording has no run of its own to tell which samples are bad.
     is_recorded = not case.model.can_rerun or any(setup.target and setup.target.is_recording for setup in setups)
     if exact or is_recorded or len(case.data) <= 2 * most:
@@ -56,7 +61,10 @@ def cover(runner: TrialRunner, others: Sequence[Setup], shape_probe: ShapeProbe,
         return [Coverage(one, batches, one.end_to_end, one.traced) for one in measured]
 
     surveys = _totals(runner, "Running all samples", survey, every)
-    batches = runner.batches(_picked(surveys, len(case.data), most))
+    picked = _picked(surveys, len(case.data), most)
+    # Measuring holds every tap of a batch and several copies of its logits, which is the peak of a trace's memory.
+    is_halved = is_text and not any(setup.depends_on_batch for setup in setups)
+    batches = case.data.split(picked, runner.batch_size // 2) if is_halved else runner.batches(picked)
     jobs = [MeasureJob(batch, shape_probe, not at) for at, batch in enumerate(batches)]
     measured = _totals(runner, "Measuring units", measure, jobs)
     if more := _missed_batches(surveys, measured):

@@ -19,6 +19,7 @@ class Round(NamedTuple):
 
 # The samples that units are measured on. More cost time; the worst are always among them.
 UNIT_SAMPLES, UNIT_WORK = 6, 64_000_000  # at least so many, or so many values in all taps: about a second's work
+TEXT_SAMPLES = 4  # of a language model, where each has many tokens
 RANDOM_SAMPLES = 2  # of those, at least
 LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little from batches
 
@@ -44,7 +45,7 @@ SCREENED_ANYWAY, SCREENED_SHARE = 8, 1 / 8  # past so many samples, a round take
 PLAN_ROUNDS = (Round(2), Round(8, 56, 1e-30), Round(20, 16, 1e-30))
 # With gradients: the tokens that order all units, and that the leaders are then measured on. On SmolLM2-135M, either
 # half of 2,048 tokens gave the same first two, and six of the same first eight.
-ESTIMATE_TOKENS, LEADER_TOKENS, LEADERS = 1024, 512, 10
+ESTIMATE_TOKENS, LEADER_TOKENS, LEADERS = 1024, 512, 8
 BLOCK_SHARE = 0.4  # of the units; a scope with more is no block, and is opened
 
 # Kernel mismatches. Lower blames a correct kernel for its ties; higher misses a truncating one.
@@ -80,6 +81,8 @@ OPTIMIZER_FACTOR = 2  # error with graph optimizations over error without, to bl
 OPTIMIZER_SHARE = 0.25  # of the error, which kernels must cause for that to be tried
 MOST_FUSION_FAULTS = 4  # that are searched for; each costs a load of the model for every halving of the units
 TRACING_SHIFT, BATCH_SHIFT = 1e-5, 1e-4  # rel-L2 above FP32 noise, by running unit by unit and by another batch size
+# As Sun et al. define massive activations: above 100, and a thousand times the median. A mask is larger still.
+MASSIVE, MASSIVE_RATIO, MASSIVE_GROWTH, MASK_SIZE = 100, 1000, 2, 1e8
 NEAR_OVERFLOW = 0.5  # of fp16's largest value
 
 # Causes. Looser names a cause that is not there; stricter falls back on "resolution".

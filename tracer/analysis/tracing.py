@@ -24,6 +24,7 @@ from tracer.analysis.point_errors import add_point_errors
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
+from tracer.analysis.tokens import Spell, as_numbers, massive_activations, worst_tokens
 from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
@@ -45,6 +46,7 @@ class Options:
     blocks: Sequence[str] = ()
     tolerance: float | None = None
     depth: int | None = None  # in place of `blocks`
+    spell: Spell = as_numbers  # from token ids to text
 
 
 def usual_tolerance(setup: Setup) -> float:
@@ -211,6 +213,8 @@ def _explain(
         outputs=output_reports(outputs, tolerance),
         impact_measure=outputs.impact_measure,
         steps=steps,
+        worst_tokens=worst_tokens(runner.case, outputs, options.spell),
+        massive_activations=massive_activations(runner, order.samples[0]),
         not_checked=(*setup.not_checked, *_lacking_outputs(outputs, runner.case)),
         traced_outputs=output_reports(coverage.traced, tolerance)
         if coverage.traced and tracing_changed_result(measurement) and not fed_back

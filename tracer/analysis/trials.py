@@ -23,7 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 Region = Literal["out_of_range", "subnormal", "coarse_groups"]
 
 _WAITING_BYTES = 32 * 2**20
-_RECENT_BATCHES = 16
+_RECENT_BATCHES, _RECENT_BYTES = 16, 160 * 2**20
 _FEWEST_TO_HALVE = 4
 
 
@@ -148,8 +148,8 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
     golden = next(results if len(waiting) == len(changes) else case.model.resume(batch, [{}]))
     if isinstance(golden, CannotRun):
         raise unusable_data(samples, golden)
-    if _bytes_of(golden) * _RECENT_BATCHES <= _WAITING_BYTES:
-        if len(case.recent_golden) >= _RECENT_BATCHES:
+    if (size := _bytes_of(golden)) <= _RECENT_BYTES:
+        if len(case.recent_golden) >= _RECENT_BATCHES or size * (len(case.recent_golden) + 1) > _RECENT_BYTES:
             case.recent_golden.clear()
         case.recent_golden[samples] = golden
     judge = GoldenOutputs(golden, batch, Scorer(case.tasks))

@@ -18,6 +18,7 @@ from tracer.core.files import StrPath
 from tracer.core.progress import Progress
 from tracer.core.request import Request, listed
 from tracer.data.datasets import check_sample_count
+from tracer.data.sources import is_text
 from tracer.execution.candidates import Candidate
 from tracer.execution.cluster import on_cluster
 from tracer.execution.workers import Threads
@@ -138,6 +139,7 @@ def trace(  # type: ignore[misc]
         opener.check(requests)
         candidates = [opener.open_units(one) for one in requests]
         cases = [(candidate.case, opener.provenance(candidate)) for candidate in candidates]
+        options = replace(options, spell=opener.processor.spell) if is_text(data) else options
         if scheduler is None:
             reports = run_traces(cases, options, threads)
         else:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+import numpy as np
+
 from reports.records.measures import Criterion, OutputReport
 from reports.text import error
 from tracer.metrics import limits
@@ -157,6 +159,10 @@ def output_reports(scores: Scores, tolerance: float) -> tuple[OutputReport, ...]
         metrics: dict[str, Any] = {
             one: finite_or_none(scores.metric(one, name)) for one in having if name in having[one]
         }
+        if output.tokens.parts and output.tokens.array.size and not output.broken:
+            metrics["kl_p99"] = finite_or_none(float(np.quantile(output.tokens.array["kl"], 0.99, method="higher")))
+        if metrics.get("perplexity_ratio") is not None:
+            metrics["perplexity"] = finite_or_none(math.exp(min(output.total("nll") / output.total("predicted"), 700)))
         reports.append(
             OutputReport(
                 name=name,

@@ -15,6 +15,7 @@ from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.intercept import Call
 from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
+from tracer.backends.torch.pretrained import is_pretrained
 from tracer.backends.torch.runner import Runner, outside_model, reason
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import is_float, map_tensors, tensors_in, to_array, version_of
@@ -30,7 +31,7 @@ class TorchModel(Differentiable):
     can_rerun = True
 
     def __init__(self, source: LoadedModule, runner: Runner, data: Data, batch_size: int | None = None) -> None:
-        """Runs all the data once, since other samples may take other branches of the code."""
+        """Runs the data once, since other samples may take other branches of the code."""
         first = data.load(data.split([0], 1)[0])
         self.source, self.runner = source, runner
         self.catalog = Catalog()
@@ -41,12 +42,28 @@ class TorchModel(Differentiable):
         self._weights = RoundedWeights()
         self._overwritten: set[Hashable] = set()  # units whose result the model writes to later
         shape_probe = ShapeProbe(len(first.samples), self._explore(first))
+        settled: set[bool | None] = set()
         for samples in data.split(range(len(data)), batch_size or shape_probe.batch_size):
-            if samples != first.samples:
-                self._explore(data.load(samples))
+            if samples != first.samples and (plain := self._is_unpadded(batch := data.load(samples))) not in settled:
+                known = len(self.probes)
+                self._explore(batch)
+                if plain is not None and len(self.probes) == known and self._reads_all_weights():
+                    settled.add(plain)
         self.units = [entry.unit for entry in self.catalog]
         if not self.units:
             raise InputError(f"The model ({source.label}) computes nothing in floating point. Check model and data.")
+
+    def _is_unpadded(self, batch: Batch) -> bool | None:
+        """For text in a transformers model, whose code branches only on padding and on experts. Otherwise None."""
+        is_text = "input_ids" in batch.feed and batch.feed.keys() <= {"input_ids", "attention_mask"}
+        if not is_text or not is_pretrained(self.source.module):
+            return None
+        return bool(np.all(batch.feed.get("attention_mask", True)))
+
+    def _reads_all_weights(self) -> bool:
+        operations = (operation for entry in self.catalog for operation in entry.operations)
+        read = {source.name for operation in operations for source, _ in operation.operands.values()}
+        return read >= self._parameters.keys() and all(weight.ndim < 3 for weight in self._parameters.values())
 
     def _explore(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         """Returns the shapes of the results."""

@@ -11,7 +11,7 @@ import torch
 from emulators.axes import for_activation, for_weight
 from emulators.floats import FloatRounder
 from emulators.matching import is_activation, op_family
-from emulators.recipes import LINEAR_OPS, Recipe, Rule
+from emulators.recipes import KV_CACHE, LINEAR_OPS, Recipe, Rule
 from emulators.rounder import Role, Rounder
 from emulators.summing import Summing
 from tracer.analysis.risks import some_of
@@ -20,6 +20,8 @@ from tracer.backends.torch.catalog import Catalog, Entry, Operation, Source
 from tracer.backends.torch.kernels import INNER
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.core.protocols import Point
+
+_CACHE_SLOTS = {"1": "keys", "key": "keys", "2": "values", "value": "values"}
 
 
 class Site(NamedTuple):
@@ -82,6 +84,12 @@ def unrounded_products(catalog: Catalog, recipe: Recipe) -> tuple[str, ...]:
         f"{some_of(list(units))}."
         for what, units in missed.items()
     )
+
+
+def cache_slots(operation: Operation) -> list[str]:
+    """Those of the keys and values, as a cache holds them: after the rotary embedding."""
+    is_attention = operation.op == "scaled_dot_product_attention"
+    return [slot for slot in operation.operands if slot in _CACHE_SLOTS] if is_attention else []
 
 
 def is_blanket(rule: Rule) -> bool:
@@ -172,6 +180,11 @@ class _Layer:
             owned = self._written_as.get(source.name) != rounder
             axis = channels if role == "weight" and rank > 1 else None
             found.append(self._point(source.name, role, rounder, site, owned=owned, channel_axis=axis))
+        for slot in cache_slots(operation) if self._recipe and self._recipe.rounds_cache else ():
+            assert self._recipe is not None
+            if rounder := self._recipe.rounder(entry.unit.name, KV_CACHE, "input"):
+                name = f"{entry.unit.name} ({_CACHE_SLOTS[slot]})"
+                found.append(self._point(name, "input", rounder, Site(operation.key, "in", slot)))
         for slot, number in operation.numbers.items():
             rounder = self._rounder(entry, operation.op, "weight", site := Site(operation.key, "in", slot))
             if isinstance(rounder, FloatRounder) and rounder.round(np.array(number, np.float32)) != np.float32(number):

@@ -48,9 +48,9 @@ def _import_without_hub_kernels() -> None:
 
 def config_of(module: nn.Module) -> Any:
     """The configuration of a transformers model, or of the first one inside. None for any other module."""
-    parts = (part for part in module.modules() if _is_pretrained(part))
+    parts = (part for part in module.modules() if is_pretrained(part))
     return next((part.config for part in parts), None)
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)  # without importing transformers

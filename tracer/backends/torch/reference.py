@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from emulators.recipes import NAMED_RECIPES, Recipe
+from emulators.recipes import KV_CACHE, NAMED_RECIPES, Recipe
 from tracer.analysis.blocks import scope_matches
 from tracer.backends.hf.sources import is_checkpoint
 from tracer.backends.onnx.align.boundary import Boundary
@@ -25,7 +25,7 @@ from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.heads import structure_of
 from tracer.backends.torch.loading import LoadedModule, load_target, own_tensors
 from tracer.backends.torch.model import TorchModel
-from tracer.backends.torch.points import CastTypes, is_blanket, lay_points, unrounded_products
+from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
 from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
@@ -93,6 +93,7 @@ class TorchReference(Reference):
                 entry.unit.op,
                 *(operation.op for operation in entry.operations),
                 *("matmul" for operation in entry.operations if operation.inner),
+                *(KV_CACHE for operation in entry.operations if cache_slots(operation)),
             )
         ]
 

@@ -7,14 +7,13 @@ from functools import partial
 from typing import get_args
 
 from emulators.affine import INT4, INT8, INT16, UINT4, UINT8, UINT16, DynamicAffine, IntFormat
-from emulators.arithmetic import EXACT
 from emulators.calibration import Method
 from emulators.floats import FP16, FloatRounder
 from emulators.granularity import WHOLE_AXIS
 from emulators.matching import op_family
 from emulators.options import Options, parse_options
-from emulators.recipe_files import load_recipe, with_options
-from emulators.recipes import LINEAR_OPS, NAMED_RECIPES, ROLES, Recipe, Rule
+from emulators.recipe_files import kept_rules, load_recipe, with_options
+from emulators.recipes import LINEAR_OPS, NAMED_RECIPES, Recipe, Rule
 from emulators.rounder import Role, Rounder
 from tracer.core.errors import InputError, as_input_errors
 
@@ -113,10 +112,6 @@ def _read_settings(family: str, options: Options) -> Settings:
     return replace(settings, method=method, percentile=percentile)
 
 
-def _kept(options: Options) -> tuple[Rule, ...]:
-    return tuple(Rule(dict.fromkeys(ROLES), pattern, arithmetic=EXACT) for pattern in options.texts("keep"))
-
-
 def _chosen_ops(options: Options, default: tuple[str, ...], possible: tuple[str, ...] | None = None) -> tuple[str, ...]:
     ops = options.texts("ops") or default
     for op in ops:
@@ -155,7 +150,7 @@ def _static(options: Options) -> Recipe:
         (_among(ops, LINEAR_OPS), {"weight": weight}),
         (ops, {"input": activation, "output": activation, "weight": replace(weight, axis=None)}),
     )
-    return Recipe("int8", (*_kept(options), *rules), "Static int8 in QDQ form, with calibrated activations")
+    return Recipe("int8", (*kept_rules(options), *rules), "Static int8 in QDQ form, with calibrated activations")
 
 
 def _dynamic(options: Options) -> Recipe:
@@ -167,27 +162,30 @@ def _dynamic(options: Options) -> Recipe:
         (_among(ops, ("Conv",)), {"input": activation, "weight": replace(weight, axis=None)}),
         (_among(ops, ("Gather",)), {"weight": activation}),
     )
-    return Recipe("int8-dynamic", (*_kept(options), *rules), "int8 weights; activations get their scale at run time")
+    return Recipe(
+        "int8-dynamic", (*kept_rules(options), *rules), "int8 weights; activations get their scale at run time"
+    )
 
 
 def _weights(bits: int, options: Options) -> Recipe:
     name = f"int{bits}-weights"
     _read_settings(name, options)
-    per = options.choice(
-        "per", ("block", "channel", "tensor"), "block" if bits == 4 or options.has("block") else "channel"
-    )
-    if options.has("block") and per != "block":
-        raise options.error(f"block has no meaning with per={per}. Leave one of them out.")
-    block_size = options.whole("block", 32, 2, 2**20) if per == "block" else 0
+    key = "group_size" if options.has("group_size") else "block"
+    per = options.choice("per", ("block", "channel", "tensor"), "block" if bits == 4 or options.has(key) else "channel")
+    if options.has(key) and per != "block":
+        raise options.error(f"{key} has no meaning with per={per}. Leave one of them out.")
+    block_size = options.whole(key, 32, 2, 2**20) if per == "block" else 0
     symmetric = options.flag("symmetric", True)
     weight = DynamicAffine(IntFormat(bits, symmetric), symmetric, None if per == "tensor" else -1, block_size)
     rule = Rule({"weight": weight}, ops=_chosen_ops(options, LINEAR_OPS, WEIGHT_OPS))
-    return Recipe(name, (*_kept(options), rule), f"The weights of MatMuls and Convs in int{bits}; all else in FP32")
+    return Recipe(
+        name, (*kept_rules(options), rule), f"The weights of MatMuls and Convs in int{bits}; all else in FP32"
+    )
 
 
 def _half(options: Options) -> Recipe:
     recipe = with_options(NAMED_RECIPES["fp16"], options)
-    return replace(recipe, rules=(*_kept(options), *recipe.rules))
+    return replace(recipe, rules=(*kept_rules(options), *recipe.rules))
 
 
 BUILDERS: dict[str, Callable[[Options], Recipe]] = {
