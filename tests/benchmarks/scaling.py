@@ -22,7 +22,7 @@ def build(folder, kind, layers):
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    from tests.support.onnx_models import Net, static
+    from tests.support.onnx_models import Net
 
     width = LARGE_WIDTH if kind == "large" else 128
     net = Net()
@@ -47,7 +47,40 @@ def build(folder, kind, layers):
     else:
         model = net.model(x)
         onnx.save(model, folder / "float.onnx")
-        onnx.save(static(model, net.data, per_channel=False, op_types_to_quantize=["MatMul"]), folder / "target.onnx")
+        onnx.save(in_int8(model), folder / "target.onnx")
+
+
+def in_int8(model):
+    """Each MatMul between QDQ pairs. The stock quantizer would take time in the square of the nodes."""
+    import numpy as np
+    from onnx import helper, numpy_helper
+
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    nodes, stored = [], {"zero": np.uint8(128)}
+
+    def rounded(source, result, peak, codes=None):
+        scale, coded = f"{result}.scale", f"{result}.codes"
+        stored[scale] = np.float32(peak / 127)
+        if codes is None:
+            nodes.append(helper.make_node("QuantizeLinear", [source, scale, "zero"], [coded], f"{result}.q"))
+        else:
+            stored[coded] = codes
+        nodes.append(helper.make_node("DequantizeLinear", [coded, scale, "zero"], [result], f"{result}.dq"))
+        return result
+
+    for node in model.graph.node:
+        if node.op_type != "MatMul":
+            nodes.append(node)
+            continue
+        (x, name), (y,) = node.input, node.output
+        weight, peak = weights[name], np.abs(weights[name]).max()
+        codes = (np.rint(weight / peak * 127) + 128).astype(np.uint8)
+        operands = rounded(x, f"{y}.x", 8), rounded(name, f"{y}.weight", peak, codes)
+        nodes.append(helper.make_node("MatMul", operands, [f"{y}.sums"], node.name))
+        rounded(f"{y}.sums", y, 8 * np.linalg.norm(weight, axis=0).max())
+    tensors = [numpy_helper.from_array(np.asarray(value), name) for name, value in stored.items()]
+    graph = helper.make_graph(nodes, "int8", model.graph.input, model.graph.output, tensors)
+    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
 def built(scratch, kind, layers):

@@ -63,6 +63,12 @@ def choose_blocks(units: Sequence[Unit], patterns: Sequence[str], depth: int | N
     return {scope: members[scope] for scope in chosen if scope is not None}
 
 
+def leading_blocks(blocks: Blocks, ranks: Mapping[str, int]) -> Blocks:
+    """Those with the first units. Running each of very many to the outputs takes time in the square of their number."""
+    leaders = set(sorted(blocks, key=lambda name: min(ranks[unit] for unit in blocks[name]))[: thresholds.MOST_BLOCKS])
+    return {name: members for name, members in blocks.items() if name in leaders}
+
+
 def scope_matches(scope: str, pattern: str) -> bool:
     return scope == pattern or any(fnmatchcase(scope, start + pattern.rstrip("/")) for start in ("", "*/", "*."))
 

@@ -81,7 +81,7 @@ def measure_impacts(
         trials, done = {name: (one,) for name, one in perturbations.items()}, len(leader_samples)
         scored = runner.run(f"Impact of {len(trials)} units on {done} samples", trials, leader_samples)
         return {name: Impact(scores, done, {done: scores.size}, on_picked=True) for name, scores in scored.items()}
-    count, picked = len(order.samples), len(order.first(thresholds.CLOSE_LOOK_SAMPLES))
+    count, picked = len(order.samples), len(order.first(thresholds.PICKED_SAMPLES))
     most = max(thresholds.SCREENED_ANYWAY, int(thresholds.SCREENED_SHARE * count))
     rounds = [this._replace(samples=len(order.first(min(this.samples, most)))) for this in thresholds.TRACE_ROUNDS]
     rounds = [Round(count)] if exact else rounds

@@ -11,6 +11,7 @@ from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Step
 
 _BATCH_VALUES = 128_000_000  # in all taps of a batch; larger batches fall out of the cache and gain nothing
+_TAP_VALUES = 2**16  # but in a very deep model the average tap gets so many, or each call would be all overhead
 _LARGEST_BATCH = 4096
 
 
@@ -25,7 +26,8 @@ class ShapeProbe:
 
     @property
     def batch_size(self) -> int:
-        return 2 ** int(math.log2(min(max(_BATCH_VALUES / self.values_per_sample, 1), _LARGEST_BATCH)))
+        values = max(_BATCH_VALUES, _TAP_VALUES * len(self.shapes))
+        return 2 ** int(math.log2(min(max(values / self.values_per_sample, 1), _LARGEST_BATCH)))
 
     def sample_axis(self, tap: str, shape: tuple[int, ...], samples: int) -> int | None:
         """The axis that grows with the batch. Not every tensor has one, and it is not always the first."""

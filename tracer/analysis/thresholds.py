@@ -27,16 +27,17 @@ LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little fr
 CHEAP_SCAN = 1_000_000_000  # values in all taps x samples x candidates, up to which an exact scan takes about a second
 CHEAP_BATCHES = 64  # with more, as in a long run of steps, the calls take the time, however few the values
 ROUND_WORK = 100_000_000  # the same product for about a tenth of a second: small samples count as one up to this
-CLOSE_LOOK_SAMPLES = 4  # on which causes are looked for
+PICKED_SAMPLES, CLOSE_LOOK_SAMPLES = 4, 2  # the worst, which go first; those of them on which causes are looked for
 BLOCK_SAMPLES = 1  # on which the blocks of a large model are measured
+MOST_BLOCKS = 64  # that are measured unasked
 ODD_SAMPLE, MOST_ODD_SAMPLES = 4, 4  # a sample with so many times the error of other bad ones goes first; how many do
 MOST_SCREENED = 300  # units; beyond that they are tested in groups first
 FIRST_GROUPS, KEPT_GROUPS = 96, 32  # how many such groups there are, and how many are split further
 # Many candidates stay in the early rounds: a mask fault shows only in padded samples.
 TRACE_ROUNDS = (
     Round(1),
-    Round(2, 32, 0.001),
-    Round(CLOSE_LOOK_SAMPLES, 20, 0.01),
+    Round(CLOSE_LOOK_SAMPLES, 32, 0.001),
+    Round(PICKED_SAMPLES, 20, 0.01),
     Round(8, 12, 0.05),
     Round(32, 2, 0.5),
 )

@@ -10,7 +10,7 @@ from reports.records.measures import Comparison
 from reports.records.provenance import Provenance
 from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitReport
 from tracer.analysis import thresholds
-from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, measure_blocks
+from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, leading_blocks, measure_blocks
 from tracer.analysis.coverage import Coverage, cover
 from tracer.analysis.estimates import Estimates, estimate_impacts
 from tracer.analysis.evidence import Evidence
@@ -198,9 +198,11 @@ def _explain(
     block_samples = order.first(count if is_cheap or options.exact or options.blocks else thresholds.BLOCK_SAMPLES)
     # Each block costs runs of its own, and the estimates give a map of the layers without them.
     is_mapped = estimates.kl and not options.blocks and options.depth is None
-    block_tallies = {} if is_mapped else measure_blocks(runner, blocks, block_samples)
-
     ranks = {name: rank for rank, name in enumerate(ranked, 1)}
+    is_asked = options.exact or options.blocks or options.depth
+    chosen = blocks if is_asked else leading_blocks(blocks, ranks)
+    block_tallies = {} if is_mapped else measure_blocks(runner, chosen, block_samples)
+
     block_of = {name: block for block, members in blocks.items() for name in members}
     never_ran = tuple(node for unit in units if unit.name not in tallies for node in unit.nodes)
     is_emulated = setup.target is None or setup.target.is_free_run_estimated

@@ -24,7 +24,7 @@ Region = Literal["out_of_range", "subnormal", "coarse_groups"]
 
 _WAITING_BYTES = 32 * 2**20
 _RECENT_BATCHES, _RECENT_BYTES = 16, 160 * 2**20
-_FEWEST_TO_HALVE = 4
+_FEWEST_TO_HALVE = 2
 
 
 @dataclass(frozen=True)

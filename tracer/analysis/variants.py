@@ -82,7 +82,7 @@ def _doubtful(report: TraceReport) -> list[str]:
 def _quiet_faults(report: TraceReport, runner: TrialRunner, names: Sequence[str]) -> list[Finding]:
     if not names:
         return []
-    samples = range(min(report.samples, thresholds.CLOSE_LOOK_SAMPLES))
+    samples = range(min(report.samples, thresholds.PICKED_SAMPLES))
     trial = tuple(Perturbation(name, (), True) for name in names)
     scores = runner.run("What the target adds", {trial: trial}, samples)[trial]
     unit = next(unit for unit in report.units if unit.name == names[0])
