@@ -16,6 +16,8 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from emulators.recipes import KV_CACHE, Recipe
 from reports.records.plan import CostKind
 from reports.records.provenance import Provenance, TargetKind
@@ -28,7 +30,8 @@ from tracer.backends.device.manifest import read_manifest as read_manifest
 from tracer.backends.device.stored import is_capture as is_capture
 from tracer.backends.device.stored import open_capture as open_capture
 from tracer.backends.hf.processor import HubProcessor, folder_beside
-from tracer.backends.hf.sources import Source, is_checkpoint
+from tracer.backends.hf.sources import Source
+from tracer.backends.hf.sources import is_checkpoint as is_checkpoint
 from tracer.backends.onnx.annotate import write_annotated as write_annotated
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.extraction import extract_unit as extract_unit
@@ -38,7 +41,7 @@ from tracer.backends.onnx.quantize import BUILDERS as BUILDERS
 from tracer.backends.onnx.quantize import Builder, is_buildable, needs_calibration, read_recipe
 from tracer.backends.onnx.quantize.builder import file_stem
 from tracer.backends.onnx.quantize.defaults import default_recipes, fast_recipes, small_recipes
-from tracer.backends.onnx.quantize.recipes import settings_of
+from tracer.backends.onnx.quantize.recipes import settings_of as settings_of
 from tracer.backends.onnx.quantize.stock import quantize_with_defaults as quantize_with_defaults
 from tracer.backends.onnx.quantize.storing import check_model_output as check_model_output
 from tracer.backends.onnx.quantize.storing import weights_of as weights_of
@@ -65,12 +68,14 @@ from tracer.execution.workers import cores, thread_count
 from tracer.metrics.inferring import infer_tasks, read_tasks
 from tracer.metrics.outputs import Scorer
 from tracer.metrics.user_metric import load_metric
+from tracer.planning.arguments import Budget
 from tracer.planning.backend import Opened, PlanBackend, Subject
 from tracer.planning.recipe_backend import RecipeBackend
 from tracer.planning.starts import Start
 
 DECODERS.update({"torch": tensor_files.read_torch, "onnx": tensor_files.read_onnx_tensor})
 
+_MOST_LOGITS = 2**25
 _CALIBRATED = (
     "Static int8 was calibrated on all of the samples that judge it, which hides clipping. "
     "--calibration-data keeps the two apart."
@@ -381,7 +386,15 @@ class Opener(ExitStack):
             fp32=fp32,
             timing_batch=lambda: self.timing_batch(data, fp32()),
             count_weights=reference.count_weights,
+            batch_size=self._batch_size_for(data, golden),
         )
+
+    def _batch_size_for(self, data: Dataset, golden: Runner) -> int:
+        """A language model's logits for eight samples can be gigabytes."""
+        if not any(task.kind == "tokens" for task in self.tasks(golden).outputs.values()):
+            return BATCH_SIZE
+        size = sum(np.size(value) for value in golden(data.first_batch()).values())
+        return max(1, min(BATCH_SIZE, _MOST_LOGITS // max(size, 1)))
 
     def timing_batch(self, data: Dataset, fp32: Candidate) -> Batch:
         """Of the user's size, or else the one that the model takes."""
@@ -406,6 +419,36 @@ class Opener(ExitStack):
             candidate.opens_loops = False
         case = candidate.case = self.case(candidate)
         return Opened(candidate, case, self._plan_backend(candidate, output, portable), self.provenance(candidate))
+
+    def allocating(
+        self, recipe: Recipe, bits: Sequence[int] | None, budget: Budget | None, output: Path | None, is_folder: bool
+    ) -> Opened:
+        """A module's layers at their fewest bits, to be given more."""
+        from tracer.backends.torch.reference import TorchReference
+        from tracer.backends.torch.widths.plan_backend import Order
+
+        reference = self.reference
+        assert isinstance(reference, TorchReference)
+        order = Order(
+            recipe=recipe,
+            bits=bits,
+            most_bytes=budget.in_bytes(reference.count_weights) if budget else None,
+            output=output,
+            is_folder=is_folder,
+            scratch=self.new_folder(),
+            trusts_code=self.request.trust_remote_code,
+            save_tokenizer=self._save_tokenizer,
+        )
+        candidate, backend = reference.allocating(order)
+        candidate = self._held_to(candidate, recipe)
+        candidate.case = self.case(candidate)
+        return Opened(candidate, candidate.case, backend, self.provenance(candidate))
+
+    def _save_tokenizer(self, folder: Path) -> bool:
+        try:
+            return bool(self.processor.tokenizer.save_pretrained(folder))
+        except InputError:
+            return False
 
     def _plan_backend(self, candidate: Candidate, output: Path | None, portable: bool) -> PlanBackend:
         """An ONNX target is edited. All else gets a recipe."""

@@ -1,6 +1,7 @@
 """A plan: whether it meets its goals, what it changes, and what that costs."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,11 +33,13 @@ _REMEDIES: dict[Remedy, str] = {
     "unsigned": "unsigned",
     "int8": "8 bits",
     "dynamic": "dynamic scale",
+    "bits": "more bits",
 }
 _JUDGED: dict[Judged, str] = {
     "default_session": "Measured on the changed model, loaded from its file in a default session.",
     "forced_rounding": "Measured on the changed model, loaded from its file, with strict rounding.",
     "target": "Measured on the target with the plan applied.",
+    "checkpoint": "Measured on the written folder, as transformers loads it, with activations in FP32.",
     "emulated": "Emulated, not run on a real target.",
 }
 _REASONS = 3
@@ -55,6 +58,7 @@ def layout(report: PlanReport, view: View) -> Document:
         _curve(report, view) if len(report.curve) > 1 else None,
         section("Recipe", Code(report.recipe.splitlines())) if report.recipe and view.is_page else None,
         _settings(report.settings, view) if report.settings else None,
+        *(_settings(one, view) for one in report.other_settings if not view.is_brief),
         bullets("Warnings", report.warnings, view, tone="warn"),
         bullets("Notes", report.notes, view),
         made_from(made, view),
@@ -65,6 +69,9 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
     in_float = len({change.unit for change in report.changes if change.remedy == "float"})
     ways = {"kept in float": in_float, "fixed without float": len(report.kept) - in_float}
     done = " and ".join(f"{count(units, 'unit')} {way}" for way, units in ways.items() if units)
+    if _is_allocation(report):
+        widths = Counter(change.format for change in report.changes for _ in change.nodes)
+        done = " and ".join(f"{count(units, 'unit')} raised to {width}" for width, units in widths.items())
     if report.start:
         summary = f"Quantized with {report.start}{f', with {done}' if done else ''}."
     else:
@@ -80,6 +87,10 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
     return ("warn" if _doubts(report) or report.warnings else "good"), f"{subject} met", summary
 
 
+def _is_allocation(report: PlanReport) -> bool:
+    return report.judged == "checkpoint" or any(change.remedy == "bits" for change in report.changes)
+
+
 def _is_slower(report: PlanReport) -> bool:
     return (report.latency_ratio or 0) > 1
 
@@ -87,11 +98,11 @@ def _is_slower(report: PlanReport) -> bool:
 def _costs(report: PlanReport) -> list[str]:
     after, ratio = report.after, report.latency_ratio
     facts = [f"takes {ratio:.2f} times FP32's time here"] if ratio else []
-    facts += [f"has {_size(after.size_bytes)}"] if ratio and after.size_bytes else []
+    facts += [f"has {_size(after.size_bytes)}"] if (ratio or _is_allocation(report)) and after.size_bytes else []
     if after.integer_kernels is not None and after.float_kernels is not None:
         total = after.integer_kernels + after.float_kernels
         facts.append(f"runs {after.integer_kernels} of {total} MatMuls and Convs on integer kernels")
-    elif report.changes:
+    elif report.changes and not _is_allocation(report):
         facts.append(f"has {percent(report.float_mac_share)} of its multiply-accumulates in float")
     found = [f"It {', '.join(facts[:-1])}{' and ' * (len(facts) > 1)}{facts[-1]}."] if facts else []
     if _is_slower(report):
@@ -207,6 +218,12 @@ def _footprint(report: PlanReport) -> Table:
     shown = {name: side for name, side in sides.items() if side and (name != "before" or side != report.fp32)}
     first, last = next(iter(shown.values())), report.after
     rows = [["multiply-accumulates in float", *(percent(side.float_mac_share) for side in shown.values()), ""]]
+    if _is_allocation(report):  # only weights are quantized
+        return Table(
+            columns(
+                ["", "uniform", "after"], [["size", *(_size(one.size_bytes or 0) for one in (report.before, last))]]
+            )
+        )
     if first.size_bytes and last.size_bytes:
         sizes = [_size(side.size_bytes) if side.size_bytes else "-" for side in shown.values()]
         rows.append(["size", *sizes, f"{last.size_bytes / first.size_bytes:.2f}x"])
@@ -255,6 +272,8 @@ def _changes(report: PlanReport, view: View) -> Block:
     title = count(len(ranked), "change")
     if len(shown) < len(ranked):
         title += f"; the {len(shown)} that matter most{' (--all lists them)' if view.is_brief else ''}"
+    if _is_allocation(report):
+        return section(title, _widths(shown, ranked))
     explained = set(shown)
     if view.is_brief:  # the reason of the first change for each of the first causes
         causes = list(dict.fromkeys(change.cause for change in shown if change.cause))[:_REASONS]
@@ -270,6 +289,18 @@ def _changes(report: PlanReport, view: View) -> Block:
     caption = "Impact, MACs and bytes (estimated) are of each change alone. Changes at one MatMul share its cost."
     reasons = [Span(_reason(one), "quiet") if one in explained else "" for one in shown]
     return section(title, Table(table, caption, reasons, [" ".join(one.nodes) for one in shown], long=True))
+
+
+def _widths(shown: Sequence[Change], ranked: Sequence[Change]) -> Table:
+    table = [
+        Column("layer", [Name(one.unit, unit=True) for one in shown], words=True, units=[one.unit for one in ranked]),
+        Column("now", [one.format for one in shown], words=True),
+        Column("impact", [_error(one.impact) for one in shown]),
+        Column("bytes", [_bytes(one.added_bytes) for one in shown]),
+        Column("", [one.reason for one in shown], words=True),
+    ]
+    basis = ", estimated from gradients" if any(one.impact_estimated for one in shown) else ""
+    return Table(table, f"Impact is that of the layer alone at the fewest bits{basis}.", long=True)
 
 
 def _action(change: Change) -> str:

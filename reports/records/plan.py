@@ -8,10 +8,10 @@ from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.trace import Cause
 
-Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned", "int8", "dynamic"]
+Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned", "int8", "dynamic", "bits"]
 Part = Literal["unit", "operation", "input", "output"]  # "operation" is a unit's weights, bias and kernel
 CostKind = Literal["macs", "bytes", "latency"]
-Judged = Literal["default_session", "forced_rounding", "target", "emulated"]
+Judged = Literal["default_session", "forced_rounding", "target", "emulated", "checkpoint"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +74,7 @@ class Change:
     mac_share: float  # of the model's multiply-accumulates, that this change alone moves to float
     added_bytes: int  # estimated from the weights' sizes
     title: str = ""  # the cause in a few words
+    impact_estimated: bool = False  # from gradients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +155,7 @@ class PlanReport(Report):
     notes: tuple[str, ...] = ()
     recipe: str | None = field(default=None, repr=False)  # the plan as the text of a recipe file
     settings: Settings | None = None
+    other_settings: tuple[Settings, ...] = ()
     impact_measure: ImpactMeasure = "rel_l2"  # of each change's impact, and of the curve's error
     not_checked: tuple[str, ...] = ()  # what was not rounded, read or run as asked
     provenance: Provenance

@@ -113,6 +113,7 @@ VARIANT_BETTER, VARIANT_SAME = 0.7, 1e-3  # of the best so far; and the rel-L2 t
 DOUBTFUL, MOST_VARIANT_UNITS = 0.2, 6  # a mismatch worth trying, as a share of the format's error; units of a finding
 
 # A plan's evidence. More candidates and samples find cheaper plans, and take longer.
+ALLOCATION_TOKENS, ALLOCATION_SAMPLES = 4096, 8  # that judge each width: by gradients, and else by a run of its own
 PLAN_EXACT_SAMPLES, RANGE_SAMPLES, EXPLAINING_SAMPLES = 64, 32, 2  # for an exact scan, for new ranges, for causes
 MOST_WEIGHTS, MOST_ACTIVATIONS, MOST_EXPLAINED = 96, 24, 64  # groups that are offered remedies, and a cause
 REMEDY_LEAVES, RANGE_LEAVES = 0.9, 0.5  # of the impact, at most; a narrower range may clip other samples

@@ -20,7 +20,7 @@ def plan(
     meaning: groups.Meaning,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="The ONNX model to write; for a cast, the recipe (.toml)."),
+        typer.Option("--output", "-o", metavar="PATH", help="An .onnx model, a .toml recipe, or a checkpoint folder."),
     ] = None,
     cost: Annotated[
         str | None,
@@ -33,6 +33,9 @@ def plan(
     budget: Annotated[
         str | None,
         typer.Option("--budget", metavar="SIZE", help="Find the least loss within a size, such as 130MB or 4.5bit."),
+    ] = None,
+    bits: Annotated[
+        str | None, typer.Option("--bits", metavar="LIST", help="The widths that a PyTorch layer may get (4,8,16).")
     ] = None,
     remedies: Annotated[
         list[str] | None,

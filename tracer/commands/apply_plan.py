@@ -13,7 +13,10 @@ Module = TypeVar("Module")  # a torch.nn.Module
 
 
 def apply_plan(module: Module, plan: PlanReport | StrPath) -> Module:
-    """A copy of an FP32 module, cast to the plan's fp16 or bf16, with the kept units left in FP32.
+    """A copy of a module with a plan applied.
+
+    A cast gives it in fp16 or bf16, with the kept units left in FP32. A plan for the weights alone gives it in its
+    own types, with each weight quantized and dequantized.
 
     Args:
         module: The module that the plan was made for. It is not changed.

@@ -10,13 +10,13 @@ from typing import Any
 from emulators.recipes import Recipe
 from reports.records.plan import CostKind, PlanReport, Remedy
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, check_output, write_text
+from tracer.core.files import StrPath, check_new_folder, check_output, write_text
 from tracer.core.progress import Progress
 from tracer.core.request import Request, listed
 from tracer.execution.candidates import Candidate
-from tracer.inputs import Opener, check_model_output, model_kind, read_recipe, target_kind
+from tracer.inputs import Opener, check_model_output, is_checkpoint, model_kind, read_recipe, settings_of, target_kind
 from tracer.metrics.goals import parse_goals, require_means, split_latency
-from tracer.planning.arguments import Wishes, read_budget, read_cost, read_remedies, read_seconds
+from tracer.planning.arguments import Wishes, read_bits, read_budget, read_cost, read_remedies, read_seconds
 from tracer.planning.backend import Opened
 from tracer.planning.planner import Planner
 
@@ -35,6 +35,7 @@ def plan(
     remedies: str | Sequence[str] | None = None,
     cost: str | None = None,
     budget: str | float | None = None,
+    bits: str | Sequence[int] | None = None,
     portable: bool = True,
     keep: str | Sequence[str] = (),
     keep_low: str | Sequence[str] = (),
@@ -68,7 +69,7 @@ def plan(
         goal: One or more, such as "agreement>=0.97" or "logits:rel_l2<=0.05". By default, those of the tasks.
         target: A low-precision model to fix. With neither this nor a recipe, the plan chooses how to quantize.
         recipe: In place of a target, the formats to build or emulate. With an ONNX target, a plan to start from.
-        output: Where the result goes: an ONNX model where there is one to edit, and otherwise a recipe.
+        output: Where the result goes: an ONNX model, a recipe (.toml), or a folder for a Hugging Face checkpoint.
         save_recipe: Where the plan goes as a recipe, besides.
         labels: For goals on accuracy, and for the metric: an array or a file.
         metric: A function, or "file.py:function", called for each sample as `metric(outputs, labels)`.
@@ -76,6 +77,7 @@ def plan(
             or all that suit the cost where the plan chooses how to quantize or has a budget.
         cost: "latency", "bytes" or "macs". By default macs for a target or recipe, and otherwise latency.
         budget: A size such as "130MB" or "4.5bit". The result is the model with the least loss within it.
+        bits: The widths that a module's layers may get. By default the recipe's, 8 and 16.
         portable: Write no model whose accuracy depends on a CPU with VNNI.
         keep: Patterns of units to put in float, whatever the search finds.
         keep_low: Patterns of units to leave in low precision.
@@ -102,15 +104,26 @@ def plan(
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
     if metric is not None and not any(one.measure.startswith("metric") for one in goals):
         raise InputError('No goal uses the metric. Add one, such as --goal "metric_drop<=0.01".')
-    is_alone, size = target is None and recipe is None, None if budget is None else read_budget(budget)
+    is_folder = model_kind(model) == "module" and output is not None and _is_folder(output)
+    weights = _to_allocate(request, is_folder, bits is not None, budget is not None, output)
+    if weights is not None and (latency_goal or remedies is not None or read_cost(cost or "bytes") != "bytes"):
+        raise InputError("Bit allocation saves bytes, and --bits names its choices. Leave out latency and --remedies.")
+    widths, cost = None if bits is None else read_bits(bits), cost if weights is None else "bytes"
+    is_alone = target is None and recipe is None and weights is None
+    size = None if budget is None else read_budget(budget)
     kind = _cost(cost, is_alone, has_budget=size is not None, has_latency_goal=latency_goal is not None)
     chooses = is_alone or (kind == "latency" and recipe is None and target_kind(target) == "onnx")
     allowed = _remedies(remedies, kind, chooses or size is not None)
     wishes = Wishes(
         goals, allowed, kind, listed(keep), listed(keep_low), deadline, batch_size, None, size, latency_goal
     )
-    written = None if output is None else check_output(output, request.paths)
-    if written is not None:
+    written = None if output is None or is_folder else check_output(output, request.paths)
+    if output is not None and is_folder:
+        check_output(
+            check_new_folder(output, data) if not Path(output).is_dir() else Path(output, "config.json"), request.paths
+        )
+        written = check_new_folder(output, data)
+    elif written is not None:
         check_model_output(written, request.paths)
     if save_recipe is not None and check_output(save_recipe, request.paths).resolve() == (
         written and written.resolve()
@@ -118,7 +131,10 @@ def plan(
         raise InputError(f"--output and --save-recipe both name {output}. Give each a file of its own.")
     with Opener(request, progress=progress) as opener:
         given, others = None, partial(opener.starts, kind, written, portable) if chooses else None
-        if is_alone:
+        if weights is not None:
+            opener.check([replace(request, recipe=weights, emulate=True)])
+            given = opener.allocating(weights, widths, size, written, is_folder)
+        elif is_alone:
             _open_alone(opener, written)
         else:
             candidate, saved = _open(opener, request, written)
@@ -133,6 +149,40 @@ def plan(
             )
         write_text(save_recipe, report.recipe)
     return report
+
+
+def _is_folder(output: StrPath) -> bool:
+    """A folder's name may have a dot, as a model's version does."""
+    return Path(output).suffix.lower() not in (".onnx", ".toml", ".gguf")
+
+
+def _to_allocate(
+    request: Request, is_folder: bool, has_bits: bool, has_budget: bool, output: StrPath | None
+) -> Recipe | None:
+    """The weight-only recipe whose bits are to be allocated, if that is what is asked for."""
+    if target_kind(request.target) == "module":
+        raise InputError("A quantized module cannot be edited. Plan from the float model, with --recipe int4-weights.")
+    recipe = None if request.recipe is None else read_recipe(request.recipe)
+    is_module = model_kind(request.model) == "module" and request.target is None
+    is_weights = recipe is not None and settings_of(recipe).family.endswith("-weights")
+    is_onnx = output is not None and Path(output).suffix.lower() == ".onnx"
+    if is_module and not is_onnx and recipe is None and (is_folder or has_bits):
+        return read_recipe("int4-weights")
+    if (
+        is_module
+        and not is_onnx
+        and is_weights
+        and (is_folder or has_bits or has_budget or is_checkpoint(request.model))
+    ):
+        return recipe
+    if has_bits:
+        raise InputError("--bits is for a PyTorch model with --recipe int4-weights or int8-weights. Leave it out.")
+    if is_folder:
+        raise InputError(
+            "A checkpoint folder holds quantized weights. Give --recipe int4-weights, or an --output that ends in "
+            ".toml or .onnx."
+        )
+    return None
 
 
 def _cost(given: str | None, is_alone: bool, has_budget: bool, has_latency_goal: bool) -> CostKind:
@@ -176,8 +226,7 @@ def _open(opener: Opener, request: Request, output: Path | None) -> tuple[Candid
     if kind == "dump":
         raise InputError("A dump cannot be run again with other units in float. Plan with a callback, or a --recipe.")
     if kind == "onnx":
-        if is_module:
-            raise InputError("To fix an ONNX target, give the FP32 ONNX model that it was made from, not the module.")
+        opener.use_export()
         if recipe is not None and not recipe.own_rules:
             raise InputError(
                 "An ONNX target carries its own formats. With --target, --recipe takes only a saved plan to start from."
@@ -187,6 +236,8 @@ def _open(opener: Opener, request: Request, output: Path | None) -> tuple[Candid
                 "The fixed target is an ONNX model. Give --output fixed.onnx, and --save-recipe for a recipe."
             )
         request = replace(request, recipe=None)
+    elif is_module and output is not None and output.suffix.lower() == ".onnx" and opener.is_built(request):
+        opener.use_export()
     elif kind is None and recipe is not None:
         # Only a module's cast can be applied to it, and a plan for an ONNX model is a recipe if that is asked for.
         request = replace(request, emulate=opener.is_built(request) if is_module else wants_recipe)

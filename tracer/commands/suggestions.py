@@ -15,7 +15,7 @@ from tracer.analysis.causes import CAUSES
 from tracer.core.request import Request
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
-from tracer.inputs import model_kind, needs_calibration, read_recipe
+from tracer.inputs import is_checkpoint, model_kind, needs_calibration, read_recipe, target_kind
 from tracer.metrics import limits
 
 _SHARED_OPTIONS = (
@@ -75,13 +75,30 @@ def _words(name: str, value: Any) -> Iterator[Any]:
 
 def plan_command(request: Request, candidate: Candidate, goals: Sequence[str], **others: Any) -> str | None:
     """None where `plan` cannot fix this candidate, too."""
-    is_edited = candidate.kind == "onnx" and model_kind(request.model) == "onnx"
-    if candidate.kind == "dump" or (candidate.kind == "onnx" and not is_edited and (request.target or request.runtime)):
+    is_edited = candidate.kind == "onnx" and bool(model_kind(request.model) == "onnx" or request.target)
+    if candidate.kind == "dump" or (candidate.kind == "onnx" and not is_edited and request.runtime):
         return None
-    output, taken = "fixed.onnx" if is_edited else "plan.toml", set(map(os.path.basename, request.paths))
+    output = "fixed.onnx" if is_edited else "plan.toml"
+    if target_kind(request.target) == "module":
+        if (recipe := _weights_recipe(candidate)) is None or not is_checkpoint(request.model):
+            return None
+        request, output = replace(request, target=None, recipe=recipe), "mixed"
+        others = {name: value for name, value in others.items() if name not in ("keep", "remedies")}
+    taken = set(map(os.path.basename, request.paths))
     while output in taken:
         output = f"more-{output}"
     return command_line("plan", request, goal=list(goals), **others, output=output)
+
+
+def _weights_recipe(candidate: Candidate) -> str | None:
+    """The one to allocate bits from, for a module whose integers are its weights alone."""
+    points = [point for points in candidate.case.setup.points.values() for point in points]
+    narrow = [point for point in points if point.rounder.encoding.bits <= 8]
+    if not narrow or not all(point.is_constant and point.rounder.encoding.is_integer for point in narrow):
+        return None
+    coarsest = min((point.rounder.encoding for point in narrow), key=lambda encoding: encoding.bits)
+    name = "int8-weights" if coarsest.bits == 8 else "int4-weights"
+    return f"{name}:group_size={coarsest.block_size}" if coarsest.block_size else f"{name}:per=channel"
 
 
 def with_commands(report: TraceReport, request: Request, candidate: Candidate) -> TraceReport:
@@ -96,6 +113,8 @@ def with_commands(report: TraceReport, request: Request, candidate: Candidate) -
         fewest = _SAMPLES_FOR_AGREEMENT if "agreement" in goal else _SAMPLES_FOR_AN_ERROR
         samples = request.samples and max(request.samples, fewest)
         command = plan_command(request, candidate, [goal], samples=samples, keep=keep, remedies=remedies)
+        if finding.blame != "format" and target_kind(request.target) == "module":
+            return finding  # a plan makes a new target, and does not mend this one
         return finding if command is None else replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
 
     return replace(report, findings=tuple(map(with_command, report.findings)))

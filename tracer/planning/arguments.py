@@ -11,7 +11,7 @@ from reports.records.plan import CostKind, Remedy
 from tracer.core.errors import InputError
 from tracer.metrics.goals import Goal
 
-REMEDIES: tuple[Remedy, ...] = get_args(Remedy)
+REMEDIES: tuple[Remedy, ...] = tuple(remedy for remedy in get_args(Remedy) if remedy != "bits")
 _COSTS: tuple[CostKind, ...] = get_args(CostKind)
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -47,6 +47,16 @@ def read_budget(given: str | float) -> Budget:
     if match and float(match[1]) > 0 and match[2] in (*_BYTES, *_BITS):
         return Budget(float(match[1]) * _BYTES.get(match[2], 1), match[2] in _BITS)
     raise InputError(f"The budget is {given}. Give a size such as 130MB, or bits for each weight, such as 4.5bit.")
+
+
+def read_bits(given: str | int | Iterable[int]) -> tuple[int, ...]:
+    parts = (
+        re.split(r"[,\s]+", given.strip()) if isinstance(given, str) else [given] if isinstance(given, int) else given
+    )
+    names = {str(part) for part in parts}
+    if not names - {"16"} or not names <= {*"2345678", "16"}:
+        raise InputError(f"The widths are {given}. Give some of 2 to 8, and 16 if you like, such as 4,8,16.")
+    return tuple(sorted(map(int, names)))
 
 
 def read_remedies(given: str | Iterable[str]) -> tuple[Remedy, ...]:

@@ -11,9 +11,10 @@ from tracer.core.case import Case
 from tracer.core.protocols import Batch, Runner, Step
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
+from tracer.execution.evaluator import BATCH_SIZE
 from tracer.metrics.outputs import Scorer
 from tracer.planning.costs import Shapes
-from tracer.planning.groups import Fix, Layout
+from tracer.planning.groups import Fix, Layer, Layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Subject:
     fp32: Callable[[], Candidate]  # on the runtime of the result, to weigh and time that against
     timing_batch: Callable[[], Batch]
     count_weights: Callable[[], int]
+    batch_size: int = BATCH_SIZE  # unless the user gives one
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Delivery:
     as_users_run_it: Runner | None = None  # where `runner` is stricter than the runtime
     timed: Runner | None = None  # where the time of one run means something
     footprint: Footprint = field(default_factory=lambda: Footprint(float_mac_share=0))  # its size and its kernels
+    other_settings: tuple[Settings, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -58,6 +61,11 @@ class PlanBackend(Protocol):
     @property
     def divisible(self) -> bool:
         """Whether a unit's weights and activations can be changed apart."""
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """Where it has some, a plan chooses among their widths, and its fixes are those alone."""
+        return ()
 
     def obstacle(self, unit: str) -> str | None:
         """Why a unit cannot be changed."""

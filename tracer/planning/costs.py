@@ -20,6 +20,7 @@ _OTHER_COST: Mapping[CostKind, float] = {"macs": 0.2, "bytes": 0.2, "latency": 0
 # So does each change, which makes the plan short, and puts a remedy before float where neither costs anything.
 _UNIT_COST = 0.001
 _FIX_COST: Mapping[Remedy, float] = {
+    "bits": 0.0,
     **{"range": 1e-4, "unsigned": 1e-4, "per_channel": 2e-4, "int8": 2e-4, "dynamic": 3e-4},
     **{"16bit": 3e-4, "float": 4e-4},
 }
@@ -131,6 +132,8 @@ class Costs:
         return self._sizes.get(unit, Size()).macs
 
     def _added_bytes(self, fix: Fix) -> int:
+        if fix.width is not None:
+            return fix.added_bytes
         size = self._sizes.get(fix.group.unit, Size())
         if fix.group.unit not in self._layout.points:
             return 3 * size.weights
@@ -160,7 +163,7 @@ class Costs:
 
     def shares(self, fix: Fix) -> dict[Hashable, float]:
         """The parts that a plan pays once, however many of its fixes need them."""
-        shares: dict[Hashable, float] = {("changed", fix.group.unit): _UNIT_COST}
+        shares: dict[Hashable, float] = {} if fix.width else {("changed", fix.group.unit): _UNIT_COST}
         shares.update((("in float", unit), self._in_float[unit]) for unit in sorted(self.price(fix).in_float))
         return shares
 

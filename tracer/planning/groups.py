@@ -27,10 +27,34 @@ class QuantizerGroup:
 
 
 @dataclass(frozen=True, eq=False)
+class Width:
+    """One way to store a layer's weights."""
+
+    name: str
+    size_bytes: int
+    points: Points  # by unit: what it rounds. Where there are none, it loses nothing.
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Units whose weights get one width. No unit is the first of two layers."""
+
+    units: tuple[str, ...]
+    widths: tuple[Width, ...]  # the smallest first, which is how the case has it
+
+
+@dataclass(frozen=True, eq=False)
 class Fix:
     group: QuantizerGroup
     remedy: Remedy = "float"
     replacements: Mapping[int, Point] = field(default_factory=dict)  # by position; all others go for "float"
+    layer: Layer | None = None  # for "bits", with the width that it gets
+    width: Width | None = None
+
+    @property
+    def added_bytes(self) -> int:
+        """By its width."""
+        return self.width.size_bytes - self.layer.widths[0].size_bytes if self.layer and self.width else 0
 
     @property
     def is_operation_in_float(self) -> bool:

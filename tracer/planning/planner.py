@@ -13,7 +13,7 @@ from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Runner
 from tracer.data import Dataset
-from tracer.execution.evaluator import BATCH_SIZE, Evaluator
+from tracer.execution.evaluator import Evaluator
 from tracer.execution.state import fed_back
 from tracer.execution.timing import Latency, latencies
 from tracer.metrics import limits
@@ -21,6 +21,7 @@ from tracer.metrics.goals import Goal, standing
 from tracer.metrics.scores import Scores
 from tracer.metrics.verdict import default_goals
 from tracer.planning import explain, proof, starts
+from tracer.planning.allocation import Allocation
 from tracer.planning.arguments import Wishes
 from tracer.planning.backend import Delivery, Opened, Subject
 from tracer.planning.groups import Plan
@@ -77,7 +78,7 @@ class Planner:
         self._most_error = math.inf
         evaluator = Evaluator(subject.data, subject.golden, subject.scorer, self._tick, subject.threads)
         baseline = evaluator.golden if given is None else self._fed_back(given.backend.as_it_is())
-        batch_size = wishes.batch_size or BATCH_SIZE
+        batch_size = wishes.batch_size or subject.batch_size
         goals = wishes.goals or (() if wishes.budget else self._default_goals(evaluator, baseline, batch_size))
         is_dynamic = given is None or others is not None or "dynamic" in wishes.remedies
         keeps_batches = is_dynamic or (given is not None and given.case.setup.depends_on_batch)
@@ -149,7 +150,7 @@ class Planner:
             assert screened.candidate is not None and screened.outcome is not None
             self._progress(f"Reading {screened.start.name}", 0, 1)
             opened = screened.start.open(screened.candidate)
-            self._repairs[screened] = Repair(
+            self._repairs[screened] = (Allocation if opened.backend.layers else Repair)(
                 opened, self._wishes, self.split, screened.outcome, self._tick, screened.latency_ratio
             )
         return self._repairs[screened]
@@ -236,7 +237,9 @@ class Planner:
         if given is not None:
             share = self._repair(self._screened[0]).costs.float_mac_share(())
             before = given.backend.footprint(share)
-        after = replace(delivery.footprint, float_mac_share=choice.repair.costs.float_mac_share(choice.plan))
+        after = delivery.footprint
+        if not choice.repair.opened.backend.layers:
+            after = replace(after, float_mac_share=choice.repair.costs.float_mac_share(choice.plan))
         sides = zip((whole, before, after), (times[0], times[1] if given else times[0], times[2]), strict=True)
         timed = [
             replace(side, latency_ms=t.ms if t else None, latency_spread=t.spread if t else None) for side, t in sides
@@ -307,6 +310,7 @@ class Planner:
             not_checked=opened.case.setup.not_checked,
             recipe=explain.recipe_text(delivery.recipe),
             settings=delivery.settings,
+            other_settings=delivery.other_settings,
             provenance=(self._given or opened).provenance,
         )
         report = explain.in_measure(report, split.task)

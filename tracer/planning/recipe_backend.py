@@ -22,7 +22,7 @@ _EMULATED = "No runtime here runs this format, so every metric is emulated."
 
 
 class RecipeBackend:
-    divisible = False
+    divisible, layers = False, ()
 
     def __init__(
         self,

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reports.records.plan import Change
-from tracer.analysis.shape_probe import probe_shapes
+from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
 from tracer.analysis.trials import TrialRunner
+from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.progress import Progress
 from tracer.core.protocols import Runner
@@ -59,14 +60,8 @@ class Repair:
         assert isinstance(case.data, Dataset)
         groups = [group for unit in self._positions if not backend.obstacle(unit) for group in self.layout.groups[unit]]
         batch_size = split.batch_size if wishes.batch_size or case.setup.depends_on_batch else shape_probe.batch_size
-        self._evidence = Evidence(
-            replace(case, data=case.data.subset(self._samples)),
-            lambda part: TrialRunner(part, Threads(part, tick), batch_size),
-            shape_probe,
-            groups,
-            wishes.remedies,
-            split.error,
-        )
+        self._groups, self._batch_size = groups, batch_size
+        self._gather(self._runner_for(replace(case, data=case.data.subset(self._samples))), shape_probe)
         per_sample = self.costs.macs / len(batch) + _WORK_OF_A_VALUE * shape_probe.values_per_sample
         work = len(self._samples) * per_sample + _WORK_OF_A_BYTE * self.costs.bytes + _WORK_OF_A_UNIT * len(groups)
         runs = min(max(int(_EFFORT / max(work, 1)), _FEWEST_RUNS), _MOST_RUNS)
@@ -74,6 +69,18 @@ class Repair:
         runs = runs if wishes.deadline is None else _MOST_RUNS
         self.search = Search(self._pinned, self.costs, self._try_out, self._measure, runs, self._is_expensive)
         self.search.tried[frozenset()] = as_it_is
+
+    def _runner_for(self, case: Case) -> TrialRunner:
+        return TrialRunner(case, Threads(case, self._tick), self._batch_size)
+
+    def _gather(self, runner: TrialRunner, shape_probe: ShapeProbe) -> None:
+        """Prepares to measure impacts, on the runner's samples."""
+        remedies, error = self._wishes.remedies, self._split.error
+        self._evidence = Evidence(runner.case, self._runner_for, shape_probe, self._groups, remedies, error)
+
+    @property
+    def _impacts(self) -> dict[QuantizerGroup, float]:
+        return self._evidence.impacts
 
     def _pins(self) -> Plan:
         kept = matching_units(self._case.model.units, self._wishes.keep, "--keep")
@@ -154,5 +161,5 @@ class Repair:
 
     def ending(self, stopped: str | None) -> explain.Ending:
         blocked = {unit: reason for unit in self._positions if (reason := self._backend.obstacle(unit))}
-        remedies, impacts = self._wishes.remedies, self._evidence.impacts
+        remedies, impacts = self._wishes.remedies, self._impacts
         return explain.Ending(stopped, self._low, self._refused | blocked, remedies, impacts)

@@ -47,7 +47,7 @@ def apply_recipe(module: nn.Module, recipe: Recipe) -> nn.Module:
     if dtype is None:
         raise InputError(
             f"The recipe {recipe.name} can only be emulated. A module can be cast to bf16 or fp16, with rules "
-            'that keep whole units in FP32 (all = "fp32").'
+            'that keep whole units in FP32 (all = "fp32"), or have only its weights quantized.'
         )
     source = Layout(module)
     kept = {path for path in source.leaves if _keeps_leaf(recipe, source.modules[path], path)}
@@ -65,7 +65,7 @@ def apply_recipe(module: nn.Module, recipe: Recipe) -> nn.Module:
         if path not in source.leaves:  # functional units read these, and some may be kept
             parts = [path, f"{path}.out_proj".lstrip(".")] if isinstance(original, nn.MultiheadAttention) else [path]
             for name in parts:
-                exact = dict(source.modules[name].named_parameters(recurse=False))
+                exact: dict[str, torch.Tensor] = dict(source.modules[name].named_parameters(recurse=False))
                 exact |= source.modules[name].named_buffers(recurse=False)
                 masters += [(getattr(twins[name], key), tensor.detach()) for key, tensor in exact.items()]
     vars(cast)["forward"] = _MixedForward(cast, recipe, dtype, masters)

@@ -26,6 +26,7 @@ class LoadedModule:
     label: str
     notes: tuple[str, ...]
     narrow: Sequence[nn.Module] = ()  # blocks whose weights are still in 16 bits
+    stored_as: torch.dtype | None = None  # the 16-bit type that its weights came in
 
     def in_fp32(self) -> nn.Module:
         """For what does not run it through a Runner that widens those."""
@@ -55,9 +56,15 @@ def load_module(source: Any, device: str | None = None, trusts_code: bool = Fals
         kinds = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in others))
         notes.append(f"The module has {kinds} weights. Golden computes in FP32, with those values.")
     if others or any(tensor.device != place for tensor in tensors):
-        narrow = kept_narrow(module)
-        module = copy_of(module, lambda one: (one if one.data_ptr() in narrow else _widened(one)).to(place))
-    return LoadedModule(module, place, label, tuple(notes), narrow_blocks(module))
+        module = widened(module, place)
+    stored_as = next(iter(others)) if others in ({torch.bfloat16}, {torch.float16}) else None
+    return LoadedModule(module, place, label, tuple(notes), narrow_blocks(module), stored_as)
+
+
+def widened(module: nn.Module, device: torch.device) -> nn.Module:
+    """An FP32 copy. Blocks that can be widened as they run share the module's 16-bit weights."""
+    narrow = kept_narrow(module)
+    return copy_of(module, lambda one: (one if one.data_ptr() in narrow else _widened(one)).to(device))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from tracer.backends.torch.casting import apply_recipe
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.steps import TorchStep
+from tracer.backends.torch.widths.weights import is_weight_only, with_rounded_weights
 from tracer.core.errors import InputError
 from tracer.core.protocols import Model, Runner, Step
 from tracer.planning.costs import Shapes
@@ -32,7 +33,7 @@ def apply_checked(module: nn.Module, recipe: Recipe) -> nn.Module:
         is_function = any(hasattr(space, op) or hasattr(space, f"__{op}__") for space in spaces)
         if name not in paths and not (owner in paths and is_function):
             raise InputError(f"The plan keeps {unit!r}, which this module lacks. Give the module that it was made for.")
-    return apply_recipe(module, recipe)
+    return with_rounded_weights(module, recipe) if is_weight_only(recipe) else apply_recipe(module, recipe)
 
 
 def cast_runner(model: Model, recipe: Recipe) -> Runner:

@@ -30,12 +30,14 @@ from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
 from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
 from tracer.backends.torch.targets.pairing import inner_module
+from tracer.backends.torch.widths.plan_backend import Order, WidthsBackend
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.protocols import Arrays, Model, Point, Runner, Setup
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
+from tracer.planning.backend import PlanBackend
 
 _AUTOCAST = "The module's own torch.autocast was switched off, so that golden is FP32 and only the recipe rounds."
 
@@ -181,6 +183,21 @@ class TorchReference(Reference):
             size_bytes=_size(self._source.module) + self._narrow_bytes if target is None else _size(target.module),
             whole=self._runner.outputs if target is None else target.run_end_to_end,
         )
+
+    def allocating(self, order: Order) -> tuple[Candidate, PlanBackend]:
+        """With every layer at its fewest bits, and the backend that gives some more."""
+        backend = WidthsBackend(self.model, self.data.first_batch(), order)
+        points = {unit: own for layer in backend.layers for unit, own in layer.widths[0].points.items()}
+        case = Case(self.model, Setup(points, None, order.recipe.name, self._runtime), self.data)
+        candidate = Candidate(
+            kind=None,
+            label=None,
+            runtime=self._runtime,
+            data=self.data,
+            open_case=lambda: case,
+            size_bytes=backend.footprint(1).size_bytes,
+        )
+        return candidate, backend
 
     def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
         if self._export is None:

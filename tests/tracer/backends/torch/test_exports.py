@@ -158,3 +158,24 @@ def test_cross_attention_behind_a_transpose_is_paired(tmp_path):
     assert causes(tracer.trace(module, data, target=exported(module, data, tmp_path))) == []
     report = tracer.trace(module, data, target=exported(transposed(module, "attention.out_proj"), data, tmp_path))
     assert causes(report) == [("graph_mismatch", "attention.multi_head_attention_forward")]
+
+
+def test_a_plan_fixes_an_onnx_target_of_a_module(tmp_path):
+    net = seeded(lambda: nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)))
+    net[2].weight.data[0] *= 300
+    net[4].weight.data[:, 0] /= 300
+    data = {"x": normal(64, 16)}
+    torch.onnx.export(
+        net,
+        (torch.zeros(2, 16),),
+        tmp_path / "own.onnx",
+        dynamo=False,
+        input_names=["x"],
+        output_names=["y"],
+        dynamic_axes={"x": [0]},
+    )
+    file = open_onnx(tmp_path / "own.onnx", "model")
+    target = Builder(file, load_data(data, file.inputs)).build(read_recipe("int8:per=tensor"), tmp_path / "int8.onnx")
+    report = tracer.plan(net, data, target=target, goal="rel_l2<=0.03", output=tmp_path / "fixed.onnx")
+    assert report.met and report.holdout.goals[0].before.value > 0.06
+    assert tracer.check(net, data, target=tmp_path / "fixed.onnx", goal="rel_l2<=0.03").results[0].status == "PASS"

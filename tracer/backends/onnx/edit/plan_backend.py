@@ -56,7 +56,7 @@ def constant_shapes(model: Model, step: Step) -> Shapes:
 
 
 class OnnxPlanBackend:
-    divisible = True
+    divisible, layers = True, ()
 
     def __init__(self, candidate: OnnxCandidate, scratch: Path, output: Path | None, portable: bool = True) -> None:
         case, runtime, base = candidate.case, candidate.runs_on, candidate.recipe

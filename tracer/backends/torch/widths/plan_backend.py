@@ -1,0 +1,245 @@
+"""Bit allocation for a module. The result is a recipe, or a compressed-tensors checkpoint."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from emulators.affine import DynamicAffine
+from emulators.recipe_files import recipe_to_toml
+from emulators.recipes import Recipe, Rule
+from reports.records.plan import Footprint, Judged
+from tracer.backends.hf.sources import Source
+from tracer.backends.torch.loading import widened
+from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.plan_backend import weight_shapes
+from tracer.backends.torch.points import Site, TorchPoint
+from tracer.backends.torch.pretrained import is_pretrained, load_pretrained
+from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
+from tracer.backends.torch.runner import Runner as ModuleRunner
+from tracer.backends.torch.targets.opening import deployed_runner
+from tracer.backends.torch.targets.weight_uses import WeightUse
+from tracer.backends.torch.widening import narrow_blocks
+from tracer.backends.torch.widths import settings
+from tracer.backends.torch.widths.checkpoint import Checkpoint, Matrix
+from tracer.backends.torch.widths.layers import Fused, formats_for, fused_layers
+from tracer.backends.torch.widths.weights import is_transposed, rounded, with_rounded_weights
+from tracer.core.errors import CannotRun, InputError
+from tracer.core.files import atomic_folder, write_text
+from tracer.core.protocols import Batch, Point, Runner
+from tracer.planning.backend import Delivery, PlanBackend, Trial
+from tracer.planning.groups import Fix, Layer, Layout, Width
+
+Formats = Mapping[Matrix, DynamicAffine]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asks of an allocation."""
+
+    recipe: Recipe
+    bits: Sequence[int] | None
+    most_bytes: int | None
+    output: Path | None
+    is_folder: bool
+    scratch: Path
+    trusts_code: bool
+    save_tokenizer: Callable[[Path], bool]  # False where the model has none
+
+
+class WidthsBackend(PlanBackend):
+    divisible = False
+    weight_shapes = staticmethod(weight_shapes)
+
+    def __init__(self, model: TorchModel, batch: Batch, order: Order) -> None:
+        self._model, self._batch, self._order, module = model, batch, order, model.source.module
+        self._judged: Judged = "checkpoint" if order.is_folder else "emulated"
+        base = order.recipe.rules[-1].rounders.get("weight")
+        assert isinstance(base, DynamicAffine)
+        if order.is_folder and not is_pretrained(module):
+            raise InputError("A checkpoint is for a Hugging Face model. Give --output plan.toml for this module.")
+        if base.axis is None or (order.is_folder and not base.symmetric):
+            raise InputError(
+                "Bits are allocated per channel or in groups, and symmetric for a checkpoint. Change that."
+            )
+        self._half = model.source.stored_as or torch.float16
+        if (
+            max(float(one.detach().abs().max()) for one in module.parameters() if one.numel())
+            > torch.finfo(self._half).max
+        ):
+            self._half = torch.bfloat16
+        self._checkpoint = Checkpoint(module, self._half)
+        self._bits = sorted(order.bits or {base.format.bits, 8, 16})
+        self.notes: list[str] = []
+        fused = fused_layers(model, order.recipe, self._checkpoint.can_hold if order.is_folder else lambda _: True)
+        self._choices = self._offer(fused, base)
+        if not self._choices:
+            raise InputError("The model has no Linear layer that the recipe quantizes. Plan with another --recipe.")
+        self._formats: dict[Width, Formats] = {}
+        self._layers = [self._layer(one, formats) for one, formats in self._choices.items()]
+        self._base_bytes = self._smallest(self._choices)
+
+    @property
+    def judged(self) -> Judged:
+        return self._judged
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return self._layers
+
+    def _offer(self, fused: Sequence[Fused], base: DynamicAffine) -> dict[Fused, list[DynamicAffine]]:
+        """The embedding and the head stay in 16 bits, as servers expect, unless the budget cannot be met so."""
+        inner, is_folder = [one for one in fused if not one.is_table], self._order.is_folder
+        transposed = [one for one in inner if all(is_transposed(matrix.owner) for matrix in one.matrices)]
+        if is_folder and transposed:
+            return self._offer_one_format(transposed, base, "Conv1D layers")
+        choices = {one: formats_for(one, base, self._bits, False) for one in inner}
+        if len(inner) == len(fused) or self._fits(choices):
+            return choices
+        self.notes.append("The budget needs the head or the embedding quantized too. Not every server takes that.")
+        others = [one for one in fused if not is_folder or not any(matrix.needs_unpacking for matrix in one.matrices)]
+        choices = {one: formats_for(one, base, self._bits, False) for one in others}
+        is_all = len(others) == len(fused)
+        return choices if is_all or self._fits(choices) else self._offer_one_format(fused, base, "an embedding")
+
+    def _fits(self, choices: Mapping[Fused, Sequence[DynamicAffine]]) -> bool:
+        return self._order.most_bytes is None or self._smallest(choices) <= self._order.most_bytes
+
+    def _offer_one_format(
+        self, layers: Sequence[Fused], base: DynamicAffine, what: str
+    ) -> dict[Fused, list[DynamicAffine]]:
+        """The widest with which the whole model fits."""
+        if not base.block_size:
+            raise InputError(f"A checkpoint with {what} quantized needs groups. Give the recipe a group_size.")
+        offered = {one: formats_for(one, base, self._bits, True) for one in layers}
+        offered = {one: formats for one, formats in offered.items() if formats[0].block_size == base.block_size}
+        count = sum(bits <= 8 for bits in self._bits) if self._order.most_bytes else 1
+        ways = [{one: formats[at : at + 1] for one, formats in offered.items()} for at in range(count)]
+        self.notes.append(
+            f"With {what} quantized, transformers takes only one integer format, and unpacks the weights as it loads "
+            "them. So each layer has that format or 16 bits."
+        )
+        return next(filter(self._fits, reversed(ways)), ways[0])
+
+    def _smallest(self, choices: Mapping[Fused, Sequence[DynamicAffine]]) -> int:
+        saved = (self._bytes(one, None) - self._bytes(one, formats[0]) for one, formats in choices.items())
+        return self._checkpoint.plain_bytes() - sum(saved)
+
+    def _bytes(self, layer: Fused, rounder: DynamicAffine | None) -> int:
+        return sum(self._checkpoint.bytes_of(matrix, rounder) for matrix in layer.matrices)
+
+    def _layer(self, layer: Fused, formats: Sequence[DynamicAffine]) -> Layer:
+        widths = []
+        for rounder in formats:
+            points: dict[str, list[Point]] = defaultdict(list)
+            for matrix, uses in layer.matrices.items():
+                for use in uses:
+                    points[use.entry.unit.name].append(self._point(matrix, use, rounder))
+            widths.append(Width(rounder.label, self._bytes(layer, rounder), dict(points)))
+            self._formats[widths[-1]] = dict.fromkeys(layer.matrices, rounder)
+        # In a quantized checkpoint, transformers takes every stacked expert to be packed.
+        is_packed = self._order.is_folder and any(matrix.is_stacked for matrix in layer.matrices)
+        if 16 in self._bits and not is_packed:
+            widths.append(Width(ROUNDER_OF_DTYPE[self._half].label, self._bytes(layer, None), {}))
+        return Layer(layer.units, tuple(widths))
+
+    def _point(self, matrix: Matrix, use: WeightUse, rounder: DynamicAffine) -> Point:
+        def own(operand: torch.Tensor) -> torch.Tensor:
+            return use.as_operand(rounded(matrix.owner, matrix.weight, rounder, self._half), operand)
+
+        site = Site(use.operation.key, "in", use.slot)
+        return TorchPoint(
+            use.name, "weight", use.laid(rounder), channel_axis=use.axes[0], site=site, spares_masks=False, own=own
+        )
+
+    def obstacle(self, unit: str) -> str | None:
+        return None
+
+    def _chosen(self, fixes: Sequence[Fix]) -> Formats:
+        widths = {layer: layer.widths[0] for layer in self._layers} | {
+            f.layer: f.width for f in fixes if f.layer and f.width
+        }
+        return {matrix: one for width in widths.values() for matrix, one in self._formats.get(width, {}).items()}
+
+    def _recipe(self, formats: Formats) -> Recipe:
+        paths: dict[DynamicAffine, set[str]] = defaultdict(set)
+        stacked = {matrix.path: rounder for matrix, rounder in formats.items() if matrix.is_stacked}
+        for matrix, rounder in formats.items():
+            if not matrix.is_stacked:
+                paths[rounder].add(matrix.path or type(matrix.owner).__name__.lower())
+        half = ROUNDER_OF_DTYPE[self._half]
+        rules = (
+            *(Rule({"weight": rounder}, f"{path}.*", ("MatMul",)) for path, rounder in stacked.items()),
+            *(Rule({"weight": rounder}, units=frozenset(units)) for rounder, units in paths.items()),
+            Rule({"weight": half, "bias": half}),
+        )
+        return Recipe("plan", rules)
+
+    def _runner(self, module: nn.Module) -> Runner:
+        device = self._model.source.device
+        return ModuleRunner(module, self._model.runner.binding, device, widened=narrow_blocks(module)).outputs
+
+    def as_it_is(self) -> Runner:
+        return self.trial(None, ()).runner
+
+    def footprint(self, float_mac_share: float) -> Footprint:
+        return Footprint(float_mac_share=1, size_bytes=self._base_bytes)
+
+    def _size(self, fixes: Sequence[Fix]) -> int:
+        return self._base_bytes + sum(fix.added_bytes for fix in fixes)
+
+    def trial(self, layout: Layout | None, fixes: Sequence[Fix]) -> Trial:
+        module = with_rounded_weights(self._model.source.module, self._recipe(self._chosen(fixes)))
+        return Trial(self._runner(module), self._size(fixes))
+
+    def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
+        order, formats = self._order, self._chosen(fixes)
+        recipe, notes = self._recipe(formats), list(self.notes)
+        uniform = ", ".join(dict.fromkeys(layer.widths[0].name for layer in self._layers))
+        notes.append(f'"Before" is uniform quantization: {uniform}.')
+        if order.is_folder:
+            shutil.rmtree(draft := order.scratch / "checkpoint", ignore_errors=True)
+            draft.mkdir()
+            size, runner = self._checkpoint.write(draft, formats), self._reloaded(draft)
+            notes += [] if order.save_tokenizer(draft) else ["The model has no tokenizer, so the folder has none."]
+            publish = partial(self._publish_folder, draft)
+        else:
+            size, runner = self._size(fixes), self.trial(layout, fixes).runner
+            publish = partial(self._publish_recipe, recipe)
+            notes.append("The size is that of the packed weights. tracer.apply_plan gives their values, as floats.")
+        return Delivery(
+            runner,
+            publish,
+            recipe,
+            settings.for_torchao(formats),
+            other_settings=(settings.for_llm_compressor(formats, self._checkpoint.settings(formats)),)
+            if order.is_folder
+            else (),
+            footprint=Footprint(float_mac_share=1, size_bytes=size),
+            notes=tuple(notes),
+        )
+
+    def _reloaded(self, folder: Path) -> Runner:
+        """With the weights that transformers unpacks, and FP32 arithmetic as in golden."""
+        source, device = Source(str(folder), str(folder), False, self._order.trusts_code), self._model.source.device
+        try:
+            module = load_pretrained(source, device_map=str(device))
+        except InputError as error:
+            raise CannotRun(str(error).rstrip(".")) from None
+        deployed_runner(module, self._model.runner, self._batch, None)  # its first run unpacks it
+        return self._runner(widened(module, device))
+
+    def _publish_folder(self, draft: Path) -> None:
+        assert self._order.output is not None
+        with atomic_folder(self._order.output) as folder:
+            for file in draft.iterdir():
+                shutil.copyfile(file, folder / file.name)
+
+    def _publish_recipe(self, recipe: Recipe) -> None:
+        if self._order.output is not None:
+            write_text(self._order.output, recipe_to_toml(recipe))
