@@ -41,6 +41,7 @@ from tracer.backends.onnx.quantize import BUILDERS as BUILDERS
 from tracer.backends.onnx.quantize import Builder, is_buildable, needs_calibration, read_recipe
 from tracer.backends.onnx.quantize.builder import file_stem
 from tracer.backends.onnx.quantize.defaults import default_recipes, fast_recipes, small_recipes
+from tracer.backends.onnx.quantize.recipes import not_emulated
 from tracer.backends.onnx.quantize.recipes import settings_of as settings_of
 from tracer.backends.onnx.quantize.stock import quantize_with_defaults as quantize_with_defaults
 from tracer.backends.onnx.quantize.storing import check_model_output as check_model_output
@@ -77,7 +78,7 @@ DECODERS.update({"torch": tensor_files.read_torch, "onnx": tensor_files.read_onn
 
 _MOST_LOGITS = 2**25
 _CALIBRATED = (
-    "Static int8 was calibrated on all of the samples that judge it, which hides clipping. "
+    "The recipe was calibrated on all of the samples that judge it, which hides clipping. "
     "--calibration-data keeps the two apart."
 )
 
@@ -405,7 +406,8 @@ class Opener(ExitStack):
         """The recipes that a plan chooses among. `calibration` serves unless the user gave other data for that."""
         if self.request.calibration_data is None:
             self._calibration = calibration
-        names = small_recipes() if cost == "bytes" else fast_recipes(self._in_onnx[0].ops, portable)
+        is_cpu = self.request.provider is None or _runtime(self.request) == OnnxRuntime()
+        names = small_recipes() if cost == "bytes" else fast_recipes(self._in_onnx[0].ops, portable, is_cpu)
 
         def build(name: str) -> Candidate:
             candidate = self._built(read_recipe(name), _runtime(self.request), "start")
@@ -483,7 +485,7 @@ class Opener(ExitStack):
 
     def _emulated(self, recipe: Recipe, why: str | None = None) -> Candidate:
         case, note = Case(*self._emulating(recipe), self.reference.data), why
-        if why is None and needs_calibration(recipe):
+        if why is None and is_buildable(recipe) and settings_of(recipe).family == "int8":
             note = f"{recipe.name} is only emulated, with scales from the values of each batch, not calibrated ones."
         return Candidate(
             kind=None,
@@ -492,7 +494,7 @@ class Opener(ExitStack):
             data=self.reference.data,
             open_case=lambda: case,
             notes=(note,) if note else (),
-            not_checked=case.setup.not_checked,
+            not_checked=(*case.setup.not_checked, *not_emulated(recipe)),
             why_emulated=why,
         )
 

@@ -199,8 +199,8 @@ def _cost(given: str | None, is_alone: bool, has_budget: bool, has_latency_goal:
 def _remedies(given: str | Sequence[str] | None, cost: CostKind, is_free: bool) -> Sequence[Remedy]:
     if given is not None or not is_free:
         return read_remedies("float" if given is None else given)
-    # The others store weights as uint8 or activations in 16 bits, which have slow kernels.
-    return ("float", "range", "dynamic") if cost == "latency" else read_remedies("all")
+    # 16 bits have no integer kernel, and the recipes have a scale for each channel already.
+    return ("float", "range", "int8", "dynamic") if cost == "latency" else read_remedies("all")
 
 
 def _check_means(given: Opened, wishes: Wishes) -> None:

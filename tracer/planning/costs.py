@@ -31,6 +31,7 @@ _AFFORDABLE: Mapping[CostKind, tuple[float, float]] = {
     "bytes": (0.15, 0.3),
     "latency": (0.01, 0.04),
 }
+_UNSIGNED_SLOWDOWN = 0.5  # of float's, for uint8 weights: ResNet-50 with VNNI has 0.64
 _LEAST_SLOWDOWN = 0.2  # of its FP32 time, that a unit is taken to lose with its integer kernel
 _NO_MACS = ("gather", "add", "sub", "mul", "div", "where", "layernorm", "batchnorm", "concat", "prelu", "expand")
 _CONVOLUTIONS = ("conv", "convtranspose")
@@ -159,7 +160,9 @@ class Costs:
 
     def own(self, fix: Fix) -> float:
         """The part of a fix's cost that it shares with no other."""
-        return self.price(fix).added_bytes * self._per_byte + _FIX_COST[fix.remedy]
+        is_slower = self._kind == "latency" and fix.group.part == "operation" and fix.remedy != "float"
+        slowdown = _UNSIGNED_SLOWDOWN * self._in_float.get(fix.group.unit, 0) if is_slower else 0
+        return self.price(fix).added_bytes * self._per_byte + _FIX_COST[fix.remedy] + slowdown
 
     def shares(self, fix: Fix) -> dict[Hashable, float]:
         """The parts that a plan pays once, however many of its fixes need them."""

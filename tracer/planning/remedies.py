@@ -18,6 +18,7 @@ _VALUES_A_BATCH = 2**15
 _HEADROOM = 1.25  # other samples reach further
 _GAP = 16  # between the smallest value of a mask and the largest of the rest
 _MASK_DEPTH = 8  # a softmax gives what lies this far under the rest a weight of 0.0003
+_SEVEN_BITS = 64  # the largest code of a weight with a reduced range
 _LARGEST_BIAS_CODE = 2**30
 
 
@@ -133,22 +134,28 @@ def _for_weights(
     old = point.rounder
     if not isinstance(old, Affine) or point.stored is None:
         return
-    if "int8" in wanted and old.format.bits < 8 and (exact := step.exact(point)).ndim > 1:
-        wider = DynamicAffine(UINT8, symmetric=True, axis=(point.channel_axis or 0) % exact.ndim).fit(exact)
-        wider = replace(wider, scale=wider.scale.ravel(), zero_point=np.full(wider.scale.size, 128, np.int32))
-        yield Fix(group, "int8", {weights[0]: replace(point, rounder=wider, stored=None)})
+    if "int8" in wanted and old.format.bits < 8:
+        yield from _by_channel(step, group, points, weights[0], "int8")
     if old.format.bits != 8 or old.block_size or family == "gather":
         return
+    if "int8" in wanted and old.format == INT8 and np.abs(old.quantize(point.stored())).max() <= _SEVEN_BITS:
+        yield from _by_channel(step, group, points, weights[0], "int8")
     if "unsigned" in wanted and old.format == INT8:
         shifted = replace(old, format=UINT8, zero_point=old.zero_point.astype(np.int32) + 128)
         yield Fix(group, "unsigned", {weights[0]: replace(point, rounder=shifted)})
-    exact = step.exact(point)
-    if "per_channel" in wanted and old.axis is None and exact.ndim > 1 and point.channel_axis is not None:
-        # Unsigned, since weights that fill their range saturate the signed kernels of CPUs without VNNI.
-        fitted = DynamicAffine(UINT8, symmetric=True, axis=point.channel_axis % exact.ndim).fit(exact)
-        scale = np.maximum(fitted.scale.ravel(), _smallest_scales(step, points, old, fitted.scale.size))
+    if "per_channel" in wanted and old.axis is None:
+        yield from _by_channel(step, group, points, weights[0], "per_channel")
+
+
+def _by_channel(step: Step, group: QuantizerGroup, points: Sequence[Point], at: int, remedy: Remedy) -> Iterator[Fix]:
+    """Unsigned, since weights that fill their 8 bits saturate the signed kernels of CPUs without VNNI."""
+    point = points[at]
+    assert isinstance(point.rounder, Affine)
+    if (exact := step.exact(point)).ndim > 1:
+        fitted = DynamicAffine(UINT8, symmetric=True, axis=(point.channel_axis or 0) % exact.ndim).fit(exact)
+        scale = np.maximum(fitted.scale.ravel(), _smallest_scales(step, points, point.rounder, fitted.scale.size))
         rounder = replace(fitted, scale=scale.astype(np.float32), zero_point=np.full(scale.size, 128, np.int32))
-        yield Fix(group, "per_channel", {weights[0]: replace(point, rounder=rounder, stored=None)})
+        yield Fix(group, remedy, {at: replace(point, rounder=rounder, stored=None)})
 
 
 def _smallest_scales(step: Step, points: Sequence[Point], weight: Affine, channels: int) -> np.ndarray:

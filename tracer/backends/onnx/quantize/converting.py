@@ -11,6 +11,7 @@ from tracer.backends.onnx.quantize.preparing import prepare
 from tracer.backends.onnx.quantize.ranges import Ranges
 from tracer.backends.onnx.quantize.recipes import Settings, settings_of
 from tracer.backends.onnx.quantize.selecting import Selection, check_rules
+from tracer.backends.onnx.quantize.smoothing import smooth
 from tracer.backends.onnx.quantize.weights import quantize_weights
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 
@@ -50,7 +51,9 @@ def _convert(model: ir.Model, recipe: Recipe, calibration: Ranges) -> tuple[ir.M
 
 def _quantized(model: ir.Model, selection: Selection, settings: Settings, calibration: Ranges) -> ir.Model:
     if settings.family.endswith("-weights"):
-        return quantize_weights(model, selection)
+        return quantize_weights(model, selection, settings.accuracy_level)
+    if settings.smooth:
+        smooth(model, selection, settings.smooth, calibration)
     # ONNX Runtime's quantizers take a while to import.
     from tracer.backends.onnx.quantize.dynamic import quantize_dynamic
     from tracer.backends.onnx.quantize.static import quantize_static

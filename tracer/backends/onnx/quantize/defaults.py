@@ -15,15 +15,18 @@ def default_recipes(ops: Mapping[str, int]) -> tuple[str, ...]:
     return (*(_CONVOLUTIONAL if is_convolutional else _OTHER), *_LAST)
 
 
-def fast_recipes(ops: Mapping[str, int], portable: bool) -> list[str]:
+def fast_recipes(ops: Mapping[str, int], portable: bool, is_cpu: bool) -> list[str]:
     """With `portable` the weights have 7 bits, which are as fast as 8 and saturate on no CPU."""
-    weights = f"per=channel,reduce_range={str(portable).lower()}"
+    weights = "reduce_range=true," if portable and is_cpu else ""
     matmuls = sum(ops.get(op, 0) for op in ("MatMul", "Gemm", "LSTM", "Attention"))
     convs = ops.get("Conv", 0) + ops.get("ConvTranspose", 0)
-    found = [f"int8:{weights}", f"int8:{weights},ops=Conv+ConvTranspose+MatMul"] if convs else []
+    found = []
+    if convs or not is_cpu:  # an accelerator may have no dynamic scales
+        found += [f"int8:{weights}gptq=true", f"int8:{weights}ops=Conv+ConvTranspose+MatMul"]
     if 4 * matmuls > convs or not convs:
-        found += [f"int8-dynamic:{weights},ops=MatMul+Gather+LSTM+Attention"]
-        found += [] if convs else [f"int8:{weights},ops=MatMul"]
+        dynamic = f"int8-dynamic:{weights}per=channel" + (",ops=MatMul+Gather+LSTM+Attention" if convs else "")
+        # Weights with a scale for each channel can take most of the imbalance.
+        found += [dynamic, f"{dynamic},smooth=0.75", "int8-weights:accuracy_level=4,ops=MatMul"]
     return found
 
 

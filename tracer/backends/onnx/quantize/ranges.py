@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class Wanted:
 
 
 Range = tuple[float, float] | None  # None for a tensor that is not float32
+See = Callable[[str, np.ndarray], None]
 
 
 class Ranges:
@@ -49,41 +51,58 @@ class Ranges:
         """With `feeds_weights`, no session holds a large weight: together they would hold the whole model."""
         self._data, self._batch_size, self._progress, self._feeds_weights = data, batch_size, progress, feeds_weights
         self._known: dict[Wanted, Range] = {}
+        self._peaks: dict[str, np.ndarray] = {}
 
     def of(self, model: "ir.Model", wanted: list[Wanted]) -> Mapping[Wanted, Range]:
         """`wanted` names each tensor once."""
         if missing := [one for one in wanted if one not in self._known]:
-            stages = _Stages(model, {one.tensor for one in missing}, self._feeds_weights)
-            try:
-                self._known |= _measure(stages, missing, self._data, self._batch_size, self._progress)
-            except CannotRun as error:
-                raise CannotRun(f"the model does not run on {self._data.label}: {error}") from None
+            self._known |= _measure(missing, partial(self.stream, model))
         return self._known
 
+    def channel_peaks(self, model: "ir.Model", tensors: set[str]) -> Mapping[str, np.ndarray]:
+        """The largest size in each channel of the last axis."""
 
-def _measure(
-    stages: "_Stages", wanted: list[Wanted], data: Dataset, batch_size: int, progress: Progress
-) -> dict[Wanted, Range]:
+        def see(name: str, value: np.ndarray) -> None:
+            peaks = np.abs(value).max(tuple(range(value.ndim - 1)), initial=0)
+            self._peaks[name] = np.maximum(peaks, self._peaks.get(name, 0))
+
+        if missing := tensors - self._peaks.keys():
+            self.stream(model, missing, see)
+        return self._peaks
+
+    def stream(self, model: "ir.Model", tensors: set[str], see: See) -> None:
+        """Shows each float32 value of these tensors, one value of a tensor at a time."""
+        stages, data = _Stages(model, tensors, self._feeds_weights), self._data
+        locks = {name: threading.Lock() for name in tensors}
+
+        def see_all(values: Mapping[str, Any]) -> None:
+            for name, value in values.items():
+                if name in locks and isinstance(value, np.ndarray) and value.dtype == np.float32:
+                    with locks[name]:
+                        see(name, value)
+
+        groups = data.split(range(len(data)), self._batch_size)
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        try:
+            for done, _ in enumerate(pool.map(lambda group: stages.run(data.load(group).feed, see_all), groups), 1):
+                self._progress("calibrating", done, len(groups))
+        except CannotRun as error:
+            raise CannotRun(f"the model does not run on {data.label}: {error}") from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _measure(wanted: list[Wanted], stream: Callable[[set[str], See], None]) -> dict[Wanted, Range]:
     calibrators = {
         w.tensor: Calibrator(w.method, percentile=w.percentile, bits=w.bits, symmetric=w.symmetric) for w in wanted
     }
-    locks = {name: threading.Lock() for name in calibrators}
     floats: set[str] = set()
 
-    def see(values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if name in calibrators and isinstance(value, np.ndarray) and value.dtype == np.float32:
-                with locks[name]:
-                    floats.add(name)
-                    calibrators[name].update(value)
+    def see(name: str, value: np.ndarray) -> None:
+        floats.add(name)
+        calibrators[name].update(value)
 
-    groups = data.split(range(len(data)), batch_size)
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    try:
-        for done, _ in enumerate(pool.map(lambda group: stages.run(data.load(group).feed, see), groups), 1):
-            progress("calibrating", done, len(groups))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    stream(set(calibrators), see)
     return {w: calibrators[w.tensor].range() if w.tensor in floats else None for w in wanted}
 
 

@@ -41,6 +41,9 @@ class Settings:
     min_weight_size: int = 0
     method: Method = "minmax"
     percentile: float = 99.99
+    smooth: float = 0  # SmoothQuant's strength
+    gptq: bool = False  # whether each weight's rounding makes up for those before it
+    accuracy_level: int = 0  # of MatMulNBits; at 4 it rounds each group of its input to int8
 
 
 def read_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
@@ -64,7 +67,14 @@ def is_buildable(recipe: Recipe) -> bool:
 
 
 def needs_calibration(recipe: Recipe) -> bool:
-    return is_buildable(recipe) and settings_of(recipe).family == "int8"
+    return is_buildable(recipe) and (settings_of(recipe).family == "int8" or settings_of(recipe).smooth > 0)
+
+
+def not_emulated(recipe: Recipe) -> tuple[str, ...]:
+    """What only a built model has."""
+    settings = settings_of(recipe) if is_buildable(recipe) else Settings("")
+    options = {"smooth": settings.smooth, "gptq": settings.gptq, "accuracy_level": settings.accuracy_level}
+    return tuple(f"{name} is left out, as only a built ONNX model has it." for name in options if options[name])
 
 
 def obstacle(recipe: Recipe) -> str | None:
@@ -99,6 +109,12 @@ def _can_hold(family: str, role: Role, rounder: Rounder) -> bool:
 
 def _read_settings(family: str, options: Options) -> Settings:
     settings = Settings(family, options.whole("min_weight_size", 0, 0, 2**40))
+    if family.endswith("-weights"):
+        return replace(settings, accuracy_level=int(options.choice("accuracy_level", ("0", "4"), "0")))
+    if family in ("int8", "int8-dynamic"):
+        settings = replace(settings, smooth=options.number("smooth", 0))
+        if not 0 <= settings.smooth <= 1:
+            raise options.error(f"smooth is {settings.smooth:g}. It must be from 0 to 1, such as 0.5.")
     if family != "int8":
         return settings
     method: Method = options.choice(
@@ -109,7 +125,7 @@ def _read_settings(family: str, options: Options) -> Settings:
         raise options.error(f"percentile has no meaning for calibration={method}. Leave one of them out.")
     if not 50 < percentile <= 100:
         raise options.error(f"percentile is {percentile:g}. It must be above 50 and at most 100, such as 99.99.")
-    return replace(settings, method=method, percentile=percentile)
+    return replace(settings, method=method, percentile=percentile, gptq=options.flag("gptq"))
 
 
 def _chosen_ops(options: Options, default: tuple[str, ...], possible: tuple[str, ...] | None = None) -> tuple[str, ...]:

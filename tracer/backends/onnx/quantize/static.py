@@ -14,6 +14,7 @@ from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS, op_set
 from tracer.backends.onnx.graph.writing import GraphWriter, float_weight, input_at, shape_of, tidy
 from tracer.backends.onnx.internals import quantize_qdq
 from tracer.backends.onnx.quantize import preparing
+from tracer.backends.onnx.quantize.compensating import compensate
 from tracer.backends.onnx.quantize.ranges import Ranges, Wanted
 from tracer.backends.onnx.quantize.recipes import REDUCED, Settings
 from tracer.backends.onnx.quantize.selecting import Selection, weight_slot
@@ -35,6 +36,8 @@ def quantize_static(model: ir.Model, selection: Selection, settings: Settings, c
         raise CannotRun("the model is quantized already. Give the FP32 model, and this one as --target")
     preparing.upgrade(model, _PER_CHANNEL_OPSET)
     preparing.fold_batch_norms(model, lambda node: not selection.is_exempt(node) and _may_fold(node, selection))
+    if settings.gptq:
+        compensate(model, selection, calibration)
     preparing.infer_types(model)
     exact = _exact_tensors(model.graph, selection)
     chosen = dict.fromkeys(node for node in model.graph if _is_chosen(node, selection, exact))

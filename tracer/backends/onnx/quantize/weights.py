@@ -15,7 +15,7 @@ _IR_VERSION_OF_4_BITS = 10
 _CODES = {"int4": ml_dtypes.int4, "uint4": ml_dtypes.uint4, "int8": np.int8, "uint8": np.uint8}
 
 
-def quantize_weights(model: ir.Model, selection: Selection) -> ir.Model:
+def quantize_weights(model: ir.Model, selection: Selection, accuracy_level: int = 0) -> ir.Model:
     """A MatMul or Gemm becomes the runtime's MatMulNBits. Any other weight gets a DequantizeLinear."""
     others = (node for node in model.graph.all_nodes() if not _has_kernel(node, selection))
     formats = [format for node in others for format in selection.placed_weight_formats(node).values()]
@@ -28,7 +28,7 @@ def quantize_weights(model: ir.Model, selection: Selection) -> ir.Model:
             weight = node.inputs[slot]
             assert weight is not None and node.graph is not None
             if _has_kernel(node, selection):
-                preparing.replace_matmul(writer, node, writer.matmul_nbits(node, weight, format))
+                preparing.replace_matmul(writer, node, writer.matmul_nbits(node, weight, format, accuracy_level))
             else:
                 node.replace_input_with(slot, writer.dequantized(node.graph, weight, format))
     return model
@@ -61,7 +61,7 @@ class _WeightWriter(GraphWriter):
             )
         return self._dequantized[key]
 
-    def matmul_nbits(self, node: ir.Node, weight: ir.Value, format: DynamicAffine) -> ir.Node:
+    def matmul_nbits(self, node: ir.Node, weight: ir.Value, format: DynamicAffine, accuracy_level: int) -> ir.Node:
         """Written out, since a default session would turn a DequantizeLinear before a MatMul into a MatMulNBits
         that also rounds its input to int8.
         """
@@ -85,6 +85,7 @@ class _WeightWriter(GraphWriter):
         self.model.opset_imports.setdefault(MICROSOFT, 1)
         self.model.ir_version = max(self.model.ir_version, _IR_VERSION_OF_4_BITS)
         sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+        sizes |= {"accuracy_level": accuracy_level} if accuracy_level else {}
         return ir.node("MatMulNBits", [node.inputs[0], *self._packed[key]], sizes, domain=MICROSOFT, name=node.name)
 
     def _store(self, weight: ir.Value, *arrays: np.ndarray) -> list[ir.Value]:
