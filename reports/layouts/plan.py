@@ -103,7 +103,7 @@ def _costs(report: PlanReport) -> list[str]:
         total = after.integer_kernels + after.float_kernels
         facts.append(f"runs {after.integer_kernels} of {total} MatMuls and Convs on integer kernels")
     elif report.changes and not _is_allocation(report):
-        facts.append(f"has {percent(report.float_mac_share)} of its multiply-accumulates in float")
+        facts.append(f"does {percent(report.float_mac_share)} of its multiply-accumulates in float")
     found = [f"It {', '.join(facts[:-1])}{' and ' * (len(facts) > 1)}{facts[-1]}."] if facts else []
     if _is_slower(report):
         if report.cost == "latency":

@@ -36,6 +36,7 @@ class Subject:
 class Trial:
     runner: Runner
     size_bytes: int | None = None  # None where no model is written
+    as_users_run_it: Runner | None = None  # where `runner` is stricter than the runtime
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class PlanBackend(Protocol):
 
     def weight_shapes(self, step: Step) -> Shapes: ...
 
-    def as_it_is(self) -> Runner: ...
+    def as_it_is(self) -> Trial: ...
 
     def footprint(self, float_mac_share: float) -> Footprint:
         """Of the model as it is."""

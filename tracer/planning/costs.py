@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,11 +26,8 @@ _FIX_COST: Mapping[Remedy, float] = {
 }
 # To be sure of a rate of flips on few samples, it must lie far under the goal, and that can double a plan's cost.
 # That margin is bought in full up to the first of these costs, and hardly at all past the second.
-_AFFORDABLE: Mapping[CostKind, tuple[float, float]] = {
-    "macs": (0.15, 0.3),
-    "bytes": (0.15, 0.3),
-    "latency": (0.01, 0.04),
-}
+# Time is too expensive for it: there the held-out samples say whether a safer plan is needed.
+_CHEAP, _EXPENSIVE = 0.15, 0.3
 _UNSIGNED_SLOWDOWN = 0.5  # of float's, for uint8 weights: ResNet-50 with VNNI has 0.64
 _LEAST_SLOWDOWN = 0.2  # of its FP32 time, that a unit is taken to lose with its integer kernel
 _NO_MACS = ("gather", "add", "sub", "mul", "div", "where", "layernorm", "batchnorm", "concat", "prelu", "expand")
@@ -43,6 +40,7 @@ class Size:
     weights: int = 0  # values
     rounded: Mapping[str, int] = field(default_factory=dict)  # values, by the tensor of each weight point
     seconds: float = 0.0  # in FP32
+    converting: float = 0.0  # seconds to quantize and dequantize what it reads and writes
 
 
 def measure_sizes(
@@ -58,6 +56,8 @@ def measure_sizes(
         counts = {point.tensor: step.exact(point).size for point in constants}
         seconds = min(seconds, sizes[step.unit.name].seconds) if step.unit.name in sizes else seconds
         sizes[step.unit.name] = Size(_count_macs(step, shapes), sum(map(math.prod, shapes)), counts, seconds)
+        if runs > 1 and sizes[step.unit.name].macs:
+            sizes[step.unit.name] = replace(sizes[step.unit.name], converting=_time_conversions(step))
         start = time.perf_counter()
 
     batch = case.data.load(samples)
@@ -67,22 +67,31 @@ def measure_sizes(
     return sizes
 
 
+def _time_conversions(step: Step) -> float:
+    """A float unit between integer ones needs them. For a first Conv they take as long as the Conv itself."""
+    start = time.perf_counter()
+    for value in (*step.inputs.values(), *step.outputs.values()):
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim:
+            np.rint(np.moveaxis(value, step.unit.channel_axis, -1), order="C")
+    return time.perf_counter() - start
+
+
 def _count_macs(step: Step, weights: Shapes) -> int:
     inputs, outputs = (
         [value.shape for value in side.values() if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
         for side in (step.inputs, step.outputs)
     )
     family, matrices = op_family(step.unit.op), [shape for shape in weights if len(shape) > 1]
-    if not inputs or not outputs or not all(map(math.prod, (inputs[0], outputs[0]))) or family in _NO_MACS:
+    if not inputs or not all(map(math.prod, (inputs[0], *outputs[:1]))) or family in _NO_MACS:
         return 0
-    if family in _CONVOLUTIONS and matrices:
+    if family in _CONVOLUTIONS and matrices and outputs:
         walked = inputs[0] if family == "convtranspose" else outputs[0]
         return math.prod(walked) * math.prod(max(matrices, key=math.prod)[1:])
     if matrices and inputs[0]:
         # Each weight meets each row once. Where the weight is the left operand, the rows are columns.
         width = next((size for size in reversed(inputs[0]) if any(size in shape for shape in matrices)), inputs[0][-1])
         return math.prod(inputs[0]) // width * sum(map(math.prod, matrices))
-    if family in ("matmul", "einsum") and inputs[0]:
+    if family in ("matmul", "einsum") and inputs[0] and outputs:
         return math.prod(outputs[0]) * inputs[0][-1]
     if family in ("attention", "multiheadattention") and len(inputs) > 2 and len(inputs[1]) > 1:
         return 2 * math.prod(inputs[0]) * inputs[1][-2]
@@ -106,9 +115,10 @@ class Costs:
         self._per_byte = (1 if kind == "bytes" else _OTHER_COST[kind]) / max(self.bytes, 1)
         if kind == "latency":
             # The time that the model saves now is taken to be saved evenly, by its MatMuls and Convs.
-            seconds = {name: size.seconds for name, size in sizes.items() if size.macs}
-            per_second = max(1 - (latency_ratio or 1), _LEAST_SLOWDOWN) / (sum(seconds.values()) or 1)
-            self._in_float = {name: per_second * own for name, own in seconds.items()}
+            total = sum(size.seconds for size in sizes.values() if size.macs) or 1
+            saved = max(1 - (latency_ratio or 1), _LEAST_SLOWDOWN)
+            self._slower = {name: saved * size.seconds / total for name, size in sizes.items()}
+            self._in_float = {name: self._slower[name] + size.converting / total for name, size in sizes.items()}
         else:
             per_mac = (1 if kind == "macs" else _OTHER_COST[kind]) / max(self.macs, 1)
             self._in_float = {name: per_mac * size.macs for name, size in sizes.items()}
@@ -161,7 +171,7 @@ class Costs:
     def own(self, fix: Fix) -> float:
         """The part of a fix's cost that it shares with no other."""
         is_slower = self._kind == "latency" and fix.group.part == "operation" and fix.remedy != "float"
-        slowdown = _UNSIGNED_SLOWDOWN * self._in_float.get(fix.group.unit, 0) if is_slower else 0
+        slowdown = _UNSIGNED_SLOWDOWN * self._slower.get(fix.group.unit, 0) if is_slower else 0
         return self.price(fix).added_bytes * self._per_byte + _FIX_COST[fix.remedy] + slowdown
 
     def shares(self, fix: Fix) -> dict[Hashable, float]:
@@ -176,8 +186,9 @@ class Costs:
 
     def expense(self, fixes: Collection[Fix]) -> float:
         """From 0 for a plan that can afford a wide margin to 1 for one that cannot."""
-        cheap, expensive = _AFFORDABLE[self._kind]
-        return min(max((self.of(fixes) - cheap) / (expensive - cheap), 0), 1)
+        if self._kind == "latency":
+            return 1
+        return min(max((self.of(fixes) - _CHEAP) / (_EXPENSIVE - _CHEAP), 0), 1)
 
 
 def _stored_bytes(weight: Point, count: int) -> int:

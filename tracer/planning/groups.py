@@ -137,7 +137,7 @@ def _groups(unit: Unit, points: Sequence[Point] | None, divisible: bool) -> list
         key: tuple[Part, str | None] = ("operation", None)
         if point.role == "output" and point.tensor in unit.outputs:
             key = ("output", point.tensor)
-        elif point.role == "input" and point.tensor in unit.inputs and not point.rounder.encoding.block_size:
+        elif point.role == "input" and point.tensor in unit.inputs:
             key = ("input", point.tensor)
         if point.owned:
             parts.setdefault(key, []).append(position)

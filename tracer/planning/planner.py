@@ -23,7 +23,7 @@ from tracer.metrics.verdict import default_goals
 from tracer.planning import explain, proof, starts
 from tracer.planning.allocation import Allocation
 from tracer.planning.arguments import Wishes
-from tracer.planning.backend import Delivery, Opened, Subject
+from tracer.planning.backend import Delivery, Opened, Subject, Trial
 from tracer.planning.groups import Plan
 from tracer.planning.repair import Repair
 from tracer.planning.starts import Screened, Start
@@ -77,7 +77,8 @@ class Planner:
         self._repaired_times: dict[_Choice, float] = {}
         self._most_error = math.inf
         evaluator = Evaluator(subject.data, subject.golden, subject.scorer, self._tick, subject.threads)
-        baseline = evaluator.golden if given is None else self._fed_back(given.backend.as_it_is())
+        trial = Trial(evaluator.golden) if given is None else given.backend.as_it_is()
+        baseline = trial.runner if given is None else self._fed_back(trial.runner)
         batch_size = wishes.batch_size or subject.batch_size
         goals = wishes.goals or (() if wishes.budget else self._default_goals(evaluator, baseline, batch_size))
         is_dynamic = given is None or others is not None or "dynamic" in wishes.remedies
@@ -86,7 +87,10 @@ class Planner:
         self._screened: list[Screened] = []
         if given is not None:
             start = Start(given.candidate.label or "", lambda: given.candidate, lambda _: given)
-            as_it_is = replace(self.split.baseline(), size_bytes=given.candidate.size_bytes)
+            lenient = trial.as_users_run_it and self._fed_back(trial.as_users_run_it)
+            as_it_is = replace(
+                self.split.confirmed(self.split.baseline(), lenient), size_bytes=given.candidate.size_bytes
+            )
             self._screened.append(Screened(start, given.candidate, as_it_is))
         if others is not None:
             samples = [sample for batch in self.split.search for sample in batch][:_MOST_CALIBRATION_SAMPLES]
@@ -193,7 +197,8 @@ class Planner:
         return min(holding, key=self._cost) if holding else min(choices, key=lambda choice: choice.error)
 
     def _holds_as_it_is(self, outcome: Outcome) -> bool:
-        return outcome.budget_used <= 1 and outcome.error <= self._most_error
+        margin = outcome.margin if self._wishes.cost == "latency" else 1
+        return outcome.budget_used <= margin and outcome.error <= self._most_error
 
     def _cost(self, choice: _Choice) -> float:
         """Measured on the repaired model."""
@@ -274,8 +279,7 @@ class Planner:
         searched = split.score("Proof on the search's samples", delivery.runner, split.search)
         search = proof.judge(split, split.search, searched, 1)
         misses = proof.misses_as_users_run_it(split, delivery)
-        is_accurate = bool(search.met) and holdout.met is not False and not misses
-        if not is_accurate:
+        if not search.met or holdout.met is False:
             misses += explain.obstacles(repair.ending(self._stopped), split, search, holdout, repair.layout, plan)
         changes = repair.changes(plan, with_reasons=not self._stopped)
         (fp32, before, after), latency = self._footprints(choice, delivery)

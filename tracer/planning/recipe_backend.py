@@ -42,8 +42,8 @@ class RecipeBackend:
     def obstacle(self, unit: str) -> str | None:
         return None
 
-    def as_it_is(self) -> Runner:
-        return partial(run_end_to_end, self._case) if self._make_real is None else self._make_real(self._recipe)
+    def as_it_is(self) -> Trial:
+        return Trial(partial(run_end_to_end, self._case) if self._make_real is None else self._make_real(self._recipe))
 
     def footprint(self, float_mac_share: float) -> Footprint:
         return Footprint(float_mac_share=float_mac_share)

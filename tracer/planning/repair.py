@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reports.records.plan import Change
+from tracer.analysis.causes.runtime import Runtime
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
@@ -29,6 +30,10 @@ from tracer.planning.trials import DataSplit, Outcome
 # How many plans to run is worked out from the model's size and not from a clock, so that a plan can be repeated.
 _EFFORT, _WORK_OF_A_VALUE, _WORK_OF_A_BYTE, _WORK_OF_A_UNIT = 1.5e11, 30, 100, 1e7
 _FEWEST_RUNS, _FEW_RUNS, _MOST_RUNS = 10, 40, 300
+_WRONG_FUSION = (
+    'the target holds in strict fp16, as "before" shows, but fails in a default session, where the runtime\'s '
+    "optimizer merges this unit with a neighbour"
+)
 
 
 class Repair:
@@ -110,6 +115,7 @@ class Repair:
             trial = self._backend.trial(self.layout, self.in_order(plan))
             may_give_up = self._is_expensive and self._wishes.budget is None
             outcome = self._split.try_out(stage, self._fed_back(trial.runner), may_give_up)
+            outcome = self._split.confirmed(outcome, trial.as_users_run_it and self._fed_back(trial.as_users_run_it))
             return replace(outcome, size_bytes=trial.size_bytes)
         except CannotRun as error:
             refused = frozenset(self._find_refused(self.in_order(plan - self._pinned), error))
@@ -151,6 +157,8 @@ class Repair:
     def changes(self, plan: Plan, with_reasons: bool) -> Sequence[Change]:
         culprits = {fix: self._culprit(fix) for fix in self.in_order(plan)}
         reasons = self._evidence.reasons(culprits.values()) if with_reasons and plan else {}
+        if self.search.tried[frozenset()].is_optimizer_fault:
+            reasons = dict.fromkeys(culprits.values(), (Runtime(), _WRONG_FUSION))
         return explain.changes(culprits, self._pinned, self.layout, self.costs, self._evidence.impacts, reasons)
 
     def _culprit(self, fix: Fix) -> QuantizerGroup:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,7 @@ class Outcome:
     refused: frozenset[Fix] = frozenset()  # the fixes for which no model could be made
     margin: float = 1.0  # the budget used would be so many times smaller with the thinnest margin
     size_bytes: int | None = None  # of the model that was written for it
+    is_optimizer_fault: bool = False  # it holds in strict fp16, and these are its scores in a default session
 
 
 class DataSplit:
@@ -95,6 +96,13 @@ class DataSplit:
         if first and (early := self._outcome(results)).budget_used > _HOPELESS * early.margin:
             return early
         return self._outcome(results + self._run(stage, runner, self.search[len(first) :]))
+
+    def confirmed(self, outcome: Outcome, as_users_run_it: Runner | None) -> Outcome:
+        """A model that holds in strict fp16 can still fail in a default session, by a fault of its optimizer."""
+        if as_users_run_it is None or outcome.budget_used > outcome.margin:
+            return outcome
+        other = self.try_out("In a default session", as_users_run_it, may_give_up=False)
+        return replace(other, is_optimizer_fault=True) if other.budget_used > other.margin else outcome
 
     def score(self, stage: str, runner: Runner, batches: Sequence[Samples]) -> Scores:
         return sum(self._evaluator.each_batch(stage, runner, batches), Scores())

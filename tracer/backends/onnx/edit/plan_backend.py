@@ -105,8 +105,13 @@ class OnnxPlanBackend:
             raise CannotRun("its roundings cannot be read")
         return partial(self._target.boundary.run, run)
 
-    def as_it_is(self) -> Runner:
-        return self._strict_runner(self.original) if self.judged == "forced_rounding" else self._target.run_end_to_end
+    def as_it_is(self) -> Trial:
+        return self._trial(self.original, self._target.run_end_to_end)
+
+    def _trial(self, file: OnnxFile, runner: Runner) -> Trial:
+        if self.judged == "forced_rounding":
+            return Trial(self._strict_runner(file), file.size_bytes, runner)
+        return Trial(runner, file.size_bytes)
 
     def footprint(self, float_mac_share: float) -> Footprint:
         return replace(self._footprint(self.original, self._kernels), float_mac_share=float_mac_share)
@@ -118,17 +123,18 @@ class OnnxPlanBackend:
 
     def _footprint(self, file: OnnxFile, found: Mapping[str, str]) -> Footprint:
         is_counted = bool(found) and family_of(self._pairing) != "fp16"
+        # Below that level, the kernel dequantizes its weight and multiplies in float.
+        widened = sum(node.op == "MatMulNBits" and node.attribute("accuracy_level") != 4 for node in file.graph.nodes)
         return Footprint(
             float_mac_share=0,
             size_bytes=file.size_bytes,
-            integer_kernels=kernels.count_integer(found) if is_counted else None,
-            float_kernels=kernels.count_float(found) if is_counted else None,
+            integer_kernels=kernels.count_integer(found) - widened if is_counted else None,
+            float_kernels=kernels.count_float(found) + widened if is_counted else None,
         )
 
     def trial(self, layout: Layout, fixes: Sequence[Fix]) -> Trial:
         file = open_onnx(self._write(layout.revise(fixes), "candidate")[0], "edited model")
-        runner = self._strict_runner(file) if self.judged == "forced_rounding" else self._runner(file)
-        return Trial(runner, file.size_bytes)
+        return self._trial(file, self._runner(file))
 
     def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
         revision = layout.revise(fixes)

@@ -58,7 +58,8 @@ def _patches(conv: ir.Node, value: np.ndarray) -> np.ndarray | None:
     if not value.size or any(span > size for span, size in zip(spans, value.shape[2:], strict=True)):
         return None
     windows = np.lib.stride_tricks.sliding_window_view(value, spans, tuple(range(2, value.ndim)))
-    windows = np.moveaxis(windows[(..., *(slice(None, None, gap) for gap in dilations))], 1, value.ndim - 1)
+    taps = [slice(None, None, gap) for gap in (*[1] * value.ndim, *dilations)]
+    windows = np.moveaxis(windows[tuple(taps)], 1, value.ndim - 1)
     places = windows.shape[: value.ndim - 1]
     picks = np.random.default_rng(0).permutation(math.prod(places))[:_PATCHES_A_BATCH]
     groups = conv.attributes.get_int("group", 1) or 1

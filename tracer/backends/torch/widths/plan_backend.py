@@ -184,8 +184,8 @@ class WidthsBackend(PlanBackend):
         device = self._model.source.device
         return ModuleRunner(module, self._model.runner.binding, device, widened=narrow_blocks(module)).outputs
 
-    def as_it_is(self) -> Runner:
-        return self.trial(None, ()).runner
+    def as_it_is(self) -> Trial:
+        return self.trial(None, ())
 
     def footprint(self, float_mac_share: float) -> Footprint:
         return Footprint(float_mac_share=1, size_bytes=self._base_bytes)
