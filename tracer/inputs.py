@@ -325,7 +325,7 @@ class Opener(ExitStack):
         if target_kind(request.target) == "onnx":
             return reference.with_onnx(open_model_file(request.target, "target"), _runtime(request))
         if target_kind(request.target) == "module":
-            return reference.with_module(request.target, request.trust_remote_code)
+            return reference.with_module(request.target, self.new_folder(), request.trust_remote_code)
         if request.target is not None:
             candidate = open_device(request.target, request.dump_mode, recipe, self._emulating, reference.data)
         elif recipe is not None and self.is_built(request):

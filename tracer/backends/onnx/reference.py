@@ -84,7 +84,7 @@ class Reference(ABC):
         """In its own framework: cast to the recipe, or as it is. Raises CannotRun."""
         raise CannotRun("it has no casts of its own")
 
-    def with_module(self, given: Any, trusts_code: bool = False) -> Candidate:
+    def with_module(self, given: Any, scratch: Path, trusts_code: bool = False) -> Candidate:
         """A PyTorch module, or what gives one, as the target."""
         raise InputError("The target is a PyTorch module, and the model is ONNX. Give the module that it came from.")
 

@@ -30,10 +30,11 @@ from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
 from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
 from tracer.backends.torch.targets.pairing import inner_module
+from tracer.backends.torch.targets.rewritten import Unfused, exported, is_rewritten, with_own_outputs
 from tracer.backends.torch.widths.plan_backend import Order, WidthsBackend
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
-from tracer.core.protocols import Arrays, Model, Point, Runner, Setup
+from tracer.core.protocols import Arrays, Batch, Model, Point, Runner, Setup
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
@@ -127,9 +128,12 @@ class TorchReference(Reference):
         """What its 16-bit weights would take besides, in FP32."""
         return sum(one.nbytes for one in self._source.module.parameters() if one.element_size() == 2)
 
-    def with_module(self, given: Any, trusts_code: bool = False) -> Candidate:
+    def with_module(self, given: Any, scratch: Path, trusts_code: bool = False) -> Candidate:
         module, label = load_target(given, self._source.device, trusts_code)
-        inner, first = inner_module(self._runner.layout, module), self.data.first_batch()
+        inner = inner_module(self._runner.layout, module)
+        # An exported graph may be fixed to the batch size that it was made with.
+        first = self.data.load(self.data.split(range(len(self.data)), self._batch_size or 2)[0])
+        first = first if is_rewritten(module) else self.data.first_batch()
         try:
             runner = deployed_runner(module, self._runner, first, inner)
         except CannotRun as error:
@@ -141,7 +145,13 @@ class TorchReference(Reference):
             """A wrapper may return in a tuple what the model names."""
             return dict(zip(names, outputs.values(), strict=False)) if outputs.keys().isdisjoint(names) else outputs
 
+        def whole(batch: Batch) -> Arrays:
+            return renamed(runner.outputs(batch))
+
         def open_case() -> Case:
+            if is_rewritten(module):
+                export = self.with_onnx(exported(module, first.feed, scratch, label), Unfused())
+                return with_own_outputs(export.case, whole, self._runtime)
             if inner is None:
                 raise InputError(
                     f"The target ({label}) shares few module paths with the model ({self.label}), so their layers "
@@ -159,7 +169,7 @@ class TorchReference(Reference):
             data=self.data,
             open_case=open_case,
             size_bytes=_checkpoint_size(given) or _size(module),
-            whole=lambda batch: renamed(runner.outputs(batch)),
+            whole=whole,
         )
 
     def count_weights(self) -> int:

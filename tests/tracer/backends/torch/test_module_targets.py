@@ -9,6 +9,8 @@ import torch
 import transformers
 from torch import nn
 from torchao import quantization as ao
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import tracer
 from tests.support import hub_models
@@ -248,3 +250,32 @@ def test_weights_that_were_quantized_and_stored_as_floats(build):
     weight = target.get_parameter(names[-1])
     weight.data = weight.data.flip(0)
     assert list(blamed(tracer.trace(model, FEED, target=target))) == ["graph_mismatch"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_pt2e_graph_is_paired_by_value(is_broken):
+    torch.manual_seed(0)
+    layers = (
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32, 32),
+        nn.ReLU(),
+        nn.Linear(32, 8),
+    )
+    network, images = nn.Sequential(*layers).eval(), torch.randn(8, 3, 4, 4)
+    source = copy.deepcopy(network)
+    if is_broken:
+        source[4].weight.data = source[4].weight.data.T.contiguous()
+    graph = torch.export.export(source, (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).module()
+    graph = prepare_pt2e(
+        graph, x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+    )
+    graph(images)
+    report = tracer.trace(network, images.numpy(), target=(graph := convert_pt2e(graph)))
+    assert blamed(report) == ({"graph_mismatch": {"4"}} if is_broken else {})
+    with torch.no_grad():
+        error = (graph(images) - network(images)).norm() / network(images).norm()
+    assert report.outputs[0].rel_l2 == pytest.approx(float(error), rel=1e-3) and "uint8" in report.provenance.recipe
