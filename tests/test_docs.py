@@ -91,6 +91,16 @@ def pytorch_files(folder):
     )
 
 
+def language_model_files(folder):
+    from tests.support import hub_models, quantized_models
+
+    model = hub_models.llama(num_hidden_layers=1)
+    hub_models.save(model, folder / "model")
+    quantized_models.save_compressed(model, folder / "int4", {"num_bits": 4, "strategy": "group", "group_size": 32})
+    for seed, name in enumerate(("text.txt", "test.txt")):
+        (folder / name).write_text(hub_models.text(24, seed))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
@@ -98,6 +108,8 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if page.name == "pytorch.md":
         pytorch_files(tmp_path)
+    if page.name == "language-models.md":
+        language_model_files(tmp_path)
     for line in commands(page):
         with pytest.raises(SystemExit) as end:
             main(shlex.split(line)[1:])

@@ -1,6 +1,7 @@
 """Where a Hugging Face model lies, and the one way to load a part of it."""
 
 import contextlib
+import io
 import logging
 import os
 import re
@@ -45,11 +46,11 @@ def library() -> ModuleType:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Libraries log advice to their own callers, which would bury the report."""
+    """Libraries log advice to their own callers and draw bars, which would bury the report."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -24,7 +24,8 @@ def load_pretrained(source: Source, **options: Any) -> nn.Module:
         name = next((auto for suffix, auto in _BY_SUFFIX.items() if name.endswith(suffix)), "AutoModel")
     if config.to_dict().get("quantization_config") and not source.trusts_code:
         _import_without_hub_kernels()
-    load = getattr(transformers, name).from_pretrained
+    with quietly():
+        load = getattr(transformers, name).from_pretrained
     module, loading = source.load("model", load, output_loading_info=True, **{"dtype": "auto", **options})
     if missing := sorted(loading["missing_keys"]):
         raise InputError(

@@ -23,6 +23,7 @@ from tracer.backends.torch.casting import cast_dtype
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.heads import structure_of
+from tracer.backends.torch.libraries.compressed_layers import unread_settings
 from tracer.backends.torch.loading import LoadedModule, load_target, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
@@ -159,7 +160,9 @@ class TorchReference(Reference):
                 )
             target = module_target(self.model, runner, self.data, renamed)
             points = target.points()
-            setup = Setup(points, target, _formats(points), self._runtime, not_checked=target.gaps())
+            setup = Setup(
+                points, target, _formats(points), self._runtime, not_checked=(*target.gaps(), *unread_settings(module))
+            )
             return Case(self.model, setup, self.data)
 
         return Candidate(

@@ -279,3 +279,17 @@ def test_a_pt2e_graph_is_paired_by_value(is_broken):
     with torch.no_grad():
         error = (graph(images) - network(images)).norm() / network(images).norm()
     assert report.outputs[0].rel_l2 == pytest.approx(float(error), rel=1e-3) and "uint8" in report.provenance.recipe
+
+
+def test_weights_in_a_rotated_basis_are_not_called_wrong():
+    torch.manual_seed(0)
+    network, feed = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(8, 32).numpy()
+    rotated, basis = copy.deepcopy(network), torch.linalg.qr(torch.randn(32, 32)).Q
+    for weight, values in zip(
+        rotated.parameters(),
+        (basis @ network[0].weight, basis @ network[0].bias, network[1].weight @ basis.T),
+        strict=False,
+    ):
+        weight.data = values.detach()
+    report = tracer.trace(network, feed, target=with_torchao(rotated, ao.Int8WeightOnlyConfig()))
+    assert report.verdict == "incomplete" and not report.findings and "cancel" in report.not_checked[0]

@@ -30,6 +30,14 @@ def read(layer: Any) -> StoredWeight | None:
     )
 
 
+def unread_settings(module: nn.Module) -> tuple[str, ...]:
+    """A sentence for each kind of scheme that lies on no layer."""
+    others = (part for part in module.modules() if not isinstance(part, nn.Linear | nn.Embedding))
+    if any("quantization_scheme" in vars(part) for part in others):
+        return ("The checkpoint quantizes attention or its KV cache, which is not emulated. Try --recipe kv-fp8.",)
+    return ()
+
+
 def _weight(layer: Any) -> torch.Tensor:
     """A layer that was calibrated and not saved yet still has its float weight, and quantizes it in each run."""
     from compressed_tensors.quantization.lifecycle.forward import forward_quantize

@@ -60,6 +60,7 @@ class ModuleTarget(Target):
         self._numbers: dict[Hashable, dict[str, float]] = {}  # that it gives each functional unit
         self._latest: tuple[Batch, Arrays] | None = None
         self._is_shy = is_compiled(self.module) or any(isinstance(part, _SHY) for part in self.module.modules())
+        self.left_out: set[str] = set()  # units whose differences from the model cancel elsewhere
         self.types = CastTypes()
         for path, part in runner.layout.modules.items():
             own = (*part.named_parameters(path, recurse=False), *part.named_buffers(path, recurse=False))
@@ -70,7 +71,7 @@ class ModuleTarget(Target):
     def points(self) -> dict[str, list[Point]]:
         points = lay_points(self._model.catalog, None, self.types)
         unread = {unit.name for unit in self._model.units if unit.nodes[0] in self._pairing.unread}
-        points = {unit: found for unit, found in points.items() if unit not in unread}
+        points = {unit: found for unit, found in points.items() if unit not in unread and unit not in self.left_out}
         return self._weights.points(points) if self._weights else points
 
     def gaps(self) -> tuple[str, ...]:
@@ -79,6 +80,8 @@ class ModuleTarget(Target):
         gaps = {
             "The target computes {} in some other way, so that is not checked.": uncalled if self.has_graph else [],
             "The format of {} cannot be read, so that is run but not emulated.": list(self._pairing.unread),
+            "The weights of {} differ from the model's in ways that cancel, as after a rotation, so only the outputs "
+            "check them.": [unit.name for unit in self._model.units if unit.name in self.left_out],
         }
         return tuple(text.format(some_of(names)) for text, names in gaps.items() if names)
 
@@ -136,6 +139,8 @@ class ModuleTarget(Target):
         key, types = step.entry.key, self.types
         if (dtypes := types.dtypes.get(key)) is None:
             raise Skipped("the target does not call it")
+        if step.unit.name in self.left_out:
+            raise Skipped("it cannot be compared by itself")
         usual = next(iter(dtypes.values()), torch.float32)
 
         def cast(slot: str, tensor: torch.Tensor) -> torch.Tensor:

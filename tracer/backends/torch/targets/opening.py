@@ -1,7 +1,8 @@
 """From a cast, or a user's module, to a target and its rounding points."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,10 @@ from tracer.backends.torch.targets.pairing import pair_weights
 from tracer.backends.torch.targets.stored_weights import StoredWeights
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Data
+from tracer.metrics.comparing import compare_taps
+
+_TRIED_ALONE = 3
+_CANCELLED = 2  # faults that do not cancel make the whole at least about as wrong as any one of them
 
 
 def cast_target(model: TorchModel, recipe: Recipe, data: Data) -> ModuleTarget:
@@ -50,7 +55,26 @@ def deployed_runner(module: nn.Module, model: Runner, batch: Batch, inner: nn.Mo
 def module_target(model: TorchModel, runner: Runner, data: Data, rename: Callable[[Arrays], Arrays]) -> ModuleTarget:
     pairing = pair_weights(model, runner.layout.modules)
     weights = StoredWeights(model, pairing.stored, data.load(model.probes[0]))
-    return ModuleTarget(model, runner, data, pairing, weights, rename)
+    target = ModuleTarget(model, runner, data, pairing, weights, rename)
+    differing = [unit.name for unit in model.units if weights.differences(unit.name)]
+    # A gate and its up projection, swapped, cancel in part, and are wrong all the same.
+    if len(differing) > 1 and not weights.has_swaps and _cancel(model, target, differing, data.load(model.probes[0])):
+        target.left_out = set(differing)
+    return target
+
+
+def _cancel(model: TorchModel, target: ModuleTarget, units: Sequence[str], batch: Batch) -> bool:
+    """Whether the whole target is much nearer to the model than one of these units alone leaves it."""
+    changes = [{unit: target.run_unit} for unit in units[:_TRIED_ALONE]]
+    *alone, golden = model.resume(batch, [*changes, {}])
+
+    def error(outputs: Arrays | CannotRun) -> float:
+        if isinstance(golden, CannotRun) or isinstance(outputs, CannotRun):
+            return math.nan
+        return compare_taps(golden, outputs).size
+
+    whole = error(target.run_end_to_end(batch))
+    return any(_CANCELLED * whole < error(outputs) < math.inf for outputs in alone)
 
 
 def _accepts(module: Any, binding: Binding) -> bool:

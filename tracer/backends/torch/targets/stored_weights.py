@@ -38,6 +38,7 @@ class StoredWeights:
         if self._unsound:
             self.moved = find_moved_scales(model, batch, self._all, stored, self._with_vectors)
             self._unsound = {use for use in uses if self._stays_unsound(use)}
+        self.has_swaps = False  # known once the differences have been asked for
         self._differences: dict[str, tuple[str, ...]] = {}
 
     def _fit(self, use: WeightUse, arriving: torch.Tensor | None) -> WeightFit:
@@ -149,6 +150,7 @@ class StoredWeights:
         fit = self._fit(use, arriving)
         others = (other for other in self._all if other.tensor is not use.tensor and fit.error > _NAMESAKE)
         if use.is_matrix and (other := next((one for one in others if _is_like(values, one.tensor)), None)):
+            self.has_swaps = True
             return f"{use.name} holds the model's {other.name}"
         if not use.is_matrix:
             return f"{use.name} is off by rel-L2 {fit.error:.2g}"
