@@ -4,13 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint
+.PHONY: demo setup test lint
 
 demo: $(VENV)/.base
 	$(BIN)/tracer demo
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+setup: $(VENV)/.dev $(VENV)/.llama
+
+test: setup
+	PATH="$$PATH:$(abspath $(VENV))/llama/bin" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,5 +29,13 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 # The tested PyTorch goes in first; the extra's range would take the newest.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[dev,torch,hf,dask,openvino,qnn]"
+	$(INSTALL) --editable ".[dev,torch,hf,gguf,dask,openvino,qnn]"
 	@touch $@ $(VENV)/.base
+
+# The tested llama.cpp, unless there is one on the PATH.
+$(VENV)/.llama: | $(BIN)/pip
+	@if command -v llama-quantize >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(abspath $(VENV))/llama" --override-channels --channel conda-forge \
+			"llama.cpp=9222=cpu*" && touch $@; \
+	else echo "Neither llama.cpp nor micromamba is on the PATH, so the tests that need llama.cpp will be skipped."; fi

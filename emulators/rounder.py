@@ -30,6 +30,7 @@ class Encoding:
     is_integer: bool = False
     block_size: int = 0  # neighbours that share a scale; 0 per tensor or per channel
     static_scales: int = 0
+    largest_block_sum: float | None = None  # where it also stores the sum of each block
 
 
 class Rounder(Protocol):

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from tracer.backends.device.dumps import is_dump, is_free_running, samples_in, s
 from tracer.backends.device.manifest import read_manifest as read_manifest
 from tracer.backends.device.stored import is_capture as is_capture
 from tracer.backends.device.stored import open_capture as open_capture
+from tracer.backends.gguf import is_gguf as is_gguf
+from tracer.backends.gguf import require_packages
 from tracer.backends.hf.processor import HubProcessor, folder_beside
 from tracer.backends.hf.sources import Source
 from tracer.backends.hf.sources import is_checkpoint as is_checkpoint
@@ -60,6 +62,7 @@ from tracer.core.protocols import Batch, InputSpec, Model, Runner, Setup
 from tracer.core.request import Request, labels_by_output, listed
 from tracer.core.tasks import Tasks
 from tracer.data import Dataset, labels_for, load_data
+from tracer.data.raw import Processor
 from tracer.data.readers import DECODERS
 from tracer.data.sources import images_in, is_text
 from tracer.execution.candidates import Candidate
@@ -74,6 +77,9 @@ from tracer.planning.backend import Opened, PlanBackend, Subject
 from tracer.planning.recipe_backend import RecipeBackend
 from tracer.planning.starts import Start
 
+if TYPE_CHECKING:
+    from tracer.backends.gguf.opening import GgufOpener
+
 DECODERS.update({"torch": tensor_files.read_torch, "onnx": tensor_files.read_onnx_tensor})
 
 _MOST_LOGITS = 2**25
@@ -86,7 +92,7 @@ _CALIBRATED = (
 def model_kind(model: Any) -> TargetKind:
     torch = sys.modules.get("torch")  # a module cannot exist before torch is imported
     is_module = is_function_reference(model) or (torch is not None and isinstance(model, torch.nn.Module))
-    return "module" if is_module or is_checkpoint(model) else "onnx"
+    return "module" if is_module or is_checkpoint(model) or is_gguf(model) else "onnx"
 
 
 def target_kind(target: Any) -> TargetKind | None:
@@ -94,6 +100,8 @@ def target_kind(target: Any) -> TargetKind | None:
         return None
     if is_function_reference(target):
         return "module" if gives_module(target) else "callback"
+    if is_gguf(target):
+        return "gguf"
     if model_kind(target) == "module":
         return "module"
     return "callback" if callable(target) else "dump" if is_dump(target) else "onnx"
@@ -180,9 +188,13 @@ class Opener(ExitStack):
             from tracer.backends.torch.reference import TorchReference
 
             data = None if _is_raw(request.data) else self._load_data(())  # a fault in it shows before a long load
-            source = load_module(request.model, request.device, request.trust_remote_code)
+            if is_gguf(request.model):
+                source = self._gguf.load_model(request.device)
+            else:
+                source = load_module(request.model, request.device, request.trust_remote_code)
             self._config = config_of(source.module)
-            return TorchReference(source, data or self._load_data(()), request.batch_size)
+            reference = TorchReference(source, data or self._load_data(()), request.batch_size)
+            return self._gguf.confirmed(reference) if is_gguf(request.model) else reference
         if request.device is not None:
             raise InputError("--device is for PyTorch models. For an ONNX target, choose a --provider.")
         if isinstance(request.model, str | os.PathLike) and Path(request.model).suffix.lower() in (
@@ -201,10 +213,19 @@ class Opener(ExitStack):
         return OnnxReference(file, steps, self._opens_loops)
 
     @cached_property
-    def processor(self) -> HubProcessor:
+    def _gguf(self) -> "GgufOpener":
+        require_packages()
+        from tracer.backends.gguf.opening import GgufOpener
+
+        return self.enter_context(GgufOpener(self.request))
+
+    @cached_property
+    def processor(self) -> Processor:
         """The one that was named, or else the one that lies with the model."""
         request, config = self.request, self._config
         given = request.processor or (request.model if is_checkpoint(request.model) else None)
+        if given is None and is_gguf(request.model):
+            return self._gguf.processor(config)
         if given is None and config is not None and config.name_or_path:
             # It was loaded by name, so its tokenizer may be in the cache. The user named no download.
             return HubProcessor(Source(config.name_or_path, config.name_or_path), config)
@@ -326,6 +347,8 @@ class Opener(ExitStack):
             return reference.with_onnx(open_model_file(request.target, "target"), _runtime(request))
         if target_kind(request.target) == "module":
             return reference.with_module(request.target, self.new_folder(), request.trust_remote_code)
+        if target_kind(request.target) == "gguf":
+            return self._gguf.open_target(request.target, reference, lambda: self.processor)
         if request.target is not None:
             candidate = open_device(request.target, request.dump_mode, recipe, self._emulating, reference.data)
         elif recipe is not None and self.is_built(request):
@@ -448,7 +471,7 @@ class Opener(ExitStack):
 
     def _save_tokenizer(self, folder: Path) -> bool:
         try:
-            return bool(self.processor.tokenizer.save_pretrained(folder))
+            return isinstance(self.processor, HubProcessor) and bool(self.processor.tokenizer.save_pretrained(folder))
         except InputError:
             return False
 
@@ -564,6 +587,8 @@ def _check_pair(request: Request) -> None:
             "There is nothing to compare the model with. Give a low-precision model with --target, "
             "or a format to emulate with --recipe, such as --recipe fp16."
         )
+    if kind == "gguf" and request.recipe is not None:
+        raise InputError("A GGUF file carries its own types. Give --target or --recipe, not both.")
     if kind == "module" and request.recipe is not None:
         raise InputError("A target module carries its own formats. Give --target or --recipe, not both.")
     if isinstance(target, str | os.PathLike) and os.fspath(target).lower().endswith(".py"):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-TargetKind = Literal["onnx", "module", "callback", "dump"]
+TargetKind = Literal["onnx", "module", "callback", "dump", "gguf"]
 
 
 @dataclass(frozen=True, kw_only=True)

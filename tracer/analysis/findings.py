@@ -35,7 +35,19 @@ def find(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> lis
         if emulation is None or emulated_error(emulation) >= evidence.tolerance:
             findings += FormatFaults(runner, evidence, samples, spoiled).findings(is_explained or emulation is not None)
     ranks = {name: rank for rank, name in enumerate(evidence.ranked)}
-    return sorted(findings, key=lambda finding: (-weight(finding), _tie_break(finding, ranks)))
+    findings.sort(key=lambda finding: (-weight(finding), _tie_break(finding, ranks)))
+    return _stated(runner.case.setup.target, findings) + findings
+
+
+def _stated(target: Target | None, measured: Sequence[Finding]) -> list[Finding]:
+    """The stated faults that no run has shown."""
+    cause = GraphMismatch()
+    seen = {name for finding in measured if finding.cause == cause.name for name in finding.units}
+    return [
+        cause.finding(fault.units, f"The target is not the model: {fault.words}.", cause.remedy("", target), None, {})
+        for fault in (target.stated_faults() if target else ())
+        if seen.isdisjoint(fault.units)
+    ]
 
 
 def _tie_break(finding: Finding, ranks: Mapping[str, int]) -> int:
@@ -77,7 +89,8 @@ def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int])
             _mismatch_size(evidence.tallies[name]) < thresholds.APPROXIMATION for name in groups[key]
         )
         least = thresholds.FORMAT_FINDING if is_approximation else thresholds.MISMATCH_FINDING
-        if scores.size < least * evidence.tolerance and not (target and target.is_under_test):
+        is_stated = target and any(name in groups[key] for fault in target.stated_faults() for name in fault.units)
+        if scores.size < least * evidence.tolerance and not (target and target.is_under_test) and not is_stated:
             continue
         cause, names, wholes = CAUSES[key[0]], list(groups[key]), []
         if cause.spoils_unit:

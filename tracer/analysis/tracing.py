@@ -217,7 +217,11 @@ def _explain(
         steps=steps,
         worst_tokens=worst_tokens(runner.case, outputs, options.spell),
         massive_activations=massive_activations(runner, order.samples[0]),
-        not_checked=(*setup.not_checked, *_lacking_outputs(outputs, runner.case)),
+        not_checked=(
+            *setup.not_checked,
+            *(setup.target.closing_gaps() if setup.target else ()),
+            *_lacking_outputs(outputs, runner.case),
+        ),
         traced_outputs=output_reports(coverage.traced, tolerance)
         if coverage.traced and tracing_changed_result(measurement) and not fed_back
         else (),

@@ -79,6 +79,8 @@ def plan_command(request: Request, candidate: Candidate, goals: Sequence[str], *
     if candidate.kind == "dump" or (candidate.kind == "onnx" and not is_edited and request.runtime):
         return None
     output = "fixed.onnx" if is_edited else "plan.toml"
+    if target_kind(request.target) == "gguf":
+        return None
     if target_kind(request.target) == "module":
         if (recipe := _weights_recipe(candidate)) is None or not is_checkpoint(request.model):
             return None

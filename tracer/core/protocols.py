@@ -190,6 +190,14 @@ class Jump:
     emulated_error: float
 
 
+@dataclass(frozen=True)
+class StatedFault:
+    """A difference from the model that shows by reading the target, so it counts however little it changes."""
+
+    units: tuple[str, ...]  # empty where it lies in none, as a tokenizer does
+    words: str  # a clause
+
+
 class Target(Protocol):
     """The real thing. It must run a unit; by subclassing, it may leave out the rest."""
 
@@ -236,6 +244,13 @@ class Target(Protocol):
 
     def jumps(self) -> Sequence[Jump]:
         """In execution order: the faults between its tensors, if it shows only some."""
+        return ()
+
+    def stated_faults(self) -> Sequence[StatedFault]:
+        return ()
+
+    def closing_gaps(self) -> Sequence[str]:
+        """What was not checked, and is only known once every sample has run."""
         return ()
 
     def closing_notes(self) -> Sequence[str]:

@@ -46,6 +46,8 @@ class Processor(Protocol):
     def token_stream(self, text: str) -> Sequence[int]:
         """Without special tokens."""
 
+    def spell(self, ids: Sequence[int]) -> str: ...
+
     def image(self, file: Path) -> Arrays:
         """A batch of one."""
 

@@ -18,6 +18,7 @@ class Overflow(Cause):
         "between them. Or use bf16, which has FP32's range.",
         "widest": "Keep it in FP32, or scale the values down. A mask should be a modest value, such as -1e4.",
         "narrow": "Scale the tensor so that it fits the format, or give it 16 bits.",
+        "block_sum": "Use a format for this unit that stores no sum of each block, or scale its input down.",
         "bias": "A bias's scale is the input's times the weight's. Give the nearly dead weight channels a larger "
         "scale, or keep this node in float.",
     }
@@ -25,6 +26,7 @@ class Overflow(Cause):
     breaks_values = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
+        yield from _in_block_sums(values)
         if not (excess := values.excess) or (values.is_calibrated and np.isfinite(values.rounded[excess.where]).all()):
             return
         if values.has_even_steps:
@@ -49,3 +51,16 @@ class Overflow(Cause):
                 f"({values.range[1]:,.6g}), so {percent(excess.share)} of the values {fate}"
             )
             yield Symptom(evidence, "float", excess.figures, "out_of_range", advice=advice)
+
+
+def _in_block_sums(values: PointValues) -> Iterator[Symptom]:
+    encoding = values.point.rounder.encoding
+    if (limit := encoding.largest_block_sum) is None:
+        return
+    largest = float(np.abs(values.finite.reshape(-1, encoding.block_size).sum(1)).max())
+    if (np.isfinite(values.exact) & ~np.isfinite(values.rounded)).any():
+        evidence = (
+            f"{values.subject} has a block of {encoding.block_size} values that sums to {largest:,.6g}. "
+            f"{values.point.rounder.label} stores that sum, and holds only {limit:,.6g}, so the result is not finite"
+        )
+        yield Symptom(evidence, "block_sum", {"block_sum": largest, "range_high": limit})

@@ -58,6 +58,10 @@ class TorchReference(Reference):
         self.notes = (*source.notes, *unused_arrays(source.module, feed, self._runner.binding))
         self._export: tuple[OnnxFile, Dataset] | None = None
 
+    @property
+    def module(self) -> nn.Module:
+        return self._source.module
+
     @cached_property
     def model(self) -> TorchModel:
         return TorchModel(self._source, self._runner, self.data, self._batch_size)

@@ -22,6 +22,8 @@ from tracer.backends.torch.targets.weight_uses import WeightUse, weight_uses
 from tracer.core.protocols import Arrays, Batch, Point, Step, UnitFacts
 
 _NAMESAKE = 0.5  # the rel-L2 under which two weights are the same one; unrelated ones have 1.4
+_SAME_OFFSET = 0.05
+_FEW_ROWS = 16
 
 
 class StoredWeights:
@@ -153,7 +155,14 @@ class StoredWeights:
             self.has_swaps = True
             return f"{use.name} holds the model's {other.name}"
         if not use.is_matrix:
+            offsets = fit.stored - fit.expected
+            if offsets.numel() > 1 and offsets.std() < _SAME_OFFSET * offsets.mean().abs():
+                return (
+                    f"{use.name} is the model's {'plus' if offsets.mean() > 0 else 'minus'} {offsets.mean().abs():.2g}"
+                )
             return f"{use.name} is off by rel-L2 {fit.error:.2g}"
+        if fit.error > _NAMESAKE and _are_among(fit.stored[:_FEW_ROWS], use.rows(use.tensor.detach()).float()):
+            return f"the rows of {use.name} are in another order than the runtime reads them in"
         label, rows = fit.form.format.label, fit.row_gains()
         text = f"{use.name} is off by rel-L2 {fit.error:.2g}, where {label} costs {fit.nearest_error:.2g}"
         if fit.scaled(None, rows).is_sound():
@@ -171,6 +180,10 @@ def _is_like(values: torch.Tensor, other: torch.Tensor) -> bool:
         return False
     start = other[:4].detach().float()
     return bool((values[:4] - start).norm() < _NAMESAKE * start.norm())
+
+
+def _are_among(rows: torch.Tensor, others: torch.Tensor) -> bool:
+    return bool(torch.cdist(rows, others).amin(1).norm() < _NAMESAKE * rows.norm())
 
 
 def _round_scaled(rounder: Rounder, factor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,175 @@
+"""A GGUF file behind the Target protocol. Its matrix products run on ggml's kernels, and the whole in llama.cpp."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import nn
+
+from tracer.analysis.risks import some_of
+from tracer.backends.gguf import settings
+from tracer.backends.gguf.file import GgufFile
+from tracer.backends.gguf.formats import activation_format, weight_format
+from tracer.backends.gguf.llama_cpp import LlamaCpp
+from tracer.backends.gguf.pairing import Pairing
+from tracer.backends.torch.libraries.layer import StoredWeight
+from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.steps import TorchStep
+from tracer.backends.torch.structure import to_array, to_tensor
+from tracer.backends.torch.targets.stored_weights import StoredWeights
+from tracer.backends.torch.targets.weight_uses import weight_uses
+from tracer.core.errors import CannotRun
+from tracer.core.protocols import Arrays, Batch, Runner, StatedFault, Step, Target, Unit, UnitFacts
+
+_CACHE_BYTES = 768 * 2**20
+_MORE_BITS = "Give these tensors a wider type, and quantize with an importance matrix."
+_REMEDIES = {
+    ("graph_mismatch", ""): "More bits will not help. Convert the model again with llama.cpp's own converter, and "
+    "quantize that. A value of the metadata can also be set with gguf-set-metadata.",
+    ("overflow", "block_sum"): "Give these tensors a type whose kernel keeps no sum in fp16: Q4_0, Q5_0, Q8_0 or a "
+    "K-quant, and not Q4_1 or Q5_1.",
+    ("runtime", ""): "Give these tensors another type, or try another build of llama.cpp, and report it to its makers.",
+    ("resolution", ""): _MORE_BITS,
+    ("weight_range", ""): _MORE_BITS,
+    ("amplification", ""): _MORE_BITS,
+}
+
+
+class GgufTarget(Target):
+    has_graph = True
+    remedies = _REMEDIES
+
+    def __init__(
+        self,
+        model: TorchModel,
+        config: Any,
+        file: GgufFile,
+        batch: Batch,
+        llama: LlamaCpp | None,
+        whole: Runner | None,
+        faults: Sequence[str] = (),
+    ) -> None:
+        """Without `llama`, its kernels are the emulation. `faults` are clauses on what lies in no unit."""
+        self._llama, self._whole = llama, whole
+        self.runs_whole, self.is_free_run_estimated = whole is not None, llama is None
+        self._pairing = pairing = Pairing(file, model.source.module, config)
+        self._values: dict[str, torch.Tensor] = {}
+        self._room, self._kernels, self._failures = _CACHE_BYTES, dict[str, str](), dict[str, str]()
+        uses = [use for use in weight_uses(model) if use.name in pairing.weights]
+        self._products = {use.entry.unit.name: use for use in uses if use.is_linear}
+        self._stored = {use.name: form for use in uses if (form := self._form(use.name, use.is_linear))}
+        self._weights = StoredWeights(model, self._stored, batch)
+        self.points = self._weights.points(dict.fromkeys((unit.name for unit in model.units), ()))
+        self._leaves: dict[str, tuple[nn.Module, str]] = {}  # by unit: as the metadata has it, and how that differs
+        self._faults = [StatedFault((), words) for words in faults]
+        for difference in settings.differences(file, model.source.module, config):
+            units = [unit for unit in model.units if unit.nodes[0] in difference.leaves]
+            self._leaves |= {unit.name: (difference.leaves[unit.nodes[0]], difference.words) for unit in units}
+            self._faults.append(StatedFault(tuple(unit.name for unit in units), difference.words))
+        self.gaps: tuple[str, ...] = ()
+        if unpaired := [name for name in pairing.unpaired if name != settings.ROPE_FACTORS]:
+            self.gaps += (f"The model has no weight for {some_of(unpaired)}, so that is not checked.",)
+        if not settings.can_compare_rope(config):
+            self.gaps += ("This model's RoPE changes with the layer or the length, so the file's was not compared.",)
+
+    def _form(self, name: str, is_product: bool) -> StoredWeight | None:
+        """None for a weight that the file holds as the model does, and multiplies in FP32."""
+        weight, tensor = self._pairing.weights[name], self._pairing.tensors.get(name)
+        kind = Type.F32 if tensor is None else tensor.type
+        if kind == Type.F32 and torch.allclose(self._value(name), weight.detach().float(), rtol=1e-6, atol=2e-7):
+            return None
+        activations = activation_format(kind) if is_product else None
+        return StoredWeight(partial(self._value, name), weight_format(kind), activations)
+
+    def _value(self, name: str) -> torch.Tensor:
+        """Dequantized weights are kept until the cache is full."""
+        weight, tensor = self._pairing.weights[name], self._pairing.tensors.get(name)
+        if tensor is None:
+            return torch.zeros(weight.shape, device=weight.device)
+        if (values := self._values.get(tensor.name)) is None:
+            values = self._pairing.values(name).to(weight.device)
+            if values.nbytes <= self._room:
+                self._values[tensor.name] = values
+                self._room -= values.nbytes
+        return values
+
+    def _differences(self, unit: str) -> tuple[str, ...]:
+        return (*self._weights.differences(unit), *self._leaves.get(unit, ())[1:])
+
+    def _is_moved(self, unit: str) -> bool:
+        return unit in self._weights.moved.inputs or unit in self._weights.moved.outputs
+
+    def run_unit(self, step: Step) -> Arrays:
+        assert isinstance(step, TorchStep)
+        name = step.unit.name
+        if self._llama is not None and name in self._products:
+            try:
+                return self._at_models_scale(step, partial(self._on_kernel, self._llama, step))
+            except CannotRun as error:
+                self._failures[name] = str(error)
+                raise
+        return self.run_as_written(step) if self._differences(name) else step.emulate(self.points[name])
+
+    def _on_kernel(self, llama: LlamaCpp, step: TorchStep, x: torch.Tensor) -> torch.Tensor:
+        use = self._products[step.unit.name]
+        tensor, bias = self._pairing.tensors[use.name], f"{use.name.rpartition('.')[0]}.bias"
+        if step.unit.name not in self._kernels:
+            self._kernels[step.unit.name] = llama.kernel(tensor)
+        result, order = llama.multiply(to_array(x), tensor), self._pairing.row_order(use.name, use.axes[0])
+        product = to_tensor(result if (order[1:] > order[:-1]).all() else result.take(order, -1), x.device)
+        return product + self._value(bias) if bias in self._pairing.weights else product
+
+    def _at_models_scale(self, step: TorchStep, run: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:
+        name, moved = step.unit.name, self._weights.moved
+        (x,) = step.call.arguments.tensors().values()
+        result = run(x * moved.inputs[name].to(x.device) if name in moved.inputs else x)
+        return step.taps({"": result / moved.outputs[name].to(x.device) if name in moved.outputs else result})
+
+    def run_as_written(self, step: Step) -> Arrays:
+        assert isinstance(step, TorchStep)
+        name, call = step.unit.name, step.call
+        if not self._differences(name):
+            return step.outputs
+        if call.module is None:
+            operands = self._weights.operands(name)
+            with step.trying() as given:
+                arguments = given.map(lambda slot, tensor: operands[slot](tensor) if slot in operands else tensor)
+                return step.taps(step.results(arguments.give_to(call.function), arguments))
+        leaf = copy.copy(self._leaves[name][0] if name in self._leaves else call.module)
+        leaf._parameters = {
+            own: None if weight is None else nn.Parameter(self._value(f"{call.path}.{own}"), False)
+            for own, weight in leaf._parameters.items()
+        }
+        with step.trying() as arguments:
+            if self._is_moved(name):
+                return self._at_models_scale(step, leaf.forward)
+            return step.taps(step.results(arguments.give_to(leaf.forward), arguments))
+
+    def run_end_to_end(self, batch: Batch) -> Arrays:
+        if self._whole is None:
+            raise CannotRun("llama.cpp does not run the file")
+        return self._whole(batch)
+
+    def describe(self, unit: Unit) -> UnitFacts:
+        name, facts = unit.name, self._weights.facts(unit.name)
+        differences, notes = self._differences(name), facts.notes
+        if (tensor := self._pairing.tensors.get(f"{unit.nodes[0]}.weight")) is not None:
+            notes = (f"In the file it is {tensor.name}, as {tensor.type.name}.", *notes)
+        return replace(
+            facts,
+            kernels=(self._kernels[name],) if name in self._kernels else (),
+            differences=differences,
+            notes=(*notes, *(f"In the target, {difference}." for difference in differences)),
+            is_emulation=not differences and (self._llama is None or name not in self._products),
+        )
+
+    def stated_faults(self) -> Sequence[StatedFault]:
+        return self._faults
+
+    def closing_gaps(self) -> Sequence[str]:
+        reasons = list(self._failures.values())[:1]
+        return [f"{some_of(list(self._failures))} did not run on ggml's kernels: {reason}." for reason in reasons]
