@@ -8,7 +8,7 @@ from reports.layouts.parts import folded, impact_caption, metric_cell, quiet, se
 from reports.layouts.ranking import impact_cell
 from reports.names import shorten
 from reports.records.trace import Measured, TraceReport, finding_numbers
-from reports.text import count, number
+from reports.text import MEASURE_NAMES, count, number
 from reports.view import PAGE
 
 _DEPTH = "unit, in execution order"
@@ -21,11 +21,15 @@ def trace_charts(report: TraceReport) -> list[Block]:
     return [_impact_chart(report), _error_chart(report), _blocks(report)]
 
 
+def _leaders(report: TraceReport) -> dict[str, str]:
+    """A label for the first unit of each finding."""
+    short, numbers = shorten((unit.name for unit in report.units), _LABEL_WIDTH), finding_numbers(report)
+    firsts = (name for finding in report.findings for name in finding.units[:1] if name in short)
+    return {name: f"{numbers[name]}: {short[name]}" for name in firsts}
+
+
 def _impact_chart(report: TraceReport) -> Block:
-    labels = {name: str(place) for name, place in finding_numbers(report).items()}
-    short = shorten((unit.name for unit in report.units), _LABEL_WIDTH)
-    for name in {name for finding in report.findings for name in finding.units[:1] if name in short}:
-        labels[name] += f": {short[name]}"
+    labels = {name: str(place) for name, place in finding_numbers(report).items()} | _leaders(report)
     marks = [
         Mark(place, impact.order, f"{unit.name}: {impact.text}", labels.get(unit.name, ""), unit.name)
         for place, unit in enumerate(report.units, 1)
@@ -40,27 +44,34 @@ def _impact_chart(report: TraceReport) -> Block:
             f"{impact_caption('unit', report.impact_measure)} Numbers refer to the findings. "
             "Click a unit for its details."
         ),
-        Chart([Series("impact", "stem", marks)], _DEPTH, "impact", x_range=(1, len(report.units)), level=level),
+        Chart(
+            [Series("impact", "stem", marks)],
+            _DEPTH,
+            f"impact ({MEASURE_NAMES[report.impact_measure]})",
+            x_range=(1, len(report.units)),
+            level=level,
+        ),
     )
 
 
 def _error_chart(report: TraceReport) -> Block:
-    series = []
+    series, labels = [], _leaders(report)
     for measure, shape in _DEPTH_SERIES.items():
         marks = [
-            Mark(place, error.order, f"{unit.name}: {measure} {error.text}", unit=unit.name)
+            Mark(place, error.order, f"{unit.name}: {measure} {error.text}", labels.get(unit.name, ""), unit.name)
             for place, unit in enumerate(report.units, 1)
             if (error := metric_cell(getattr(unit, measure), "rel_l2")).order
         ]
         if marks:
             series.append(Series(measure, shape, marks))
+            labels = {}
     if not series:
         return None
     return section(
         "Error along the model",
         quiet(
             "Emulated is what the format must cost and target what it does cost, both on FP32 inputs: a dot outside "
-            "its ring points to the runtime or the graph. Cumulative error builds up as the model runs freely. "
+            "its ring points to the runtime or the graph. Cumulative is the error that builds up end to end. "
             "Errors of exactly 0 are left out."
         ),
         Chart(series, _DEPTH, "rel-L2", x_range=(1, len(report.units))),

@@ -31,9 +31,16 @@ def unit_blocks(report: TraceReport, row: UnitReport | BlockReport, view: View) 
         yield _point_errors([point for point in row.points if point.error_samples])
         yield section("Rounding points, first batch", Bullets([*map(_point, row.points)]) if row.points else None)
         yield _values(row, row.values) if row.values else None
-    yield _worst("Worst channels", {name: found.worst_channels for name, found in measures.items()}, view)
+    channels = {name: found.worst_channels for name, found in measures.items()}
+    yield _worst(f"Worst channels{_along(row)}", channels, view)
     yield _worst("Worst samples", {name: found.worst_samples for name, found in measures.items()}, view)
     yield bullets("Notes", row.notes, view)
+
+
+def _along(row: UnitReport | BlockReport) -> str:
+    if isinstance(row, BlockReport) or row.channel_axis is None:
+        return ""
+    return " on the last axis" if row.channel_axis == -1 else f" on axis {row.channel_axis}"
 
 
 def _facts(report: TraceReport, row: UnitReport | BlockReport) -> list[tuple[str, str]]:
@@ -111,10 +118,10 @@ def _point_errors(points: Sequence[PointReport]) -> Block:
 
 
 def _point(point: PointReport) -> Inline:
-    kind = f"{point.role}, {point.format}" + ("" if point.owned else "; another unit is the reason for it")
+    kind = f"{point.role}, {point.format}" + ("" if point.owned else "; counted with another unit")
     spans = {
         "values": _span(point.low, point.high),
-        "grid": _span(point.grid_low, point.grid_high),
+        "representable": _span(point.grid_low, point.grid_high),
         "scale": _span(point.step_low, point.step_high),
     }
     return Name(point.tensor), " · ".join(["", kind, *(f"{label} {span}" for label, span in spans.items() if span)])
@@ -128,7 +135,7 @@ def _values(unit: UnitReport, values: Distribution) -> Block:
     histogram = Histogram(values.bins)
     if point := _grid_point(unit):
         histogram = Histogram(values.bins, point.format, [on_grid(entry, values, point) for entry in values.bins])
-    return section("Golden values", Paragraph(summary), histogram)
+    return section("FP32 values", Paragraph(summary), histogram)
 
 
 def _grid_point(unit: UnitReport) -> PointReport | None:

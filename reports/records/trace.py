@@ -105,6 +105,7 @@ class UnitReport(Measured):
     kernels: tuple[str, ...] = ()  # what the runtime ran for it
     points: tuple[PointReport, ...] = ()
     values: Distribution | None = None
+    channel_axis: int | None = None  # along which `worst_channels` count; None in an old file
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,8 @@ from reports.document import Chart, Mark, Series, Shape
 from reports.render.markup import Markup, tag
 from reports.text import number
 
-_WIDTH, _HEIGHT = 1040, 260
+# A chart is drawn at both widths, and the style shows one: scaled down, its text would be too small to read.
+_WIDTHS, _HEIGHT = {"wide": 1040, "narrow": 400}, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 16, 24, 40
 _FLOOR = _HEIGHT - _BOTTOM
 _DECADES = 7
@@ -69,49 +70,51 @@ def chart(spec: Chart, keys: Mapping[str, int]) -> Markup:
     heights = [mark.y for mark in marks] + ([level[1]] if level else [])
     x = linear_axis(spec.x_title, spec.x_range or [mark.x for mark in marks], least_step=1 if spec.x_range else 0)
     y = log_axis(spec.y_title, heights) if spec.log else linear_axis(spec.y_title, heights)
-    frame = _Frame(x, y)
-    drawn = [
-        tag("g", _marks(one, frame, keys), class_=f"series s{index} {one.shape}") for index, one in enumerate(series)
-    ]
     key = [_key(index, one) for index, one in enumerate(series)] if len(series) > 1 else []
     if level:
         key.append(tag("span", tag("svg", tag("path", d="M0 7H20", class_="level"), viewBox="0 0 20 14"), level[0]))
     if any(not math.isfinite(mark.y) for mark in marks):
         key.append(tag("span", tag("b", "▲ ", class_="alarm"), "NaN, infinity or a changed shape"))
-    picture = tag(
-        "svg",
-        _grid(frame),
-        drawn,
-        tag("path", d=f"M{_LEFT} {frame.down(level[1])}H{_WIDTH - _RIGHT}", class_="level") if level else None,
-        _labels(marks, frame),
-        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
-        role="group",
-        aria_label=f"{y.title} against {x.title}",
-        class_="chart",
-    )
-    return tag("figure", tag("figcaption", key) if key else None, tag("div", picture, class_="scroll"))
+    pictures = (_picture(spec, _Frame(x, y, width), keys, kind) for kind, width in _WIDTHS.items())
+    return tag("figure", tag("figcaption", key) if key else None, pictures)
 
 
 @dataclass(frozen=True)
 class _Frame:
     x: Axis
     y: Axis
+    width: int
 
     def across(self, value: float) -> float:
-        return round(_LEFT + self.x.share(value) * (_WIDTH - _LEFT - _RIGHT), 1)
+        return round(_LEFT + self.x.share(value) * (self.width - _LEFT - _RIGHT), 1)
 
     def down(self, value: float) -> float:
         return round(_FLOOR - self.y.share(value) * (_FLOOR - _TOP), 1) if math.isfinite(value) else _TOP - 10
 
 
+def _picture(spec: Chart, frame: _Frame, keys: Mapping[str, int], kind: str) -> Markup:
+    level = f"M{_LEFT} {frame.down(spec.level[1])}H{frame.width - _RIGHT}" if spec.level else None
+    return tag(
+        "svg",
+        _grid(frame),
+        (tag("g", _marks(one, frame, keys), class_=f"series s{at} {one.shape}") for at, one in enumerate(spec.series)),
+        tag("path", d=level, class_="level") if level else None,
+        _labels([mark for one in spec.series for mark in one.marks], frame),
+        viewBox=f"0 0 {frame.width} {_HEIGHT}",
+        role="group",
+        aria_label=f"{frame.y.title} against {frame.x.title}",
+        class_=f"chart {kind}",
+    )
+
+
 def _grid(frame: _Frame) -> Iterator[Markup]:
     for tick in frame.y.ticks:
-        yield tag("path", d=f"M{_LEFT} {frame.down(tick)}H{_WIDTH - _RIGHT}", class_="grid")
+        yield tag("path", d=f"M{_LEFT} {frame.down(tick)}H{frame.width - _RIGHT}", class_="grid")
         floor = "≤" if frame.y.log and tick == frame.y.low else ""
         yield tag("text", floor + number(tick), x=_LEFT - 6, y=frame.down(tick) + 4, text_anchor="end")
     for tick in frame.x.ticks:
         yield tag("text", number(tick), x=frame.across(tick), y=_FLOOR + 17, text_anchor="middle")
-    yield tag("text", frame.x.title, x=(_WIDTH + _LEFT) / 2, y=_HEIGHT - 5, text_anchor="middle")
+    yield tag("text", frame.x.title, x=(frame.width + _LEFT) / 2, y=_HEIGHT - 5, text_anchor="middle")
     yield tag("text", frame.y.title, x=0, y=11)
 
 
@@ -149,8 +152,8 @@ def _labels(marks: Sequence[Mark], frame: _Frame) -> Iterator[Markup]:
     written: dict[tuple[float, float], list[str]] = {}
     for mark in (*names, *numbers[:_CLICKABLE]):
         length, x, y = _LETTER * len(mark.label), frame.across(mark.x) + 6, frame.down(mark.y) + 2
-        if x + length > _WIDTH:
-            x -= length + 12
+        if x + length > frame.width:
+            x = max(round(x - length - 12, 1), 0)
         touched = [
             texts
             for (left, top), texts in written.items()

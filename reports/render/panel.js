@@ -14,7 +14,7 @@
     fill(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
 
   const histogram = ({ format, bins }) => {
-    const [left, span, floor] = [44, 660, 130];
+    const [left, span, floor] = [44, Math.min(innerWidth - 90, 660), 130];
     // Octaves that hold no value are left out, and a gap marks the place.
     let slots = 0;
     const places = bins.map(([low], index) => (slots += index && bins[index - 1][1] !== low ? 1.5 : 1) - 1);
@@ -46,15 +46,15 @@
       { id: "stripes", width: 4, height: 4, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" },
       svg("path", { d: "M0 0h2v4h-2z", class: "alarm" }),
     );
-    const picture = svg("svg", { viewBox: "0 0 730 172", class: "chart", role: "img", "aria-label": "Histogram" }, stripes, columns);
+    const picture = svg("svg", { viewBox: `0 0 ${left + span + 26} 172`, class: "chart", role: "img", "aria-label": "Histogram" }, stripes, columns);
     const tallest = bins.find((bin) => bin[2] === most);
     picture.append(svg("path", { d: `M${left - 3} 10V${floor}`, class: "ticks" }));
     picture.append(text(tallest?.[3] ?? "", left - 6, 16, "end"), text("0", left - 6, floor, "end"));
     if (format !== null) picture.append(text("grid", left - 6, floor + 15, "end"));
     const key = html("figcaption", {}, fates.map((fate) => html("span", {}, swatch(fate), FATES[fate])));
     const grid = format === null ? "" : ` The ticks are the levels of ${format}, as set for the first batch.`;
-    const remark = html("p", { class: "quiet" }, `One bar an octave, as high as its share of the values.${grid}`);
-    return html("figure", {}, key, html("div", { class: "scroll" }, picture), remark);
+    const remark = html("p", { class: "quiet" }, `Each bar is a power of two wide, and as high as its share of the values.${grid}`);
+    return html("figure", {}, key, picture, remark);
   };
 
   const unpack = (text) => {
@@ -66,6 +66,7 @@
     panels ??= await unpack(document.getElementById("panels").textContent);
     const content = Object.assign(html("div", {}), { innerHTML: panels[key] });
     for (const data of content.querySelectorAll(".histogram")) data.replaceWith(histogram(JSON.parse(data.textContent)));
+    wrapNames(content);
     content.prepend(html("button", { class: "close" }, "Close"));
     panel.replaceChildren(content);
     if (!panel.open) panel.showModal();

@@ -1,5 +1,13 @@
 "use strict";
 
+// Lets a long name in a table wrap after its separators, and not in the middle of a word.
+const wrapNames = (root) => {
+  for (const name of root.querySelectorAll("td :is(code, .name):not(:has(wbr))")) {
+    const parts = name.textContent.split(/(?<=[/,:]|\.(?!\d))/);
+    name.replaceChildren(...parts.flatMap((part) => [part, document.createElement("wbr")]));
+  }
+};
+
 // Sorting for each table, and filtering and paging for the long ones. Only the rows on show are in the document.
 for (const box of document.querySelectorAll(".long, .short")) {
   const body = box.querySelector("tbody");
@@ -18,6 +26,7 @@ for (const box of document.querySelectorAll(".long, .short")) {
     const matches = rows.filter(({ text }) => words.every((word) => text.includes(word)));
     const shown = matches.slice(0, limit).map(({ row }) => Object.assign(row, { hidden: false }));
     body.replaceChildren(...shown);
+    wrapNames(body);
     if (!more) return;
     box.querySelector("output").textContent = `${shown.length} of ${matches.length} rows`;
     more.hidden = shown.length === matches.length;
@@ -45,5 +54,5 @@ for (const box of document.querySelectorAll(".long, .short")) {
     limit *= 4;
     draw();
   });
-  if (more) draw();
+  draw();
 }

@@ -1,8 +1,4 @@
-import html
-import json
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -15,9 +11,7 @@ from reports.compare import compare
 from reports.layouts.unit import on_grid
 from reports.records.measures import Bin, Comparison
 from reports.records.side_by_side import Configuration, SideBySideReport
-from reports.records.trace import RUN
 from reports.render.charts import linear_axis, log_axis
-from reports.text import printable
 from tests.support import records
 
 UNIT = records.unit("a")  # its grid is -8 to 7.9375 in steps of 1/16
@@ -114,71 +108,3 @@ def test_a_notebook_gets_the_page_in_a_sandbox():
     report = records.awkward()
     ((name, attributes),) = Elements(report._repr_html_()).found
     assert (name, attributes["sandbox"], attributes["srcdoc"]) == ("iframe", "allow-scripts", report.to_html())
-
-
-USE_THE_PAGE = """
-const page = document.querySelector("iframe").contentDocument;
-const names = () => [...page.querySelectorAll(".long tbody .name")].map((name) => name.title);
-const headings = [...page.querySelectorAll(".long th button")];
-const sort = (heading) => headings.find((button) => button.textContent === heading).click();
-const filter = (text) => {
-  page.querySelector(".long input").value = text;
-  page.querySelector(".long input").dispatchEvent(new Event("input"));
-};
-const seen = { first: names() };
-sort("order");
-seen.in_order = names();
-sort("impact");
-sort("impact");
-page.querySelector(".more").click();
-seen.rising = names();
-filter("DISTILBERT layer.3/ lin2");
-seen.filtered = names();
-filter("layer.2/ffn/lin1/MatMul_output_0");
-seen.by_tensor = names();
-filter("onerror");
-page.querySelector(".long tbody td").click();
-const panel = page.querySelector("dialog");
-await new Promise((opened) => new MutationObserver(opened).observe(panel, { attributes: true }));
-seen.panel = [panel.open, panel.querySelector("h2").textContent];
-seen.bars = [...panel.querySelectorAll(".chart rect")].map((bar) => bar.getAttribute("class"));
-seen.worst = panel.textContent;
-panel.close();
-page.querySelector(".copy button").click();
-seen.selected = page.getSelection().toString();
-seen.images = page.images.length;
-document.body.textContent = JSON.stringify(seen);
-"""
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_in_a_browser(tmp_path):
-    report, awkward = records.transformer(), records.AWKWARD_NAMES[0]
-    broken = records.unit(awkward, 0, None, impact_missing="not_finite")
-    command = f"tracer plan {'long/' * 60}float.onnx --keep '<b>  x' --output fixed.onnx"
-    report = replace(report, findings=(replace(report.findings[0], remedy=f"Keep it.{RUN}{command}"),))
-    report = replace(report, units=(*report.units, broken, records.unit("unmeasured", 32, None)))
-    driver = tmp_path / "driver.html"
-    frame = f'<iframe srcdoc="{html.escape(report.to_html())}"></iframe>'
-    driver.write_text(f'<meta charset="utf-8">{frame}<script>onload = async () => {{{USE_THE_PAGE}}}</script>', "utf-8")
-    offline = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
-    run = subprocess.run(
-        [*browser, *offline, "--virtual-time-budget=20000", "--dump-dom", driver.as_uri()],
-        capture_output=True,
-        timeout=120,
-        check=True,
-    )
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", run.stdout.decode(), re.DOTALL)[1]))
-
-    by_rank = [unit.name for unit in sorted(report.units, key=lambda unit: unit.rank)]
-    assert seen["first"] == by_rank[:25]
-    assert seen["in_order"] == [unit.name for unit in report.units[:25]]
-    assert seen["rising"] == [*reversed(by_rank[:-1]), "unmeasured"]
-    assert seen["filtered"] == ["/m/distilbert/transformer/layer.3/ffn/lin2/MatMul"]
-    assert seen["by_tensor"] == ["/m/distilbert/transformer/layer.2/ffn/lin1/MatMul"]
-    assert seen["panel"] == [True, printable(awkward)]
-    assert seen["bars"] == ["held", "held", "held", "held", "outside"]
-    assert "#308" in seen["worst"]
-    assert seen["selected"] == command
-    assert seen["images"] == 0

@@ -294,6 +294,7 @@ def _unit_report(
         "nodes": unit.nodes,
         "tensors": unit.tensors,
         "block": block,
+        "channel_axis": unit.channel_axis,
     }
     if tally is None:
         return UnitReport(**identity, rank=rank, impact_missing="not_measured", notes=(f"Not run: {_NEVER_RAN}.",))
