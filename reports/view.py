@@ -12,7 +12,7 @@ from reports.names import GAP
 from reports.records.trace import BlockReport, Measured, TraceReport, UnitReport
 from reports.text import count, printable
 
-DEFAULT_TOP = 10
+DEFAULT_TOP, _MARKDOWN_TOP = 5, 10
 _SUGGESTIONS = 8
 
 
@@ -34,13 +34,14 @@ class View:
         """A terminal without --all."""
         return self.form == "terminal" and self.top is not None
 
-    def most(self, terminal: int | None, markdown: int = DEFAULT_TOP, page: int | None = None) -> int | None:
+    def most(self, terminal: int | None, markdown: int = _MARKDOWN_TOP, page: int | None = None) -> int | None:
         """How many entries a list may have in this form, or None for all."""
         return {"terminal": terminal if self.is_brief else None, "markdown": markdown, "page": page}[self.form]
 
 
 PAGE = View(top=None, form="page")
-MARKDOWN = View(form="markdown")  # cut short, since a comment on a pull request holds 65,536 characters
+# Cut short, since a comment on a pull request holds 65,536 characters.
+MARKDOWN = View(top=_MARKDOWN_TOP, form="markdown")
 
 
 def matching(report: TraceReport, view: View) -> list[Measured]:

@@ -46,7 +46,9 @@ HIGHER_IS_BETTER = ("pcc", "cosine", "pooled_cosine", "sqnr_db", *_SHARES)
 
 
 def impact_caption(noun: str, measure: ImpactMeasure) -> str:
-    return f"Impact is the {MEASURE_NAMES[measure]} at the model's outputs when only that {noun} is in low precision."
+    return (
+        f"Impact (sensitivity) is the {MEASURE_NAMES[measure]} at the outputs with only that {noun} in low precision."
+    )
 
 
 def document(headline: Headline, *blocks: Block) -> Document:
@@ -144,6 +146,10 @@ def made_from(made: Provenance, view: View) -> Block:
         ("Data", made.data),
         ("Runtime", made.runtime),
         ("CPU", made.cpu),
-        ("Versions", "" if view.is_brief else versions),
+        ("Versions", versions),
     ]
+    if view.is_brief:
+        subject = subject_of(made) if made.target else made.model
+        entries = [("Model" if made.data else "Suite", subject + (f", on {made.data}" if made.data else ""))]
+        entries += [("Recipe", made.recipe), ("Runtime", made.runtime)]
     return section("Made from", Facts([(label, Span(text, "quiet")) for label, text in entries if text]), terse=True)

@@ -49,13 +49,16 @@ def layout(report: PlanReport, view: View) -> Document:
     made = report.provenance
     return document(
         Headline(
-            *_verdict(report), subject=subject_of(made), lines=not_checked(report.not_checked), blocks=[_goals(report)]
+            *_verdict(report),
+            subject=subject_of(made),
+            lines=not_checked(report.not_checked),
+            blocks=[_goals(report, view)],
         ),
-        bullets("In the way", report.obstacles, view, tone="bad"),
+        bullets("Why not", report.obstacles, view, tone="bad"),
         section("Before and after", _footprint(report), terse=True),
         _alternatives(report) if report.alternatives else None,
         _changes(report, view) if report.changes else None,
-        _curve(report, view) if len(report.curve) > 1 else None,
+        _curve(report, view) if len(report.curve) > 1 and not (view.is_brief and report.met) else None,
         section("Recipe", Code(report.recipe.splitlines())) if report.recipe and view.is_page else None,
         _settings(report.settings, view) if report.settings else None,
         *(_settings(one, view) for one in report.other_settings if not view.is_brief),
@@ -98,7 +101,7 @@ def _is_slower(report: PlanReport) -> bool:
 def _costs(report: PlanReport) -> list[str]:
     after, ratio = report.after, report.latency_ratio
     facts = [f"takes {ratio:.2f} times FP32's time here"] if ratio else []
-    facts += [f"has {_size(after.size_bytes)}"] if (ratio or _is_allocation(report)) and after.size_bytes else []
+    facts += [f"is {_size(after.size_bytes)}"] if (ratio or _is_allocation(report)) and after.size_bytes else []
     if after.integer_kernels is not None and after.float_kernels is not None:
         total = after.integer_kernels + after.float_kernels
         facts.append(f"runs {after.integer_kernels} of {total} MatMuls and Convs on integer kernels")
@@ -107,13 +110,11 @@ def _costs(report: PlanReport) -> list[str]:
     found = [f"It {', '.join(facts[:-1])}{' and ' * (len(facts) > 1)}{facts[-1]}."] if facts else []
     if _is_slower(report):
         if report.cost == "latency":
-            found.append("No model that holds was faster than FP32 on this machine: for speed, keep FP32.")
+            found.append("No model that meets the goal was faster on this machine: for speed, keep FP32.")
         elif after.integer_kernels is None:
             found.append("FP32 is faster on this machine; a device with 16-bit kernels may differ.")
         else:
-            found.append(
-                "FP32 is faster. So, often, are dynamic int8 and uint8 activations: --cost latency tries them."
-            )
+            found.append("--cost latency also tries dynamic int8 and uint8 activations, which are often faster.")
     return found
 
 
@@ -129,8 +130,10 @@ def _interval(value: Figure) -> str:
     return f"{_value(value.low)} or more" if value.high is None else f"{_value(value.low)} to {_value(value.high)}"
 
 
-def _goals(report: PlanReport) -> Block:
+def _goals(report: PlanReport, view: View) -> Block:
     parts = [("held out", report.holdout), ("search", report.search)]
+    if view.is_brief and report.holdout.samples and report.search.met:
+        parts.pop()
     rows = [
         [
             result.goal,
@@ -232,7 +235,7 @@ def _footprint(report: PlanReport) -> Table:
         rows.append([f"latency at batch {report.latency_batch}", *map(_latency, shown.values()), ratio])
     if last.integer_kernels is not None:
         rows.append(["MatMuls and Convs on integer kernels", *map(_kernels, shown.values()), ""])
-    timed = "Latency is the median ± half the interquartile range, timed in turns." if last.latency_spread else ""
+    timed = "Latency is the median ± half the interquartile range of interleaved runs." if last.latency_spread else ""
     return Table(columns(["", *shown, ""], rows), timed)
 
 
@@ -250,7 +253,7 @@ def _kernels(side: Footprint) -> str:
 def _alternatives(report: PlanReport) -> Block:
     options, goals = report.alternatives, [result.goal for result in report.search.goals][:2]
     table = [
-        Column("start", [Name(one.name, "good" if one.chosen else "") for one in options], words=True),
+        Column("recipe", [Name(one.name, "good" if one.chosen else "") for one in options], words=True),
         Column("size", [Value(_size(one.size_bytes) if one.size_bytes else "-", one.size_bytes) for one in options]),
     ]
     if any(one.latency_ratio for one in options):
@@ -259,11 +262,11 @@ def _alternatives(report: PlanReport) -> Block:
     table += [
         Column("error", [_error(one.error) for one in options]),
         *(Column(goal, [Value(_value(o.figures.get(goal)), o.figures.get(goal)) for o in options]) for goal in goals),
-        Column("", ["chosen" if one.chosen else "repaired" if one.is_repaired else "" for one in options], words=True),
+        Column("", ["chosen" if one.chosen else "fix tried" if one.is_repaired else "" for one in options], words=True),
     ]
-    caption = f"Before any change, on the search's samples. Error is {MEASURE_NAMES[report.impact_measure]}."
+    caption = f"Before any fix, on the search's samples. Error is {MEASURE_NAMES[report.impact_measure]}."
     failures = [Span(f"It does not run: {one.failure}.", "quiet") if one.failure else "" for one in options]
-    return section("Ways to quantize", Table(table, caption, failures))
+    return section("Recipes that were tried", Table(table, caption, failures))
 
 
 def _changes(report: PlanReport, view: View) -> Block:
@@ -286,7 +289,10 @@ def _changes(report: PlanReport, view: View) -> Block:
         Column("MACs", [Value(percent(one.mac_share), one.mac_share) for one in shown]),
         Column("bytes", [_bytes(one.added_bytes) for one in shown]),
     ]
-    caption = "Impact, MACs and bytes (estimated) are of each change alone. Changes at one MatMul share its cost."
+    caption = (
+        "Impact is the output error that the unit caused. Multiply-accumulates (MACs) moved to float and bytes "
+        "added are estimates for each change alone."
+    )
     reasons = [Span(_reason(one), "quiet") if one in explained else "" for one in shown]
     return section(title, Table(table, caption, reasons, [" ".join(one.nodes) for one in shown], long=True))
 
@@ -351,7 +357,11 @@ def _curve(report: PlanReport, view: View) -> Block:
 
 
 def _curve_chart(report: PlanReport) -> Chart:
+    is_free = report.cost != "bytes" and len({point.float_mac_share for point in report.curve}) == 1
+
     def cost(point: CurvePoint) -> float:
+        if is_free:
+            return len(point.kept)
         return point.added_bytes / 1e6 if report.cost == "bytes" else 100 * point.float_mac_share
 
     def mark(point: CurvePoint) -> Mark:
@@ -367,13 +377,16 @@ def _curve_chart(report: PlanReport) -> Chart:
         Series("chosen", "ring", chosen),
         Series("the cheapest for its error", "line", cheapest),
     ]
+    if is_free:
+        most = max(len(point.kept) for point in report.curve)
+        return Chart(series, "units changed", MEASURE_NAMES[report.impact_measure], x_range=(0, most))
     axis = "MB added" if report.cost == "bytes" else "% of the multiply-accumulates in float"
     return Chart(series, axis, MEASURE_NAMES[report.impact_measure])
 
 
 def _settings(settings: Settings, view: View) -> Block:
     if view.is_brief:
-        return quiet("--all shows this plan as settings for the runtime's own tools.")
+        return quiet("--all shows the cheaper plans that were tried, and this one as settings for other tools.")
     code = Code(settings.code.splitlines(), f"For {settings.tool}")
     untried = None if settings.tried else quiet("Not tried: the metrics above are of the written model alone.")
     return section("Settings", code, untried, bullets("Where that differs", settings.gaps, view), terse=True)

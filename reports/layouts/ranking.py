@@ -11,6 +11,7 @@ from reports.text import MEASURE_NAMES, count, number
 from reports.view import View, leading, matching, other_names
 
 _LOCAL_MEASURES = {"emulated": "emulated", "target": "target", "target_vs_emulated": "target vs emu"}
+_COLUMNS = "On FP32 inputs, emulated is the error that the format must cost, and target vs emu what the runtime adds."
 
 
 def ranking(report: TraceReport, view: View) -> Block:
@@ -34,6 +35,7 @@ def ranking(report: TraceReport, view: View) -> Block:
         impact_caption(noun, report.impact_measure),
         _other_measures(rows, report),
         _impact_basis(rows, report.samples),
+        _COLUMNS if any(row.target_vs_emulated for row in rows) else "",
         "" if view.blocks else _unit_basis(report),
         _pooling(rows, report),
         marks,

@@ -26,7 +26,7 @@ from reports.view import View, matching, other_names
 
 _WORST_FIRST: tuple[Level, ...] = ("bad", "warn", "good")
 _CAPTION = (
-    "Error is a unit's own rel-L2 on golden inputs: the target's, or with ~ the emulation's. Impact is the error at "
+    "Error is a unit's own rel-L2 on FP32 inputs: the target's, or with ~ the emulation's. Impact is the error at "
     "the outputs when only that unit is in low precision."
 )
 

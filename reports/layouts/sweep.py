@@ -29,6 +29,7 @@ from reports.layouts.parts import (
     document,
     legend,
     made_from,
+    quiet,
     section,
     sentences,
     task_metrics,
@@ -44,13 +45,13 @@ _LONG_LIST = re.compile(r"\{[0-9.,]{20}")  # as in "Conv_{497,500,503,...}", a n
 _KINDS = {
     "float": "fell back to float",
     "conversion": "converts formats",
-    "slow": "is a costly kernel that FP32 does not use",
+    "slow": "is a slow kernel that FP32 does not use",
 }
 
 
 def layout(report: SweepReport, view: View) -> Document:
     unit, scale = _size_unit(report)
-    about = [Card(Name(row.name), [Bullets(lines)]) for row in report.rows if (lines := _remarks(row))]
+    about = [Card(Name(row.name), [Bullets(lines)]) for row in report.rows if (lines := _remarks(row, view))]
     charts = [
         _chart(report, "latency", "latency, as a share of FP32's", lambda row: row.relative_latency),
         _chart(report, "size", unit, lambda row: row.size_bytes and row.size_bytes / scale),
@@ -136,14 +137,13 @@ def _quality_cell(row: SweepRow, metric: str) -> Value:
 
 def _costs(report: SweepReport, view: View) -> Table:
     rows, (unit, scale), batches = report.rows, _size_unit(report), report.rows[0].latency_ms
-    columns = [
-        Column("", [">" if row.name == report.recommended else "*" if row.unbeaten else "" for row in rows]),
-        *_names(report, rows, view),
+    marks = Column("", [">" if row.name == report.recommended else "*" if row.unbeaten else "" for row in rows])
+    details = [
         Column(unit, [Value(number(r.size_bytes / scale) if r.size_bytes else "-", r.size_bytes) for r in rows]),
         Column("smaller", [_times(row.compression, digits=1) for row in rows]),
         *(Column(f"ms, batch {size}", [_latency(row, size) for row in rows]) for size in batches),
     ]
-    caption = "* no other row is as small, as fast and as accurate."
+    columns, caption = [], "* Pareto-optimal: no other row is as small, as fast and as accurate."
     if batches:
         columns.append(Column("time", [_times(row.relative_latency, digits=2) for row in rows]))
         caption += " Latency is the median ± half the interquartile range; time is against FP32, over all batch sizes."
@@ -153,6 +153,8 @@ def _costs(report: SweepReport, view: View) -> Table:
         columns.append(
             Column("goal", [Value("met", 0, "good") if r.meets_goal else Value("no", 1, "bad") for r in rows])
         )
+    # On a phone only the first columns are in view.
+    columns = [marks, *_names(report, rows, view), *([*columns, *details] if view.is_page else [*details, *columns])]
     return Table(columns, sentences("> recommended." if report.recommended else "", caption))
 
 
@@ -198,17 +200,18 @@ def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepR
     if len(marks) < 2:
         return None
     series = [
-        Series("unbeaten", "dot", [one for row, one in marks if row.unbeaten]),
-        Series("beaten", "cross", [one for row, one in marks if not row.unbeaten]),
+        Series("Pareto-optimal", "dot", [one for row, one in marks if row.unbeaten]),
+        Series("others", "cross", [one for row, one in marks if not row.unbeaten]),
         Series("recommended", "ring", [Mark(one.x, one.y) for row, one in marks if row.name == report.recommended]),
     ]
     return section(
         f"{metric.capitalize() if metric in ('accuracy', 'metric') else 'Error'} against {subject}",
-        Chart([one for one in series if one.marks], title, heading + suffix, log=metric == "rel_l2"),
+        Chart([one for one in series if one.marks], title, heading + suffix, log=metric in ("rel_l2", "kl")),
+        quiet("The numbers are those of the rows above."),
     )
 
 
-def _remarks(row: SweepRow) -> list[str]:
+def _remarks(row: SweepRow, view: View) -> list[str]:
     """What a reader must know about one row."""
     lines = [f"{fault}." for fault in faults(row)]
     if row.emulated:
@@ -217,7 +220,7 @@ def _remarks(row: SweepRow) -> list[str]:
         lines += [f"{goal_line(goal)}." for goal in row.goals if not goal.met]
     if row.slower_at:
         batches = " and ".join(f"{row.latency_ratio[size]:.2f}x at batch {size}" for size in row.slower_at)
-        lines += [f"Slower than FP32: {batches}.", *map(_kernel_line, row.slow_kernels)]
+        lines += [f"Slower than FP32: {batches}.", *map(_kernel_line, row.slow_kernels[: view.most(1)])]
     return [*lines, *row.notes]
 
 

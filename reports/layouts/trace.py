@@ -112,7 +112,9 @@ def _outputs(report: TraceReport, view: View) -> Block:
         if (output.small_channel_rel_l2 or 0) > max(report.tolerance, 2 * (output.rel_l2 or 0))
     ]
     tasks = {(output.task, output.task_reason): output.name for output in reversed(outputs) if output.task_reason}
-    remarks += [f"Task of {name}: {task}, as {reason}." for (task, reason), name in reversed(tasks.items())]
+    remarks += [
+        f"{name} is judged as --task {task}, since {reason}." for (task, reason), name in reversed(tasks.items())
+    ]
     if len(outputs) < len(report.outputs):
         remarks.append(f"These are the worst {len(outputs)} of {len(report.outputs):,} outputs.")
     return Table([Column("output", names, words=True), *columns], sentences(*remarks))

@@ -25,12 +25,12 @@ _STANDINGS = {
     "sample_rel_l2": "is off by rel-L2 {} when each sample counts alike",
     "worst_rel_l2": "is off by rel-L2 {} in its worst sample",
     "channel_rel_l2": "is off by rel-L2 {} in a small channel",
-    "agreement": "changes its top-1 class in {} of cases",
+    "agreement": "has a top-1 agreement of {} with FP32",
     "kl": "has a KL divergence of {}",
     "worst_kl": "has a KL divergence of {} in its worst sample",
     "pooled_cosine": "has a pooled cosine of {}",
     "worst_pooled_cosine": "has a pooled cosine of {} in its worst sample",
-    "matched": "has {} of its rows unmatched",
+    "matched": "matches {} of FP32's detections",
 }
 
 
@@ -78,13 +78,12 @@ def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
         return f"{lead} {_damage(worst)}.{_changed_answers(worst)}"
     plain = Criterion(measure="rel_l2", value=worst.rel_l2, limit=tolerance, met=not is_lost(worst, tolerance))
     main, *guards = worst.criteria or [plain]
-    side = "within" if main.met else "past"
-    summary = f"{lead} {_standing(main) if main.value is not None else _damage(worst)}, {side} {_limit(main)}."
+    summary = f"{lead} {_standing(main) if main.value is not None else _damage(worst)}, {_limit(main)}."
     for guard in [guard for guard in guards if main.met and not guard.met][:1]:
         if guard.measure == "channel_rel_l2":
             summary += f" But that norm hides {worst.name}'s {small_channel(worst)}."
         else:
-            summary += f" But it {_standing(guard)}, past {_limit(guard)}."
+            summary += f" But it {_standing(guard)}, {_limit(guard)}."
     if worst.perplexity_ratio is not None:
         summary += f" Perplexity is {number(worst.perplexity_ratio, 4)} times FP32's."
     return summary + ("" if main.measure == "agreement" else _changed_answers(worst))
@@ -93,14 +92,17 @@ def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
 def _standing(criterion: Criterion) -> str:
     value = math.nan if criterion.value is None else criterion.value
     if criterion.measure in ("agreement", "matched"):
-        return _STANDINGS[criterion.measure].format(percent(1 - value))
+        return _STANDINGS[criterion.measure].format(percent(value))
     return _STANDINGS[criterion.measure].format(correlation(value) if "cosine" in criterion.measure else error(value))
 
 
 def _limit(criterion: Criterion) -> str:
     if criterion.measure in ("agreement", "matched"):
-        return f"the limit of {percent(1 - criterion.limit)}"
-    return f"the {'tolerance' if criterion.measure == 'rel_l2' else 'limit'} of {number(criterion.limit, 4)}"
+        return f"where at least {percent(criterion.limit)} is needed"
+    if "cosine" in criterion.measure:
+        return f"where at least {number(criterion.limit, 4)} is needed"
+    noun = "tolerance" if criterion.measure == "rel_l2" else "limit"
+    return f"{'within' if criterion.met else 'past'} the {noun} of {number(criterion.limit, 4)}"
 
 
 def small_channel(output: OutputReport) -> str:
@@ -140,6 +142,6 @@ def _hidden(report: TraceReport) -> str | None:
     if (output := report.hidden_fault) is None:
         return None
     return (
-        f"With strict rounding, as the graph asks, {output.name} {_damage(output)}. "
+        f"With every node's result rounded, as the graph asks, {output.name} {_damage(output)}. "
         "This runtime hides that; expect it on a device that keeps to the format."
     )

@@ -54,17 +54,27 @@ def record(name="layer.0/Add"):
     )
 
 
+def in_full(report):
+    return plain_text(document_of(report, View(top=None)))
+
+
 def test_the_json_is_strict_and_reads_back():
     text = record().to_json()
     assert json.loads(text, parse_constant=pytest.fail)["holdout"][GOAL] == 0.984
     assert from_json(text) == record()
 
 
-@pytest.mark.parametrize("render", [str, PlanReport.to_markdown, PlanReport.to_html])
+@pytest.mark.parametrize("render", [in_full, PlanReport.to_markdown, PlanReport.to_html])
 def test_every_form_gives_the_figures_and_the_doubts(render):
     text = " ".join(render(record()).split())
     for expected in ("0.92 to 0.997", "too few to tell", "3 NaN values", "1.25x", "12.5%", "is a mask", "chosen"):
         assert expected in text
+
+
+def test_the_terminal_starts_with_the_held_out_result_alone():
+    brief, full = str(record()), in_full(record())
+    assert "held out (64)" in brief
+    assert all(words in full and words not in brief for words in ("search (64)", "Error against cost"))
 
 
 def test_a_plan_fits_80_columns():

@@ -102,7 +102,7 @@ def test_what_the_first_screen_leaves_out_is_counted_and_all_shows_it():
 
 def test_one_unit_in_full():
     text = " ".join(screen(unit="layer.4/attention/Add").split())
-    for words in ("Rank 2 of 30", "grid -8 to 7.94 · scale 0.0625", "0.5 1 60% ███", "#308", "#7", "outliers"):
+    for words in ("Rank 2 of 30", "representable -8 to 7.94 · scale 0.0625", "0.5 1 60% ███", "#308", "#7", "outliers"):
         assert words in text
 
 
@@ -200,7 +200,7 @@ def with_findings(*commands):
 def test_several_findings_leave_the_top_units_on_the_first_screen():
     first = " ".join(" ".join(screen(with_findings(*[COMMAND] * 3)).splitlines()[:24]).split())
     assert "3. A few outliers set the scale format 0.410 …layer.3/attention/Add +1" in first
-    assert "6 …layer.0/attention/Add" in first
+    assert "5 …layer.1/attention/Add" in first
 
 
 def test_ranks_stand_in_for_names_that_have_no_room():

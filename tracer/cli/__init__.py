@@ -11,6 +11,7 @@ import typer
 from reports.errors import ReportError
 from tracer.cli import capture, check, demo, diff, extract, plan, recipes, show, sweep, trace
 from tracer.cli.groups import with_groups
+from tracer.cli.help import SectionedCommand
 from tracer.cli.stopping import stopping_cleanly
 from tracer.cli.streams import say_error
 from tracer.core.errors import InputError
@@ -36,7 +37,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command()(with_groups(command))
+    app.command(cls=SectionedCommand)(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -53,11 +54,12 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Find where a model loses accuracy in low precision, whether the format or the runtime is to blame, and why.
+    """Find where a quantized or fp16 model loses accuracy and why, and write a mixed-precision model that keeps it.
 
     \b
-    Example:
+    Examples:
       tracer trace float.onnx --target int8.onnx --data inputs.npz
+      tracer plan float.onnx --data inputs.npz --output best.onnx
 
     Exit status: 0 done, 1 a goal is not met or a report got worse, 2 bad input, 3 a bug of ours.
     """

@@ -28,7 +28,7 @@ def check(
     device: options.Device = None,
     strict_fp16: options.StrictFp16 = True,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail if something was not checked, or a known limit now passes.")
+        bool, typer.Option("--strict", help="Fail if something was not checked, or an xfail now passes.")
     ] = False,
     no_trace: Annotated[bool, typer.Option("--no-trace", help="Do not trace a failure for its cause.")] = False,
     junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Save JUnit XML, for CI.")] = None,

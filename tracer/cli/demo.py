@@ -8,7 +8,6 @@ import typer
 import tracer
 from tracer.cli.streams import progress_bar, say_report
 
-_TOP = 5
 _START = """\
 A small transformer that was trained to read handwritten digits, and its int8 form from ONNX Runtime's quantizer.
 Every value below is measured now, on this machine.
@@ -40,7 +39,7 @@ def demo(
     with progress_bar() as progress:
         traced, planned = tracer.demo(keep, progress=progress)
     write_text(_START, sys.stdout)
-    say_report(traced, View(top=_TOP))
+    say_report(traced, View())
     write_text(_PLAN.format(goals=" ".join(f'--goal "{one.goal}"' for one in planned.search.goals)), sys.stdout)
     say_report(planned, View())
     if keep is None:

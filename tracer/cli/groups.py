@@ -30,7 +30,9 @@ class Inputs:
 
     data: Annotated[
         str | None,
-        typer.Option("--data", metavar="PATH", help="Arrays, text (.txt, .jsonl), or a folder of feeds or images."),
+        typer.Option(
+            "--data", metavar="PATH", help="Inputs: an .npz, text (.txt, .jsonl), or a folder of arrays or images."
+        ),
     ] = None
     random: Annotated[
         bool, typer.Option("--random", help="Use random inputs in place of --data. They prove little.")
@@ -47,7 +49,9 @@ class Inputs:
     ] = None
     processor: Annotated[
         str | None,
-        typer.Option("--processor", metavar="FOLDER|hf:NAME", help="For text or images, if the model brings none."),
+        typer.Option(
+            "--processor", metavar="FOLDER|hf:NAME", help="The tokenizer or image processor, if the model has none."
+        ),
     ] = None
     context: Annotated[
         int | None, typer.Option("--context", metavar="N", help="Cut running text into windows of N tokens.")
@@ -106,9 +110,7 @@ class Meaning:
     ] = None
     state: Annotated[
         list[str] | None,
-        typer.Option(
-            "--state", metavar="OUTPUT=INPUT", help="Feed an output back; each sample is a step. * pairs many."
-        ),
+        typer.Option("--state", metavar="OUTPUT=INPUT", help="Feed an output back, as a KV cache. * pairs many."),
     ] = None
 
 
@@ -132,7 +134,9 @@ class Sessions:
     ] = None
     session_options: Annotated[
         list[str] | None,
-        typer.Option("--session-option", metavar="KEY=VALUE", help="A session entry for the target. Can be repeated."),
+        typer.Option(
+            "--session-option", metavar="KEY=VALUE", help="An ONNX Runtime session config entry. Can be repeated."
+        ),
     ] = None
     custom_ops: Annotated[
         list[str] | None,
@@ -183,7 +187,7 @@ class Showing:
     pattern: Annotated[
         str | None,
         typer.Option(
-            "--filter", metavar="PATTERN", help="Show units whose name, op, node or tensor holds this; * is any."
+            "--filter", metavar="PATTERN", help="Show units whose name, op, node or tensor matches; * is a wildcard."
         ),
     ] = None
 

@@ -16,23 +16,29 @@ Model = Annotated[
 ]
 Target = Annotated[
     str | None,
-    typer.Option("--target", metavar="TARGET", help="The low-precision model, or a device, as `trace` takes it."),
+    typer.Option("--target", metavar="TARGET", help="The low-precision model: any that `tracer trace` takes."),
 ]
 Recipe = Annotated[
     str | None,
-    typer.Option("--recipe", metavar="RECIPE", help="A name from `tracer recipes`, or a TOML file."),
+    typer.Option("--recipe", metavar="RECIPE", help="How to quantize: a name from `tracer recipes`, or a TOML file."),
 ]
 CalibrationData = Annotated[
     str | None,
     typer.Option("--calibration-data", metavar="PATH", help="Inputs for static int8's ranges, in place of --data."),
 ]
-BatchSize = Annotated[int | None, typer.Option("--batch-size", metavar="N", help="Samples in one run of the model.")]
+BatchSize = Annotated[
+    int | None, typer.Option("--batch-size", metavar="N", help="Samples in one run; dynamic scales depend on it.")
+]
 Device = Annotated[
     str | None, typer.Option("--device", metavar="DEVICE", help="Where a PyTorch model runs: cpu, cuda or cuda:N.")
 ]
 DumpMode = Annotated[
     str | None,
-    typer.Option("--dump-mode", metavar="MODE", help="How a dump was made: teacher-forced or free-running."),
+    typer.Option(
+        "--dump-mode",
+        metavar="MODE",
+        help="teacher-forced if each unit of a dump got FP32 inputs, or else free-running.",
+    ),
 ]
 StrictFp16 = Annotated[
     bool,
@@ -52,7 +58,7 @@ Netron = Annotated[
 ]
 
 All = Annotated[bool, typer.Option("--all", help="Show every unit, finding and output.")]
-Top = Annotated[int | None, typer.Option("--top", metavar="N", help="Show the N units with most impact (10).")]
+Top = Annotated[int | None, typer.Option("--top", metavar="N", help="Show the N units with most impact (5).")]
 
 
 def entries_of(texts: list[str] | None) -> dict[str, str]:

@@ -27,7 +27,7 @@ def plan(
         typer.Option(
             "--cost",
             metavar="KIND",
-            help="Save latency, bytes or macs (latency; macs with a target or recipe).",
+            help="What to minimize: latency (default), bytes, or macs in float (default with a target or recipe).",
         ),
     ] = None,
     budget: Annotated[
@@ -40,12 +40,14 @@ def plan(
     remedies: Annotated[
         list[str] | None,
         typer.Option(
-            "--remedies", metavar="LIST", help="all, or of: float, per_channel, range, 16bit, unsigned, int8, dynamic."
+            "--remedies",
+            metavar="LIST",
+            help="Fixes to use: all, or of float, per_channel, range, 16bit, unsigned, int8, dynamic.",
         ),
     ] = None,
-    portable: Annotated[
-        bool, typer.Option(" /--no-portable", show_default=False, help="Allow int8 weights that need a CPU with VNNI.")
-    ] = True,
+    no_portable: Annotated[
+        bool, typer.Option("--no-portable", help="Allow int8 weights whose accuracy needs a CPU with VNNI.")
+    ] = False,
     keep: Annotated[
         list[str] | None, typer.Option("--keep", metavar="PATTERN", help="Put these units in float. Can be repeated.")
     ] = None,
@@ -65,9 +67,11 @@ def plan(
     sessions: groups.Sessions,
     device: options.Device = None,
     saving: groups.Saving,
-    everything: Annotated[bool, typer.Option("--all", help="Show every change, its reason, and the settings.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Show every change, the cheaper plans, and settings.")
+    ] = False,
 ) -> None:
-    """Write the fastest or smallest model that holds, and prove it.
+    """Write the fastest or smallest model that meets your accuracy goal.
 
     Searches for a mixed-precision model on half of the data, writes it, and measures it on the other half.
     Ctrl-C ends the search and writes the best plan so far.
@@ -83,7 +87,12 @@ def plan(
     files = saving.checked([*groups.sources(locals()), output, save_recipe])
     with progress_bar() as progress:
         report = groups.forward(
-            tracer.plan, locals(), data=inputs.source(model), goal=judging.goal or (), progress=progress
+            tracer.plan,
+            locals(),
+            data=inputs.source(model),
+            goal=judging.goal or (),
+            portable=not no_portable,
+            progress=progress,
         )
     with shown_after(report, groups.Showing(everything).view()):
         files.write(report)

@@ -22,7 +22,9 @@ def sweep(
     recipe: Annotated[
         list[str] | None,
         typer.Option(
-            "--recipe", metavar="RECIPE", help="Such as int8:per=tensor. Can be repeated. 'default' is the usual ones."
+            "--recipe",
+            metavar="RECIPE",
+            help="Such as int8:per=tensor. Can be repeated. 'default' adds the default recipes.",
         ),
     ] = None,
     inputs: groups.Inputs,
@@ -49,7 +51,7 @@ def sweep(
     key: Annotated[
         str | None, typer.Option("--key", metavar="NAME", help="Merge into the --json file under this key.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Show every sample's audio metrics.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show every slow kernel, and each sample's audio.")] = False,
 ) -> None:
     """Compare recipes and targets for size, speed and accuracy.
 

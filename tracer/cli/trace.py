@@ -27,7 +27,8 @@ def trace(
         typer.Option(
             "--recipe",
             metavar="RECIPE",
-            help="The formats: a name from `tracer recipes`, or a TOML file. Repeat it to compare several.",
+            help="In place of a target, how to quantize: a name from `tracer recipes`, or a TOML file. "
+            "Repeat it to compare several.",
         ),
     ] = None,
     inputs: groups.Inputs,
@@ -38,15 +39,16 @@ def trace(
         typer.Option(
             "--block",
             metavar="PATTERN",
-            help="Measure and show each name prefix that matches as a whole. Can be repeated.",
+            help="Measure each module or name prefix that matches as one block. Can be repeated.",
         ),
     ] = None,
     depth: Annotated[
-        int | None, typer.Option("--depth", metavar="N", help="Measure and show each block at this depth as a whole.")
+        int | None,
+        typer.Option("--depth", metavar="N", help="Measure each module or name prefix at this depth as one block."),
     ] = None,
     tolerance: Annotated[
         float | None,
-        typer.Option("--tolerance", metavar="REL_L2", help="The output error that counts as ordinary noise."),
+        typer.Option("--tolerance", metavar="REL_L2", help="The output error that counts as noise (0.05 at 8 bits)."),
     ] = None,
     calibration_data: options.CalibrationData = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Only emulate the recipe, and build no target.")] = False,
@@ -63,7 +65,8 @@ def trace(
 ) -> None:
     """Find where accuracy is lost, and why.
 
-    Compares each unit of the model in low precision with FP32, and ranks the units by their impact on the outputs.
+    A sensitivity analysis: compares each unit (a node, fused group or module) in low precision with FP32, and ranks
+    the units by their impact on the outputs.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""What counts as lost, for each task. docs/tasks.md gives the measurements behind these."""
+"""What counts as lost, for each task. docs/tasks.md lists these limits for users."""
 
 TOLERANCE = 0.05  # the rel-L2 of ordinary 8-bit noise; the limits below are as bad, and scale with its square
 KL = 0.05  # nats; llama.cpp's Q4_K_M is at 0.03 on Llama-3-8B, and its Q2_K at 0.45

@@ -166,6 +166,13 @@ def test_each_help_has_an_example(run, name):
     assert f"  tracer {name}" in out.partition("Example")[2]
 
 
+@pytest.mark.parametrize("name", ["trace", "plan", "sweep", "check"])
+def test_help_starts_with_the_common_options(run, name):
+    common, _, rest = run(name, "--help")[1].partition("Common options:")[2].partition("\n\n")
+    assert all(f"  {flag} " in common for flag in ("--target", "--data", "--json"))
+    assert "--session-option" in rest and "--session-option" not in common
+
+
 def test_the_version(run):
     assert run("--version")[1].startswith("precision-tracer 0.")
 

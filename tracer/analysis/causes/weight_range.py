@@ -15,8 +15,8 @@ class WeightRange(Cause):
     title = "One scale is too coarse for the weight's small channels"
     remedies = {
         "": "Quantize these weights per channel, or keep them in float.",
-        "input": "Per-channel scales do not help, since the input channels differ. Quantize this weight per group, "
-        "equalize it with the layer before, or keep it in float.",
+        "input": "A scale for each output channel does not help, since the input channels differ. Quantize this "
+        "weight per group, equalize it with the layer before, or keep it in float.",
         "weight": "Keep this constant in float; it is small.",
     }
     scattered_kinds = ("output", "input", "weight")
@@ -52,8 +52,8 @@ def _uneven(values: PointValues, axis: int, side: str) -> Iterator[Symptom]:
         typical, part = (float(quarter), "a quarter") if are_many else (float(few), "some")
         levels, ratio = 2 * round(typical) + 1, largest / max(typical, 1e-3)
         evidence = (
-            f"the {side} channels of {values.subject} share a scale ({values.point.label}), but {part} of them are "
-            f"at least {min(ratio, 1e5):,.0f} times smaller than the largest and get at most {levels} of "
+            f"{part} of the {side} channels of {values.subject} are at least {min(ratio, 1e5):,.0f} times smaller "
+            f"than the range that they are quantized in ({values.point.label}), and get at most {levels} of "
             f"{2**values.point.rounder.significant_bits} levels"
         )
         yield Symptom(evidence, side, {"channel_ratio": ratio, "levels": levels})

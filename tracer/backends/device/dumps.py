@@ -40,7 +40,7 @@ def is_free_running(mode: str | None) -> bool:
     if spelt not in ("teacherforced", "freerunning"):
         raise InputError(
             f"{'A dump does not show how it was made' if mode is None else f'There is no dump mode {mode!r}'}. Give "
-            "--dump-mode teacher-forced if each unit got golden inputs, or --dump-mode free-running if the device "
+            "--dump-mode teacher-forced if each unit got FP32's inputs, or --dump-mode free-running if the device "
             "ran the whole model."
         )
     return spelt == "freerunning"

@@ -127,7 +127,7 @@ def open_capture(capture: Any, target: Any, mode: str | None, samples: int | Non
     stored = _Stored(manifest, folder, samples)
     dump = Dump(target, cast(Model, stored), stored)
     notes = [
-        "Stored taps stand in for the model, so no impact was measured, and no cause but a kernel's looked for. "
+        "Captured tensors stand in for the model, so no impact was measured, and no cause but a kernel's looked for. "
         f"Units are ranked by their {'cumulative' if is_free else 'own'} error. Give the model for the rest."
     ]
     if not is_free:

@@ -194,9 +194,11 @@ def _unaligned(golden: Graph, parts: Sequence[Part], target: OnnxTarget) -> tupl
     for part in parts:
         piece = target.counterparts.get(part.unit.name)
         if piece is None:
-            by_reason["the target has no tensor that matches them, so only golden ran them"] += part.unit.nodes
+            by_reason["the target has no tensor that matches them, so they ran only in FP32"] += part.unit.nodes
         elif piece.points is None:
-            by_reason["the target's quantization is unread here, so it is measured but not emulated"] += part.unit.nodes
+            by_reason["the target's quantization cannot be read here, so it is measured but not emulated"] += (
+                part.unit.nodes
+            )
     for spec in golden.inputs:
         by_reason["they pass an input on unchanged"] += [node.name for node in golden.passed_on.get(spec.name, ())]
     found = [Unaligned("model", tuple(nodes), reason) for reason, nodes in by_reason.items() if nodes]

@@ -82,7 +82,7 @@ class _Layer:
         if not product.operands and (rounds_inputs or self._rounder(node, product, "weight")):
             return "The matrix products inside {} cannot be reached, and are not rounded."
         if self._recipe.arithmetic(node.name, product.like):
-            return "The products in {} are summed in FP32, not as the recipe says."
+            return "The matrix products in {} are summed in FP32, not as the recipe says."
         if product.has_inner and rounds_inputs:
             return "The inputs and weights of {} are rounded, but not the operands that arise inside."
         return None

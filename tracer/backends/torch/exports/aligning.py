@@ -118,7 +118,7 @@ def with_export(
     ]
     if unpaired := [name for name in golden if name not in outputs.values()]:
         notes.append(f"The export lacks these outputs of the module: {', '.join(unpaired[:8])}.")
-    reason = "the export has no tensor that matches them, so only golden ran them"
+    reason = "the export has no tensor that matches them, so they ran only in FP32"
     unaligned = (Unaligned("model", lacking, reason),) if lacking else ()
     setup = setup_of([group.unit for group in groups], onnx_target, runtime, unaligned)
     return Regrouped(model, groups), replace(setup, notes=(*setup.notes, *notes[:4]))
