@@ -152,15 +152,18 @@ def _labels(marks: Sequence[Mark], frame: _Frame) -> Iterator[Markup]:
     written: dict[tuple[float, float], list[str]] = {}
     for mark in (*names, *numbers[:_CLICKABLE]):
         length, x, y = _LETTER * len(mark.label), frame.across(mark.x) + 6, frame.down(mark.y) + 2
+        text = mark.label
         if x + length > frame.width:
-            x = max(round(x - length - 12, 1), 0)
+            # A long label on the left passes other marks, so it points at its own.
+            text += " →" if len(text) > _NUMBER else ""
+            x = max(round(x - _LETTER * len(text) - 12, 1), 0)
         touched = [
             texts
             for (left, top), texts in written.items()
             if abs(y - top) <= _LINE and x - _LETTER * len(",".join(texts)) - 2 <= left <= x + length + 2
         ]
         if not touched:
-            written[x, y] = [mark.label]
+            written[x, y] = [text]
         elif max(len(mark.label), len(touched[0][0])) <= _NUMBER and mark.label not in touched[0]:
             touched[0].append(mark.label)
     for (x, y), texts in written.items():

@@ -152,7 +152,7 @@ def test_a_traces_units_sort_and_filter(results, width):
 
 def test_a_guilty_unit_is_named_in_the_charts_and_opens_by_keyboard(results, width):
     seen = results[f"trace {width}"]
-    assert seen["chart_labels"].count("1: …layer.5/attention/Add") == 2
+    assert sum(label.startswith("1: …layer.5/attention/Add") for label in seen["chart_labels"]) == 2
     for words in (f"{LAYERS}.5/attention/Add", "set a step of 1.3e36", "Worst channels on the last axis", "#308"):
         assert words in seen["by_keyboard"]
     assert_readable(seen["panel"], width)

@@ -32,7 +32,10 @@ def screen(
             continue
         if done:
             left = _leaders({key: histories[key][done] for key in left}, this, size)
-        stage, stride = f"Impact of {len(left)} {noun} on {count} samples", at_once or len(left) or 1
+        stage, stride = (
+            f"Impact of {len(left)} {noun} on {count} sample{'s' if count > 1 else ''}",
+            at_once or len(left) or 1,
+        )
         for start in range(0, len(left), stride):
             trials = {key: (candidates[key],) for key in left[start : start + stride]}
             for key, scores in runner.run(stage, trials, samples[done:count]).items():

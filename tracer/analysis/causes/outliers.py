@@ -29,7 +29,12 @@ class Outliers(Cause):
         "calibration": "Find the outlier samples in the calibration data, or calibrate again on data like this.",
         "weight": "Quantize this weight in groups, or keep it in float.",
     }
-    titles = {"state": "The state outgrows one scale", "samples": "One scale cannot fit both large and small samples"}
+    titles = {
+        "mask": "A mask value sets the scale",
+        "channels": "A few outlier channels set the scale",
+        "state": "The state outgrows one scale",
+        "samples": "One scale cannot fit both large and small samples",
+    }
     scattered_kinds = ("state",)
     has_cheaper_remedies = True
 
