@@ -10,14 +10,13 @@ import onnx
 import pytest
 
 import tracer
-from tests.support.onnx_models import Net, dynamic
+from tests.support.onnx_models import Net, dynamic, half, run, static
 from tests.support.stateful_models import decoder
 from tracer.cli import main
-from tracer.demo_model import build
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# The examples' own tests run these: tests/tracer/targets/test_example.py and tests/tracer/checking/test_check.py.
+# The examples' own tests run these: test_example.py and test_check.py.
 RUN_ELSEWHERE = ("devices.md", "suite.toml")
 SAMPLES = 48
 
@@ -36,26 +35,31 @@ def commands(page):
     ]
 
 
+def classifier():
+    """Two attention layers whose mask ruins them in int8, as DistilBERT's does."""
+    net = Net()
+    x = net.input("x", net.normal(SAMPLES, 8, 16))
+    mask = net.input("mask", np.where(np.arange(8) < net.rng.integers(3, 9, (SAMPLES, 1, 1)), 0, -1e4))
+    for layer in range(2):
+        scores = net.op("Add", net.dense(x, 16, 8, factor=3), mask, name=f"/layer.{layer}/attention/Add")
+        x = net.op("MatMul", net.op("Softmax", scores), x)
+    return net.model(net.dense(net.op("Flatten", x), 128, 4, "logits", factor=20)), net.data
+
+
+def save(folder, models, data):
+    for name, model in models.items():
+        onnx.save(model, folder / f"{name}.onnx")
+    for name in ("inputs.npz", "test.npz"):
+        np.savez(folder / name, **data)
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    demo = build(folder)
-    data, labels = {name: array[:SAMPLES] for name, array in np.load(demo.data).items()}, np.load(demo.labels)[:SAMPLES]
-    for name in ("inputs.npz", "more.npz"):
-        np.savez(folder / name, **data)
-    np.save(folder / "labels.npy", labels)
-    shutil.copy(demo.target, folder / "theirs.onnx")
-    report = tracer.trace(demo.model, data, target=demo.target)
-    for name in ("report", "before", "after"):
-        tracer.show(report, json=folder / f"{name}.json")
-    tracer.plan(
-        demo.model,
-        data,
-        target=demo.target,
-        goal="rel_l2<=0.2",
-        output=folder / "first.onnx",
-        save_recipe=folder / "plan.toml",
-    )
+    model, data = classifier()
+    save(folder, {"float": model, "int8": static(model, data)}, data)
+    np.save(folder / "labels.npy", run(model, data)[0].argmax(1))
+    tracer.show(tracer.trace(model, data, target=folder / "int8.onnx", samples=32), json=folder / "before.json")
 
     model, steps = decoder()
     voice = Net()
@@ -85,10 +89,20 @@ def pytorch_files(folder):
     images = torch.as_tensor(
         np.asarray(next(iter(tracer.data.load_data(f"{folder}/model.py:images", ()).load((0, 1)).feed.values())))
     )
-    np.savez(folder / "inputs.npz", images.numpy())
+    np.savez(folder / "images.npz", images.numpy())
     torch.onnx.export(
         load_function(f"{folder}/model.py:build")().eval(), (images,), folder / "model.onnx", dynamo=False
     )
+
+
+def fp16_files(folder):
+    """A norm whose square overflows."""
+    net = Net()
+    x = net.dense(net.input("x", net.normal(16, 16)), 16, 16, factor=300)
+    size = net.op("Sqrt", net.op("ReduceMean", net.op("Mul", x, x, name="square"), axes=[-1]))
+    model = net.model(net.op("Tanh", net.dense(net.op("Div", x, size), 16, 16)))
+    save(folder, {"float": model, "fp16": half(model)}, net.data)
+    pytorch_files(folder)
 
 
 def language_model_files(folder):
@@ -106,6 +120,8 @@ def language_model_files(folder):
 def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    if page.name == "fp16.md":
+        fp16_files(tmp_path)
     if page.name == "pytorch.md":
         pytorch_files(tmp_path)
     if page.name == "language-models.md":
@@ -135,5 +151,9 @@ def test_the_api_page_lists_every_public_name():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        file = page.parent / path if path else page
+        assert file.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], path

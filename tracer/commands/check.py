@@ -55,7 +55,7 @@ def check(
         data: The model's inputs.
         target: The low-precision model.
         recipe: A recipe to build or, where no runtime has it, to emulate.
-        goal: One goal or a list, such as "agreement>=0.99". docs/ci.md gives the defaults.
+        goal: One goal or a list, such as "agreement>=0.99". docs/tasks.md gives the defaults.
         labels: A class for each sample, for goals on accuracy.
         metric: Your own metric: `metric(outputs, labels)`, called for each sample.
         task, mask, state: As in `trace`.
