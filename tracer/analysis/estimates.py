@@ -48,6 +48,7 @@ class Estimates:
     output: str | None = None
     samples: int = 0
     leader_samples: Sequence[int] = ()  # enough to measure the others on
+    close_samples: Sequence[int] = ()  # the first of those, enough to look for causes on
 
 
 def estimate_impacts(
@@ -58,9 +59,9 @@ def estimate_impacts(
         return Estimates()
     task, rows = runner.case.tasks.of(name), outputs.outputs[name].rows
     tokens = outputs.outputs[name].total("decisions") / len(rows) or 1
-    many, few = (
+    many, few, close = (
         order.samples[: max(math.ceil(wanted / tokens), order.odd)]
-        for wanted in (thresholds.ESTIMATE_TOKENS, thresholds.LEADER_TOKENS)
+        for wanted in (thresholds.ESTIMATE_TOKENS, thresholds.LEADER_TOKENS, thresholds.CLOSE_LOOK_TOKENS)
     )
     options = {unit: (unit, partial(_perturbed, one)) for unit, one in perturbations.items()}
     found = estimate_kl(runner, options, many)
@@ -70,7 +71,7 @@ def estimate_impacts(
     together = runner.run("Checking the estimates", {trial: trial}, order.first(1))[trial]
     if together.size > thresholds.REPRODUCED * size_at(sum(lesser.values()), task):
         return Estimates()
-    return Estimates(lesser, {unit: size_at(kl, task) for unit, kl in lesser.items()}, name, len(many), few)
+    return Estimates(lesser, {unit: size_at(kl, task) for unit, kl in lesser.items()}, name, len(many), few, close)
 
 
 def _perturbed(perturbation: Perturbation, case: Case, step: Step) -> Arrays:

@@ -75,12 +75,19 @@ def measure_impacts(
     order: SampleOrder,
     exact: bool,
     leader_samples: Sequence[int] = (),
+    close_samples: Sequence[int] = (),
 ) -> dict[str, Impact]:
-    """With `leader_samples`, the estimates have done the screening."""
+    """With `leader_samples`, the estimates have done the screening. Those start with the `close_samples`."""
     if leader_samples and len(perturbations) <= 2 * thresholds.LEADERS:
+        close, rest = leader_samples[: len(close_samples)], leader_samples[len(close_samples) :]
         trials, done = {name: (one,) for name, one in perturbations.items()}, len(leader_samples)
-        scored = runner.run(f"Impact of {len(trials)} units on {done} samples", trials, leader_samples)
-        return {name: Impact(scores, done, {done: scores.size}, on_picked=True) for name, scores in scored.items()}
+        first = runner.run(f"Impact of {len(trials)} units on {len(close)} samples", trials, close)
+        later = runner.run(f"Impact of {len(trials)} units on {done} samples", trials, rest)
+        whole = {name: scores + later.get(name, Scores()) for name, scores in first.items()}
+        return {
+            name: Impact(scores, done, {len(close): first[name].size, done: scores.size}, on_picked=True)
+            for name, scores in whole.items()
+        }
     count, picked = len(order.samples), len(order.first(thresholds.PICKED_SAMPLES))
     most = max(thresholds.SCREENED_ANYWAY, int(thresholds.SCREENED_SHARE * count))
     rounds = [this._replace(samples=len(order.first(min(this.samples, most)))) for this in thresholds.TRACE_ROUNDS]

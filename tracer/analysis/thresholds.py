@@ -47,6 +47,7 @@ PLAN_ROUNDS = (Round(2), Round(8, 56, 1e-30), Round(20, 16, 1e-30))
 # With gradients: the tokens that order all units, and that the leaders are then measured on. On SmolLM2-135M, either
 # half of 2,048 tokens gave the same first two, and six of the same first eight.
 ESTIMATE_TOKENS, LEADER_TOKENS, LEADERS = 1024, 512, 8
+CLOSE_LOOK_TOKENS = 256  # of those, on which causes are looked for
 BLOCK_SHARE = 0.4  # of the units; a scope with more is no block, and is opened
 
 # Kernel mismatches. Lower blames a correct kernel for its ties; higher misses a truncating one.

@@ -171,7 +171,7 @@ class TrialRunner:
     def batches(self, samples: Iterable[int]) -> list[tuple[int, ...]]:
         """A part of the data makes an even number of like batches, so that a second core has as much work."""
         picked, size = list(samples), self.batch_size
-        if _FEWEST_TO_HALVE <= len(picked) < len(self.case.data):
+        if self.case.model.thread_safe and _FEWEST_TO_HALVE <= len(picked) < len(self.case.data):
             size = math.ceil(len(picked) / (2 * math.ceil(len(picked) / (2 * size))))
         return self.case.data.split(picked, size)
 
