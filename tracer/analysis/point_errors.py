@@ -21,7 +21,9 @@ def add_point_errors(runner: TrialRunner, tallies: Mapping[str, Tally], samples:
     """Takes one batch of these samples, since each point costs a run of its unit."""
     batch = runner.batches(samples)[0]
     hands = min(runner.workers.count, 2)  # each runs golden too
-    jobs = [(batch, frozenset(list(tallies)[first::hands])) for first in range(hands)]
+    points = runner.case.setup.points
+    weights_first = sorted(tallies, key=lambda name: not any(point.role == "weight" for point in points.get(name, ())))
+    jobs = [(batch, frozenset(weights_first[first::hands])) for first in range(hands)]
     for name, found in chain(*(part.items() for part in runner.workers.map("Rounding points", _measure_batch, jobs))):
         if name in tallies and tallies[name].points:
             pairs = zip(tallies[name].points, found, strict=True)

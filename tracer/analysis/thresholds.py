@@ -18,7 +18,7 @@ class Round(NamedTuple):
 
 
 # The samples that units are measured on. More cost time; the worst are always among them.
-UNIT_SAMPLES, UNIT_WORK = 6, 64_000_000  # at least so many, or so many values in all taps: about a second's work
+UNIT_SAMPLES, UNIT_WORK = 4, 64_000_000  # at least so many, or so many values in all taps: about a second's work
 TEXT_SAMPLES = 4  # of a language model, where each has many tokens
 RANDOM_SAMPLES = 2  # of those, at least
 LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little from batches
