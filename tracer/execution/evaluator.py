@@ -18,6 +18,7 @@ from tracer.metrics.scores import Scores
 
 Samples = tuple[int, ...]
 BATCH_SIZE = 8
+_MOST_BATCHES, _BULK_BYTES = 512, 2**16  # the second is of a batch's inputs and outputs
 _MOST_KEPT_BYTES = 4 << 30  # past this, golden is run again
 
 
@@ -31,6 +32,15 @@ class Evaluator:
 
     def batches(self, batch_size: int | None) -> list[Samples]:
         return self.data.split(range(len(self.data)), batch_size or BATCH_SIZE)
+
+    def bulk_batch_size(self, usual: int) -> int:
+        """Where no result depends on the batch. For very many small samples, a batch costs more than its arithmetic."""
+        if (wanted := len(self.data) // _MOST_BATCHES) <= usual:
+            return usual
+        batch = self.data.load(self.data.split([0], 1)[0])
+        arrays = (*batch.feed.values(), *self.golden(batch).values())
+        size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray)) / len(batch.samples)
+        return max(usual, min(wanted, int(_BULK_BYTES / max(size, 1))))
 
     def golden(self, batch: Batch) -> Arrays:
         if (outputs := self._kept.read(batch.samples)) is None:

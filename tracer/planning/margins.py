@@ -17,6 +17,7 @@ DECISIONS = ("agreement", "top5_agreement", "accuracy", "accuracy_drop")
 # These grow with the square of the error.
 _QUADRATIC = ("pcc", "cosine", "kl", "worst_kl", "perplexity_ratio", "pooled_cosine", "worst_pooled_cosine")
 _RESAMPLES, _ROUGH_RESAMPLES = 1000, 24
+_MOST_RESAMPLED = 4096
 _CHANCE_TO_HOLD = 0.9
 _LEAST_AIM = 0.4  # of what a goal allows, however few samples there are
 _THIN_AIM = 0.85
@@ -97,9 +98,9 @@ def _spread(goal: Goal, scores: Scores, output: str | None, unseen: int) -> floa
     return _DEVIATIONS * float(losses.std()) * math.sqrt(1 + len(scores.samples) / unseen)
 
 
-def _resamples(scores: Scores, output: str | None, count: int) -> np.ndarray:
+def _resamples(scores: Scores, output: str | None, count: int, taken: int | None = None) -> np.ndarray:
     rows = scores.count(output)
-    return np.random.default_rng(0).integers(rows, size=(count, rows), dtype=np.int32)
+    return np.random.default_rng(0).integers(rows, size=(count, taken or rows), dtype=np.int32)
 
 
 def interval(goal: Goal, scores: Scores, output: str | None, looks: int = 1) -> tuple[float | None, float | None]:
@@ -121,7 +122,10 @@ def interval(goal: Goal, scores: Scores, output: str | None, looks: int = 1) -> 
             return value - below, value + above
     if count < 4:
         return None, None
-    values = [scores.metric(goal.measure, output, picks) for picks in _resamples(scores, output, _RESAMPLES)]
+    # Of very many rows a resample takes some, and its deviation is scaled to that of all: the m-out-of-n bootstrap.
+    taken = min(count, _MOST_RESAMPLED)
+    resampled = (scores.metric(goal.measure, output, picks) for picks in _resamples(scores, output, _RESAMPLES, taken))
+    values = [value + (one - value) * math.sqrt(taken / count) if taken < count else one for one in resampled]
     low, high = np.nanquantile([value, *values], [tail, 1 - tail])
     return min(float(low), value), max(float(high), value)
 

@@ -79,10 +79,12 @@ class Planner:
         evaluator = Evaluator(subject.data, subject.golden, subject.scorer, self._tick, subject.threads)
         trial = Trial(evaluator.golden) if given is None else given.backend.as_it_is()
         baseline = trial.runner if given is None else self._fed_back(trial.runner)
-        batch_size = wishes.batch_size or subject.batch_size
-        goals = wishes.goals or (() if wishes.budget else self._default_goals(evaluator, baseline, batch_size))
         is_dynamic = given is None or others is not None or "dynamic" in wishes.remedies
         keeps_batches = is_dynamic or (given is not None and given.case.setup.depends_on_batch)
+        batch_size = wishes.batch_size or (
+            subject.batch_size if keeps_batches else evaluator.bulk_batch_size(subject.batch_size)
+        )
+        goals = wishes.goals or (() if wishes.budget else self._default_goals(evaluator, baseline, batch_size))
         self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches)
         self._screened: list[Screened] = []
         if given is not None:

@@ -27,3 +27,10 @@ def test_an_errors_interval_mostly_holds_the_true_value():
         low, high = interval(parse_goal("rel_l2<=1"), scores(golden, golden + 0.1 * noise), "y")
         covered += low < 0.1 < high < 1.6 * low
     assert covered >= 17
+
+
+def test_the_interval_of_very_many_rows_has_the_width_of_all_of_them():
+    """With independent normal values, the log of a rel-L2 over n of them has a deviation of 1 / sqrt(n)."""
+    golden, noise = np.random.default_rng(0).normal(size=(2, 20_000, 4))
+    low, high = interval(parse_goal("rel_l2<=1"), scores(golden, golden + 0.1 * noise), "y")
+    assert high - low == pytest.approx(2 * 1.96 * 0.1 / np.sqrt(golden.size), rel=0.15)
