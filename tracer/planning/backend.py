@@ -51,6 +51,7 @@ class Delivery:
     timed: Runner | None = None  # where the time of one run means something
     footprint: Footprint = field(default_factory=lambda: Footprint(float_mac_share=0))  # its size and its kernels
     other_settings: tuple[Settings, ...] = ()
+    gaps: Callable[[], tuple[str, ...]] = tuple  # what did not run as asked, once it has run
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -313,7 +313,7 @@ class Planner:
             obstacles=tuple(misses),
             warnings=(*delivery.warnings, *proof.hidden_channels(searched)),
             notes=(*opened.case.setup.notes, *delivery.notes, *self._batch_note()),
-            not_checked=opened.case.setup.not_checked,
+            not_checked=tuple(dict.fromkeys((*opened.case.setup.not_checked, *delivery.gaps()))),
             recipe=explain.recipe_text(delivery.recipe),
             settings=delivery.settings,
             other_settings=delivery.other_settings,

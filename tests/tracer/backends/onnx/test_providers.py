@@ -110,3 +110,13 @@ def test_a_model_is_compiled_once_for_each_shape(monkeypatch):
         assert 0 < rel_l2(got, np.reshape(run(target, feed), got.shape)) < 0.05
     assert len(placed) == 2
     assert "Conv" in session.placement.on_provider.values()
+
+
+@needs_qnn
+def test_a_plan_is_proven_on_the_npu(tmp_path):
+    model, target, data, _ = FAULTS["range_set_too_narrow"][0](0)
+    options = {"goal": "rel_l2<=0.05", "provider": "qnn", "samples": 16}
+    report = tracer.plan(model, data, target=target, output=tmp_path / "fixed.onnx", **options)
+    assert (report.holdout.met, report.not_checked) == (True, ())
+    assert not any("integer kernels" in note for note in report.notes)  # a compiled graph does not show its kernels
+    assert tracer.check(model, data, target=tmp_path / "fixed.onnx", **options).passed

@@ -33,8 +33,9 @@ def fallback_notes(placement: Placement, graph: Graph) -> tuple[str, ...]:
 
 def _computing(placement: Placement, graph: Graph) -> dict[str, str]:
     indices = {name for name, dtype in graph.dtypes.items() if dtype == ops.INT64 or dtype.kind == "b"}
-    on_indices = {node.name for node in graph.nodes if indices.issuperset(node.writes)}
-    return {name: op for name, op in placement.on_cpu.items() if op not in _EXACT and name not in on_indices}
+    copies = {node.name for node in graph.nodes if node.op == "Sum" and len(node.inputs) == 1}
+    exact = copies | {node.name for node in graph.nodes if indices.issuperset(node.writes)}
+    return {name: op for name, op in placement.on_cpu.items() if op not in _EXACT and name not in exact}
 
 
 def _sentence(placement: Placement, nodes: dict[str, str]) -> str:

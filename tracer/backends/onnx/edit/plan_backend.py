@@ -9,6 +9,7 @@ from pathlib import Path
 from emulators.floats import FloatRounder
 from emulators.recipes import Recipe
 from reports.records.plan import Footprint, Judged
+from tracer.backends.onnx.align.fallbacks import fallback_gaps
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.align.target import OnnxTarget, cpu_saturates
 from tracer.backends.onnx.align.whole import load_whole
@@ -119,7 +120,7 @@ class OnnxPlanBackend:
     @property
     def _kernels(self) -> Mapping[str, str]:
         """Other runtimes name theirs in their own ways."""
-        return self._target.kernels if isinstance(self._runtime, OnnxRuntime) else {}
+        return self._target.kernels if isinstance(self._runtime, OnnxRuntime) and not self._runtime.compiles else {}
 
     def _footprint(self, file: OnnxFile, found: Mapping[str, str]) -> Footprint:
         is_counted = bool(found) and family_of(self._pairing) != "fp16"
@@ -140,7 +141,8 @@ class OnnxPlanBackend:
         revision = layout.revise(fixes)
         path, weights = self._write(revision, "fixed", "fixed.onnx" if self._output is None else self._output.name)
         file = open_onnx(path, "written model")
-        after = self._runner(file, deployed=True)
+        session = self._load(file, deployed=True)
+        after = partial(self._target.boundary.run, session.run)
         was = self._kernels
         now = self._load(file, inspect=True).kernels if was and family_of(self._pairing) != "fp16" else {}
         paid = revision.in_float | {
@@ -156,6 +158,7 @@ class OnnxPlanBackend:
             recipe=self._recipe(layout, fixes),
             settings=settings_for(self._pairing, fixes, revision),
             timed=after,
+            gaps=lambda: fallback_gaps(session.placement, file.graph) if session.placement.on_cpu else (),
             footprint=self._footprint(file, now),
             warnings=tuple(kernels.surprises(self._pairing, was, now, revision.in_float, paid)),
             notes=(*self._notes, *(kernels.unfused(self._pairing, was) if was else ())),

@@ -31,7 +31,7 @@ from tracer.execution.profiles import Profile
 _IR_VERSION = 10  # the first with 4-bit types
 _FATAL_ONLY = 4
 _LARGE_BYTES = 2**20
-_CONVERSIONS = op_set("Cast DequantizeLinear QuantizeLinear")
+_CONVERSIONS = op_set("Cast DequantizeLinear QuantizeLinear Transpose")
 _SHAPE_ARITHMETIC = op_set("Add Cast Ceil Concat Div Floor Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze")
 # The runtime's errors carry the node only in their text.
 _NODE_IN_MESSAGE = re.compile(
