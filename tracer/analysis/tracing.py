@@ -171,7 +171,9 @@ def _explain(
     perturbations = {name: perturbation for name, perturbation in perturbations.items() if name not in estimates.kl}
     quiet = {} if options.exact else sift(runner, perturbations, order.first(1))
     perturbations = {name: perturbation for name, perturbation in perturbations.items() if name not in quiet}
-    impacts = measure_impacts(runner, perturbations, order, is_scanned, estimates.leader_samples, estimates.close_samples)
+    impacts = measure_impacts(
+        runner, perturbations, order, is_scanned, estimates.leader_samples, estimates.close_samples
+    )
     ranked = ranking([unit.name for unit in units], impacts, tallies, quiet, estimates.sizes)
 
     few = order.samples if is_cheap else estimates.close_samples or order.first(thresholds.CLOSE_LOOK_SAMPLES)

@@ -20,8 +20,7 @@ from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.request import Request
 from tracer.inputs import open_case
 from tracer.planning.arguments import REMEDIES
-from tracer.planning.greedy_order import with_fixes
-from tracer.planning.groups import Layout
+from tracer.planning.groups import Layout, with_fixes
 from tracer.planning.remedies import propose
 
 
