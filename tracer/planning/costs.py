@@ -56,7 +56,7 @@ def measure_sizes(
         counts = {point.tensor: step.exact(point).size for point in constants}
         seconds = min(seconds, sizes[step.unit.name].seconds) if step.unit.name in sizes else seconds
         sizes[step.unit.name] = Size(_count_macs(step, shapes), sum(map(math.prod, shapes)), counts, seconds)
-        if runs > 1 and sizes[step.unit.name].macs:
+        if runs > 1 and case.setup.points.get(step.unit.name):
             sizes[step.unit.name] = replace(sizes[step.unit.name], converting=_time_conversions(step))
         start = time.perf_counter()
 
@@ -102,6 +102,7 @@ def _count_macs(step: Step, weights: Shapes) -> int:
 class Price:
     in_float: frozenset[str]  # the units whose MatMuls and Convs it moves to float
     added_bytes: int
+    unfused: frozenset[str] = frozenset()  # all that lose an integer kernel: an Add or a pooling has one too
 
 
 class Costs:
@@ -136,7 +137,12 @@ class Costs:
                 if loses_its_kernel(layout.units[name], layout.points[name], revised)
             }
             in_float = frozenset(name for name in moved | revision.in_float if self._macs(name)) - self._already
-            self._prices[fix] = Price(in_float, self._added_bytes(fix))
+            unfused = {
+                name
+                for name, revised in revision.points.items()
+                if not self._macs(name) and loses_its_kernel(None, layout.points[name], revised)
+            }
+            self._prices[fix] = Price(in_float, self._added_bytes(fix), in_float | unfused)
         return self._prices[fix]
 
     def _macs(self, unit: str) -> int:
@@ -177,7 +183,8 @@ class Costs:
     def shares(self, fix: Fix) -> dict[Hashable, float]:
         """The parts that a plan pays once, however many of its fixes need them."""
         shares: dict[Hashable, float] = {} if fix.width else {("changed", fix.group.unit): _UNIT_COST}
-        shares.update((("in float", unit), self._in_float[unit]) for unit in sorted(self.price(fix).in_float))
+        units = self.price(fix).unfused if self._kind == "latency" else self.price(fix).in_float
+        shares.update((("in float", unit), self._in_float.get(unit, 0)) for unit in sorted(units))
         return shares
 
     def of(self, fixes: Collection[Fix]) -> float:
@@ -196,9 +203,9 @@ def _stored_bytes(weight: Point, count: int) -> int:
     return count * encoding.bits // 8 + 4 * encoding.static_scales
 
 
-def loses_its_kernel(unit: Unit, points: Sequence[Point], revised: Sequence[Point | None]) -> bool:
-    """An integer Conv reads and writes 8 bits. A MatMul can write floats too."""
-    needed = ("input", "output") if op_family(unit.op) in _CONVOLUTIONS else ("input",)
+def loses_its_kernel(unit: Unit | None, points: Sequence[Point], revised: Sequence[Point | None]) -> bool:
+    """An integer Conv reads and writes 8 bits. A MatMul can write floats too. None stands for any other operation."""
+    needed = ("input", "output") if unit is None or op_family(unit.op) in _CONVOLUTIONS else ("input",)
     return any(
         was.role in needed if now is None else now.rounder.significant_bits > max(was.rounder.significant_bits, 8)
         for was, now in zip(points, revised, strict=True)

@@ -22,8 +22,10 @@ def fast_recipes(ops: Mapping[str, int], portable: bool, is_cpu: bool) -> list[s
     convs = ops.get("Conv", 0) + ops.get("ConvTranspose", 0)
     found = []
     if convs or not is_cpu:  # an accelerator may have no dynamic scales
-        found += [f"int8:{weights}gptq=true", f"int8:{weights}ops=Conv+ConvTranspose+MatMul"]
-    if 4 * matmuls > convs or not convs:
+        found += [f"int8:{weights}gptq=true", f"int8:{weights}gptq=true,percentile=99.999"]
+        # Rounding only these leaves masks and outliers between them alone.
+        found += [f"int8:{weights}ops=Conv+ConvTranspose+MatMul"] if matmuls > 1 or not is_cpu else []
+    if not convs or matmuls > max(1, convs / 4):  # a CNN's head alone is not worth it
         dynamic = f"int8-dynamic:{weights}per=channel" + (",ops=MatMul+Gather+LSTM+Attention" if convs else "")
         # Weights with a scale for each channel can take most of the imbalance.
         found += [dynamic, f"{dynamic},smooth=0.75", "int8-weights:accuracy_level=4,ops=MatMul"]
