@@ -56,7 +56,7 @@ from tracer.backends.onnx.state import roll_out
 from tracer.core import environment
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, CannotWrite, InputError
-from tracer.core.files import is_function_reference, load_function, scratch_folder
+from tracer.core.files import StrPath, is_function_reference, load_function, scratch_folder
 from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Batch, InputSpec, Model, Runner, Setup
 from tracer.core.request import Request, labels_by_output, listed
@@ -468,6 +468,24 @@ class Opener(ExitStack):
         candidate = self._held_to(candidate, recipe)
         candidate.case = self.case(candidate)
         return Opened(candidate, candidate.case, backend, self.provenance(candidate))
+
+    def choosing_types(self, budget: Budget | None, imatrix: StrPath | None, output: Path | None) -> Opened:
+        """A GGUF model in the preset nearest to the budget, and the backend that gives its tensors other types."""
+        self._gguf.require_quantizer()
+        from tracer.backends.gguf.plan.backend import Order
+
+        reference = self.reference
+        order = Order(
+            most_bytes=budget.in_bytes(reference.count_weights) if budget else None,
+            imatrix=imatrix,
+            output=output,
+            inputs=[*self.request.paths, *listed(imatrix)],
+            scratch=self.new_folder(),
+            progress=self._progress,
+        )
+        candidate, backend = self._gguf.choosing_types(reference, self.tasks(reference.golden()), order)
+        candidate.case = self.case(candidate)
+        return Opened(candidate, candidate.case, backend, self.provenance(candidate), backend.samples)
 
     def _save_tokenizer(self, folder: Path) -> bool:
         try:

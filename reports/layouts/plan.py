@@ -40,6 +40,7 @@ _JUDGED: dict[Judged, str] = {
     "forced_rounding": "Measured on the changed model, loaded from its file, with strict rounding.",
     "target": "Measured on the target with the plan applied.",
     "checkpoint": "Measured on the written folder, as transformers loads it, with activations in FP32.",
+    "gguf": "Measured on the written file, in llama.cpp.",
     "emulated": "Emulated, not run on a real target.",
 }
 _REASONS = 3
@@ -75,6 +76,8 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
     if _is_allocation(report):
         widths = Counter(change.format for change in report.changes for _ in change.nodes)
         done = " and ".join(f"{count(units, 'unit')} raised to {width}" for width, units in widths.items())
+    if report.judged == "gguf":
+        done = f"{count(len(report.changes), 'tensor')} of the preset {report.provenance.target} got another type"
     if report.start:
         summary = f"Quantized with {report.start}{f', with {done}' if done else ''}."
     else:
@@ -91,7 +94,7 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
 
 
 def _is_allocation(report: PlanReport) -> bool:
-    return report.judged == "checkpoint" or any(change.remedy == "bits" for change in report.changes)
+    return report.judged in ("checkpoint", "gguf") or any(change.remedy == "bits" for change in report.changes)
 
 
 def _is_slower(report: PlanReport) -> bool:
@@ -222,11 +225,9 @@ def _footprint(report: PlanReport) -> Table:
     first, last = next(iter(shown.values())), report.after
     rows = [["multiply-accumulates in float", *(percent(side.float_mac_share) for side in shown.values()), ""]]
     if _is_allocation(report):  # only weights are quantized
-        return Table(
-            columns(
-                ["", "uniform", "after"], [["size", *(_size(one.size_bytes or 0) for one in (report.before, last))]]
-            )
-        )
+        start = report.provenance.recipe if report.judged == "gguf" else "uniform"
+        sizes = [_size(one.size_bytes or 0) for one in (report.before, last)]
+        return Table(columns(["", start, "after"], [["size", *sizes]]))
     if first.size_bytes and last.size_bytes:
         sizes = [_size(side.size_bytes) if side.size_bytes else "-" for side in shown.values()]
         rows.append(["size", *sizes, f"{last.size_bytes / first.size_bytes:.2f}x"])
@@ -306,7 +307,7 @@ def _widths(shown: Sequence[Change], ranked: Sequence[Change]) -> Table:
         Column("", [one.reason for one in shown], words=True),
     ]
     basis = ", estimated from gradients" if any(one.impact_estimated for one in shown) else ""
-    return Table(table, f"Impact is that of the layer alone at the fewest bits{basis}.", long=True)
+    return Table(table, f"Impact is that of the layer alone, as it was before{basis}.", long=True)
 
 
 def _action(change: Change) -> str:

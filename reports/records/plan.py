@@ -11,7 +11,7 @@ from reports.records.trace import Cause
 Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned", "int8", "dynamic", "bits"]
 Part = Literal["unit", "operation", "input", "output"]  # "operation" is a unit's weights, bias and kernel
 CostKind = Literal["macs", "bytes", "latency"]
-Judged = Literal["default_session", "forced_rounding", "target", "emulated", "checkpoint"]
+Judged = Literal["default_session", "forced_rounding", "target", "emulated", "checkpoint", "gguf"]
 
 
 @dataclass(frozen=True, kw_only=True)

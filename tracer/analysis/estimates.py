@@ -7,7 +7,7 @@ It misjudges overflow and masks, so it only orders candidates, and what it gives
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -95,14 +95,13 @@ def estimate_kl(runner: TrialRunner, options: Mapping[Key, Option], samples: Seq
 
 def _estimate_batch(case: Case, job: tuple[tuple[int, ...], Mapping[Key, Option]]) -> tuple[dict[Key, float], int]:
     """The sums over the batch's tokens, and their number."""
-    (samples, options), model = job, case.model
-    assert isinstance(model, Differentiable)
+    samples, options = job
     by_unit: dict[str, list[Key]] = defaultdict(list)
     for key, (unit, _) in options.items():
         by_unit[unit].append(key)
-    batch, counts, found = case.data.load(samples), list[int](), dict[Key, float]()
+    batch, found = case.data.load(samples), dict[Key, float]()
     try:
-        gradients = dict(model.gradients(batch, by_unit, partial(_noise, case, batch, counts)))
+        gradients, tokens = noise_gradients(case, batch, by_unit)
     except CannotRun:
         return dict.fromkeys(options, math.nan), 0
 
@@ -115,7 +114,15 @@ def _estimate_batch(case: Case, job: tuple[tuple[int, ...], Mapping[Key, Option]
                 found[key] = math.nan
 
     case.model.golden(batch, visit)
-    return found, sum(counts)
+    return found, tokens
+
+
+def noise_gradients(case: Case, batch: Batch, units: Collection[str]) -> tuple[dict[str, np.ndarray], int]:
+    """At the taps of these units, and the number of tokens. Raises CannotRun."""
+    assert isinstance(case.model, Differentiable)
+    counts: list[int] = []
+    gradients = dict(case.model.gradients(batch, units, partial(_noise, case, batch, counts)))
+    return gradients, sum(counts)
 
 
 def _noise(case: Case, batch: Batch, counts: list[int], outputs: Arrays) -> Arrays:

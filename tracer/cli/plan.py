@@ -20,7 +20,7 @@ def plan(
     meaning: groups.Meaning,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="PATH", help="An .onnx model, a .toml recipe, or a checkpoint folder."),
+        typer.Option("--output", "-o", metavar="PATH", help="An .onnx, .gguf or .toml file, or a checkpoint folder."),
     ] = None,
     cost: Annotated[
         str | None,
@@ -36,6 +36,9 @@ def plan(
     ] = None,
     bits: Annotated[
         str | None, typer.Option("--bits", metavar="LIST", help="The widths that a PyTorch layer may get (4,8,16).")
+    ] = None,
+    imatrix: Annotated[
+        str | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix, for a GGUF model.")
     ] = None,
     remedies: Annotated[
         list[str] | None,
@@ -81,10 +84,11 @@ def plan(
       tracer plan float.onnx --data inputs.npz --cost latency --output best.onnx
       tracer plan float.onnx --target int8.onnx --data inputs.npz --goal "agreement>=0.97" --output fixed.onnx
       tracer plan model.py:build --recipe fp16 --data inputs.npz --goal "rel_l2<=0.01" --output plan.toml
+      tracer plan model-BF16.gguf --data text.txt --context 512 --budget 4.5bit --output better.gguf
     """
     if output is None:
         raise InputError("There is nowhere to write the result. Give --output fixed.onnx, or for PyTorch plan.toml.")
-    files = saving.checked([*groups.sources(locals()), output, save_recipe])
+    files = saving.checked([*groups.sources(locals()), output, save_recipe, imatrix])
     with progress_bar() as progress:
         report = groups.forward(
             tracer.plan,

@@ -14,7 +14,16 @@ from tracer.core.files import StrPath, check_new_folder, check_output, write_tex
 from tracer.core.progress import Progress
 from tracer.core.request import Request, listed
 from tracer.execution.candidates import Candidate
-from tracer.inputs import Opener, check_model_output, is_checkpoint, model_kind, read_recipe, settings_of, target_kind
+from tracer.inputs import (
+    Opener,
+    check_model_output,
+    is_checkpoint,
+    is_gguf,
+    model_kind,
+    read_recipe,
+    settings_of,
+    target_kind,
+)
 from tracer.metrics.goals import parse_goals, require_means, split_latency
 from tracer.planning.arguments import Wishes, read_bits, read_budget, read_cost, read_remedies, read_seconds
 from tracer.planning.backend import Opened
@@ -36,6 +45,7 @@ def plan(
     cost: str | None = None,
     budget: str | float | None = None,
     bits: str | Sequence[int] | None = None,
+    imatrix: StrPath | None = None,
     portable: bool = True,
     keep: str | Sequence[str] = (),
     keep_low: str | Sequence[str] = (),
@@ -69,7 +79,8 @@ def plan(
         goal: One or more, such as "agreement>=0.97" or "logits:rel_l2<=0.05". By default, those of the tasks.
         target: A low-precision model to fix. With neither this nor a recipe, the plan chooses how to quantize.
         recipe: In place of a target, the formats to build or emulate. With an ONNX target, a plan to start from.
-        output: Where the result goes: an ONNX model, a recipe (.toml), or a folder for a Hugging Face checkpoint.
+        output: Where the result goes: an ONNX model, a recipe (.toml), a folder for a Hugging Face checkpoint, or
+            a .gguf file, which gets its tensor types and importance matrix beside it.
         save_recipe: Where the plan goes as a recipe, besides.
         labels: For goals on accuracy, and for the metric: an array or a file.
         metric: A function, or "file.py:function", called for each sample as `metric(outputs, labels)`.
@@ -78,6 +89,7 @@ def plan(
         cost: "latency", "bytes" or "macs". By default macs for a target or recipe, and otherwise latency.
         budget: A size such as "130MB" or "4.5bit". The result is the model with the least loss within it.
         bits: The widths that a module's layers may get. By default the recipe's, 8 and 16.
+        imatrix: For a GGUF model, an importance matrix of llama-imatrix. By default one is made from `data`.
         portable: Write no model whose accuracy depends on a CPU with VNNI.
         keep: Patterns of units to put in float, whatever the search finds.
         keep_low: Patterns of units to leave in low precision.
@@ -104,12 +116,14 @@ def plan(
     require_means(goals, has_labels=labels is not None, has_metric=metric is not None)
     if metric is not None and not any(one.measure.startswith("metric") for one in goals):
         raise InputError('No goal uses the metric. Add one, such as --goal "metric_drop<=0.01".')
+    unusable = {"bits": bits, "remedies": remedies, "save_recipe": save_recipe, "goal on latency": latency_goal}
+    has_types = _is_for_gguf(request, output, imatrix, unusable | {"cost": None if cost == "bytes" else cost})
     is_folder = model_kind(model) == "module" and output is not None and _is_folder(output)
-    weights = _to_allocate(request, is_folder, bits is not None, budget is not None, output)
+    weights = None if has_types else _to_allocate(request, is_folder, bits is not None, budget is not None, output)
     if weights is not None and (latency_goal or remedies is not None or read_cost(cost or "bytes") != "bytes"):
         raise InputError("Bit allocation saves bytes, and --bits names its choices. Leave out latency and --remedies.")
-    widths, cost = None if bits is None else read_bits(bits), cost if weights is None else "bytes"
-    is_alone = target is None and recipe is None and weights is None
+    widths, cost = None if bits is None else read_bits(bits), "bytes" if has_types or weights is not None else cost
+    is_alone = target is None and recipe is None and weights is None and not has_types
     size = None if budget is None else read_budget(budget)
     kind = _cost(cost, is_alone, has_budget=size is not None, has_latency_goal=latency_goal is not None)
     chooses = is_alone or (kind == "latency" and recipe is None and target_kind(target) == "onnx")
@@ -123,7 +137,7 @@ def plan(
             check_new_folder(output, data) if not Path(output).is_dir() else Path(output, "config.json"), request.paths
         )
         written = check_new_folder(output, data)
-    elif written is not None:
+    elif written is not None and not has_types:
         check_model_output(written, request.paths)
     if save_recipe is not None and check_output(save_recipe, request.paths).resolve() == (
         written and written.resolve()
@@ -131,7 +145,9 @@ def plan(
         raise InputError(f"--output and --save-recipe both name {output}. Give each a file of its own.")
     with Opener(request, progress=progress) as opener:
         given, others = None, partial(opener.starts, kind, written, portable) if chooses else None
-        if weights is not None:
+        if has_types:
+            given = opener.choosing_types(size, imatrix, written)
+        elif weights is not None:
             opener.check([replace(request, recipe=weights, emulate=True)])
             given = opener.allocating(weights, widths, size, written, is_folder)
         elif is_alone:
@@ -154,6 +170,28 @@ def plan(
 def _is_folder(output: StrPath) -> bool:
     """A folder's name may have a dot, as a model's version does."""
     return Path(output).suffix.lower() not in (".onnx", ".toml", ".gguf")
+
+
+def _is_for_gguf(request: Request, output: StrPath | None, imatrix: StrPath | None, unusable: dict[str, Any]) -> bool:
+    """Whether the plan chooses the types of a GGUF file. It then refuses any of `unusable` that was given."""
+    wants_gguf = output is not None and Path(output).suffix.lower() == ".gguf"
+    if not is_gguf(request.model):
+        if wants_gguf or imatrix is not None or target_kind(request.target) == "gguf":
+            raise InputError(
+                "A plan for llama.cpp starts from the model as an F32, F16 or BF16 GGUF file. Give that as the model; "
+                "llama.cpp's convert_hf_to_gguf.py makes it."
+            )
+        return False
+    if output is not None and not wants_gguf:
+        raise InputError("The plan for a GGUF model is a GGUF file. Give an --output that ends in .gguf.")
+    others = ("target", "recipe", "calibration_data", "runtime", "provider")
+    for name, value in ({name: getattr(request, name) for name in others} | unusable).items():
+        if value is not None:
+            raise InputError(
+                "The plan for a GGUF model chooses each tensor's type itself, for a --budget or a --goal on accuracy. "
+                f"Leave the --{name.replace('_', '-')} out."
+            )
+    return True
 
 
 def _to_allocate(

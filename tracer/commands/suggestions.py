@@ -1,5 +1,6 @@
 """The shell commands that a report offers as the next step."""
 
+import math
 import os
 import re
 import shlex
@@ -15,7 +16,7 @@ from tracer.analysis.causes import CAUSES
 from tracer.core.request import Request
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
-from tracer.inputs import is_checkpoint, model_kind, needs_calibration, read_recipe, target_kind
+from tracer.inputs import is_checkpoint, is_gguf, model_kind, needs_calibration, read_recipe, target_kind
 from tracer.metrics import limits
 
 _SHARED_OPTIONS = (
@@ -34,7 +35,7 @@ def command_line(command: str, request: Request, **others: Any) -> str | None:
     options = {name: getattr(request, name) for name in _SHARED_OPTIONS} | others
     if isinstance(request.data, Dataset) and request.data.paths:
         options["data"] = request.data.label
-    if request.target is not None or not needs_calibration(read_recipe(request.recipe)):
+    if request.target is not None or request.recipe is None or not needs_calibration(read_recipe(request.recipe)):
         options["calibration_data"] = None
     words = ["tracer", command, request.model, *(word for pair in options.items() for word in _words(*pair))]
     if not all(isinstance(word, str | os.PathLike) for word in words):
@@ -80,13 +81,16 @@ def plan_command(request: Request, candidate: Candidate, goals: Sequence[str], *
         return None
     output = "fixed.onnx" if is_edited else "plan.toml"
     if target_kind(request.target) == "gguf":
-        return None
+        if not is_gguf(request.model):
+            return None
+        request, output, goals = replace(request, target=None), "better.gguf", ()
+        others = {"budget": f"{math.ceil((candidate.size_bytes or 0) / 1e4) / 100}MB", "samples": others.get("samples")}
     if target_kind(request.target) == "module":
         if (recipe := _weights_recipe(candidate)) is None or not is_checkpoint(request.model):
             return None
         request, output = replace(request, target=None, recipe=recipe), "mixed"
         others = {name: value for name, value in others.items() if name not in ("keep", "remedies")}
-    taken = set(map(os.path.basename, request.paths))
+    taken = set(map(os.path.basename, (*request.paths, *candidate.files)))
     while output in taken:
         output = f"more-{output}"
     return command_line("plan", request, goal=list(goals), **others, output=output)
@@ -115,7 +119,7 @@ def with_commands(report: TraceReport, request: Request, candidate: Candidate) -
         fewest = _SAMPLES_FOR_AGREEMENT if "agreement" in goal else _SAMPLES_FOR_AN_ERROR
         samples = request.samples and max(request.samples, fewest)
         command = plan_command(request, candidate, [goal], samples=samples, keep=keep, remedies=remedies)
-        if finding.blame != "format" and target_kind(request.target) == "module":
+        if finding.blame != "format" and target_kind(request.target) in ("module", "gguf"):
             return finding  # a plan makes a new target, and does not mend this one
         return finding if command is None else replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
 

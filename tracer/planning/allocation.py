@@ -34,7 +34,8 @@ class Allocation(Repair):
         layers = [layer for layer in self._backend.layers if not kept.isdisjoint(layer.units)]
         if both := [unit for layer in layers for unit in layer.units if unit in self._low]:
             raise InputError(f"--keep and --keep-low both match {both[0]!r}, or layers that share its width.")
-        return frozenset(self._fix(layer, layer.widths[-1]) for layer in layers if len(layer.widths) > 1)
+        widest = {layer: max(layer.widths, key=lambda width: width.size_bytes) for layer in layers}
+        return frozenset(self._fix(layer, width) for layer, width in widest.items() if width is not layer.widths[0])
 
     def _gather(self, runner: TrialRunner, shape_probe: ShapeProbe) -> None:
         self._runner, self._sizes, self._is_estimated = runner, dict[Width, float](), False
@@ -58,7 +59,11 @@ class Allocation(Repair):
 
     def _by_gradients(self, widths: Sequence[Width], outcome: Outcome) -> dict[Width, float]:
         case = self._runner.case
-        if (name := token_output(case)) is None or name not in outcome.scores.outputs:
+        if (name := token_output(case)) is None:
+            return {}
+        if given := {width: size_at(width.kl, case.tasks.of(name)) for width in widths if width.kl is not None}:
+            return given
+        if name not in outcome.scores.outputs:
             return {}
         output = outcome.scores.outputs[name]
         tokens = output.total("decisions") / len(output.rows) or 1

@@ -94,3 +94,4 @@ class Opened:
     case: Case
     backend: PlanBackend
     provenance: Provenance
+    seen: Sequence[int] = ()  # the samples that it was made from, where they are some of the data

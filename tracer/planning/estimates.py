@@ -46,7 +46,7 @@ class Proposals:
         self._pinned, self._estimates, self._costs = pinned, estimates, costs
         covered = {fix.group.unit for fix in pinned if fix.is_operation_in_float}
         self.fixes = [fix for fix in fixes if fix.group.part != "input" or fix.group.unit not in covered]
-        self._useful = [fix for fix in self.fixes if estimates.gain(fix) > 0]
+        self._useful = [fix for fix in self.fixes if estimates.gain(fix) > 0 or fix.added_bytes < 0]
         groups = {fix.group for fix in self._useful}
         others = {group: size for group, size in estimates.impacts.items() if group not in groups}
         self._fixed_loss = Estimates(others, estimates.leftovers).loss(pinned)
@@ -70,7 +70,7 @@ class Proposals:
         knapsack, fixes = self._knapsack(lambda fix: self._costs.price(fix).added_bytes, {})
         plan = self._plan(knapsack.least_loss(added_bytes), fixes) or self._pinned
         least = _NEGLIGIBLE * self._estimates.loss(plan)
-        return self._pinned | {fix for fix in plan if self._estimates.gain(fix) > least}
+        return self._pinned | {fix for fix in plan if self._estimates.gain(fix) > least or fix.added_bytes < 0}
 
     @property
     def everything(self) -> Plan:

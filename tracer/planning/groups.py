@@ -33,6 +33,7 @@ class Width:
     name: str
     size_bytes: int
     points: Points  # by unit: what it rounds. Where there are none, it loses nothing.
+    kl: float | None = None  # in place of points, where its backend has estimated that from gradients
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Layer:
     """Units whose weights get one width. No unit is the first of two layers."""
 
     units: tuple[str, ...]
-    widths: tuple[Width, ...]  # the smallest first, which is how the case has it
+    widths: tuple[Width, ...]  # the first is how the case has it
 
 
 @dataclass(frozen=True, eq=False)

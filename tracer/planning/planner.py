@@ -85,7 +85,7 @@ class Planner:
             subject.batch_size if keeps_batches else evaluator.bulk_batch_size(subject.batch_size)
         )
         goals = wishes.goals or (() if wishes.budget else self._default_goals(evaluator, baseline, batch_size))
-        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches)
+        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches, given.seen if given else ())
         self._screened: list[Screened] = []
         if given is not None:
             start = Start(given.candidate.label or "", lambda: given.candidate, lambda _: given)
@@ -166,7 +166,7 @@ class Planner:
         search.most_error, self._deadline = self._most_error, self._wishes.deadline
         try:
             if most_bytes is not None:
-                return _Choice(screened, repair, search.fill(most_bytes))
+                return _Choice(screened, repair, search.fill(most_bytes, repair.can_shrink))
             search.find()
         except _OutOfTime:
             self._stopped = "time_budget"

@@ -87,6 +87,11 @@ class Repair:
     def _impacts(self) -> dict[QuantizerGroup, float]:
         return self._evidence.impacts
 
+    @property
+    def can_shrink(self) -> bool:
+        """Whether some fix saves bytes."""
+        return any(w.size_bytes < layer.widths[0].size_bytes for layer in self._backend.layers for w in layer.widths)
+
     def _pins(self) -> Plan:
         kept = matching_units(self._case.model.units, self._wishes.keep, "--keep")
         if both := [unit for unit in kept if unit in self._low]:

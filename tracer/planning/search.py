@@ -88,12 +88,12 @@ class Search:
             if not self._thrifty:
                 self._exchange()
 
-    def fill(self, most_bytes: int) -> Plan:
+    def fill(self, most_bytes: int, can_shrink: bool = False) -> Plan:
         """The least loss within a size. The first plan is sized by estimate, and the written files correct that."""
         base = self.outcome(self._pinned).size_bytes
         assert base is not None
         spare = most_bytes - base
-        if spare > 0 and self.outcome(self._pinned).error > 0:
+        if can_shrink or (spare > 0 and self.outcome(self._pinned).error > 0):
             self._learn_from(self._pinned)
             for _ in range(self._runs):
                 known, plan = len(self.tried), self._proposals.within(spare)

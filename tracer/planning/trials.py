@@ -39,20 +39,30 @@ class Outcome:
 
 class DataSplit:
     def __init__(
-        self, evaluator: Evaluator, goals: Sequence[Goal], batch_size: int, baseline: Runner, keeps_batches: bool
+        self,
+        evaluator: Evaluator,
+        goals: Sequence[Goal],
+        batch_size: int,
+        baseline: Runner,
+        keeps_batches: bool,
+        seen: Sequence[int] = (),
     ) -> None:
-        """With `keeps_batches` a sample's result depends on its batch, so they are those that `check` makes."""
+        """With `keeps_batches` a sample's result depends on its batch, so they are those that `check` makes.
+
+        Samples that were `seen` cannot be held out. If there are some, the search gets just those.
+        """
         self._evaluator, self._data, self.goals = evaluator, evaluator.data, goals
         self.batch_size = batch_size
         self._is_stressed = any(goal.measure in margins.DECISIONS for goal in goals)
-        batches = self._shuffled_batches(batch_size, keeps_batches)
+        parts = [self._data.split(part, batch_size) for part in (seen, sorted({*range(len(self._data))} - {*seen}))]
+        batches = [*parts[0], *parts[1]] if seen else self._shuffled_batches(batch_size, keeps_batches)
         # A goal that fits no output should fail now, and not after the whole data.
         flawless = self.score("FP32", evaluator.golden, batches[:1])
         for goal in goals:
             if goal.measure not in ("pcc", "cosine"):
                 standing(goal, flawless)
         self._before = dict(zip(batches, self._run("The model as it is", baseline, batches), strict=True))
-        self.search, self.holdout = self._split(batches)
+        self.search, self.holdout = parts if seen else self._split(batches)
         self.unseen = sum(map(len, self.holdout))
         self._fp32 = self.flawless(batches)
         self.allowances = {goal: margins.allowance(goal, self._fp32) for goal in goals}

@@ -1,5 +1,6 @@
 """What the one opener asks of this backend."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,20 +12,24 @@ import numpy as np
 
 from tracer.backends.gguf.candidate import GgufCandidate, open_target, run_file, start_llama
 from tracer.backends.gguf.file import GgufFile, open_gguf
-from tracer.backends.gguf.llama_cpp import LlamaCpp, why_missing
+from tracer.backends.gguf.llama_cpp import HOW_TO_GET, QUANTIZER, LlamaCpp, why_missing
 from tracer.backends.gguf.pairing import cannot_pair
+from tracer.backends.gguf.plan.backend import Order, TypesBackend
 from tracer.backends.gguf.reference import module_of
 from tracer.backends.gguf.tokenizer import FileProcessor, transformers_reading
 from tracer.backends.onnx.reference import Reference
 from tracer.backends.torch.loading import LoadedModule, load_module
 from tracer.backends.torch.reference import TorchReference
+from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath
-from tracer.core.protocols import Batch
+from tracer.core.protocols import Batch, Setup
 from tracer.core.request import Request
+from tracer.core.tasks import Tasks
 from tracer.data.raw import Processor
 from tracer.data.sources import is_text
 from tracer.data.text import read_running_text
+from tracer.execution.candidates import Candidate
 
 _CONFIRMING_TOKENS = 32
 _SAME_MODEL = 0.05  # rel-L2 of the logits; llama.cpp's BF16 activations and fp16 cache cost about 0.01
@@ -78,3 +83,14 @@ class GgufOpener(ExitStack):
         file, data = open_gguf(source, "target"), self._request.data
         text = (processor(), read_running_text(Path(data).expanduser())) if is_text(data) else None
         return open_target(reference, file, text, self)
+
+    def require_quantizer(self) -> None:
+        if self.llama is None or not shutil.which(QUANTIZER):
+            why = why_missing() if self.llama is None else f"{QUANTIZER} is not on the PATH"
+            raise InputError(f"llama.cpp writes and proves a GGUF plan, and {why}. {HOW_TO_GET}")
+
+    def choosing_types(self, reference: Reference, tasks: Tasks, order: Order) -> tuple[Candidate, TypesBackend]:
+        assert isinstance(reference, TorchReference) and self.llama is not None
+        case = Case(reference.model, Setup({}, None, "", ""), reference.data, tasks)
+        backend = TypesBackend(self.model, case, self.llama, order, self)
+        return backend.candidate(reference.data), backend

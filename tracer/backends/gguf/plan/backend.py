@@ -1,0 +1,251 @@
+"""Bit allocation for a GGUF file. It starts from a preset, and each tensor may get a larger or a smaller type."""
+
+import math
+import shlex
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import gguf
+from gguf import GGMLQuantizationType as Type
+from gguf import Keys
+
+from reports.records.plan import Footprint, Judged, Settings
+from tracer.analysis.estimates import token_output
+from tracer.backends.gguf.candidate import RUNTIME, run_file, start_llama
+from tracer.backends.gguf.file import GgufFile, Tensor, bytes_in
+from tracer.backends.gguf.formats import bits_of
+from tracer.backends.gguf.llama_cpp import QUANTIZER, LlamaCpp
+from tracer.backends.gguf.pairing import EMBEDDING, Pairing
+from tracer.backends.gguf.plan.importance import Importance, read_importance, write_importance
+from tracer.backends.gguf.plan.quantizer import Quantizer, type_file
+from tracer.backends.gguf.plan.sensitivity import Sensitivity, measure
+from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.plan_backend import weight_shapes
+from tracer.backends.torch.pretrained import config_of
+from tracer.backends.torch.targets.weight_uses import WeightUse, weight_uses
+from tracer.core.case import Case
+from tracer.core.errors import CannotRun, InputError
+from tracer.core.files import StrPath, atomic_output, check_output
+from tracer.core.progress import Progress
+from tracer.core.protocols import Arrays, Batch, Setup
+from tracer.data import Dataset
+from tracer.execution.candidates import Candidate
+from tracer.planning.backend import Delivery, PlanBackend, Trial
+from tracer.planning.groups import Fix, Layer, Layout, Width
+
+_TYPES = (
+    *(Type.Q2_K, Type.Q3_K, Type.IQ3_S, Type.IQ4_XS, Type.Q4_K, Type.IQ4_NL, Type.Q4_0, Type.Q4_1),
+    *(Type.Q5_K, Type.Q5_0, Type.Q5_1, Type.Q6_K, Type.Q8_0),
+)
+# They need an importance matrix, are slow to make, and only a small budget has a use for them.
+_LATTICE_TYPES, _SMALL_BUDGET_BITS = (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS), 4.5
+_SMALLEST_USUAL_PRESET = "Q2_K"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asks of a plan."""
+
+    most_bytes: int | None
+    imatrix: StrPath | None
+    output: Path | None
+    inputs: Sequence[StrPath]  # that no output may replace
+    scratch: Path
+    progress: Progress
+
+    def beside(self, suffix: str) -> Path:
+        return (self.output or Path("plan.gguf")).with_suffix(suffix)
+
+
+class TypesBackend(PlanBackend):
+    divisible = False
+    weight_shapes = staticmethod(weight_shapes)
+
+    def __init__(self, model: GgufFile, case: Case, llama: LlamaCpp, order: Order, resources: ExitStack) -> None:
+        """`case` is the model alone. `llama` quantizes rows for the estimates."""
+        self._model, self._case, self._order, self._resources = model, case, order, resources
+        self._type_file, self._own_imatrix = order.beside(".tensor-types.txt"), order.beside(".imatrix")
+        self._running: tuple[GgufFile, LlamaCpp] | None = None
+        self._latest: tuple[Mapping[str, Type], GgufFile] | None = None
+        if order.output is not None:
+            for path in (order.output, self._type_file, *([] if order.imatrix else [self._own_imatrix])):
+                check_output(path, (*order.inputs, *model.paths))
+        given = None if order.imatrix is None else read_importance(order.imatrix, model)
+        matrices = {name: Sensitivity(uses) for name, uses in _matrices(model, case).items()}
+        offered = {name: self._offer(model.tensors[name], given is None or name in given) for name in matrices}
+        self._check_budget(offered)
+        imatrix = Path(self._own_imatrix.name) if order.imatrix is None else Path(order.imatrix).expanduser().absolute()
+        self._quantizer = Quantizer(model, order.scratch, imatrix)
+        try:
+            self.preset = self._quantizer.nearest_preset(self._bits) if order.most_bytes else _SMALLEST_USUAL_PRESET
+            self.samples = measure(case, matrices, order.progress)
+            if broken := [name for name, matrix in matrices.items() if not matrix.is_finite]:
+                raise CannotRun(f"the gradient at {broken[0]} is not finite")
+            importance = given or self._own_importance(matrices, case)
+            order.progress(f"Quantizing to {self.preset}", 0, 1)
+            self._start = self._quantizer.write("preset.gguf", self.preset, {})
+            self._layers: dict[Layer, str] = {}
+            for name, matrix in matrices.items():
+                order.progress("Judging the types", len(self._layers), len(matrices))
+                kl = partial(matrix.kl, importance=importance.get(name), quantize=llama.quantize)
+                units = tuple(use.entry.unit.name for use in matrix.uses)
+                self._layers[Layer(units, self._widths(self._start.tensors[name], offered[name], kl))] = name
+        except CannotRun as error:
+            raise InputError(f"No plan can be made for {model.label}: {error}. Check the file and llama.cpp.") from None
+
+    @property
+    def _bits(self) -> float:
+        """That the budget leaves for each weight."""
+        tensors = self._model.tensors.values()
+        metadata = self._model.size_bytes - sum(tensor.nbytes for tensor in tensors)
+        return 8 * ((self._order.most_bytes or math.inf) - metadata) / sum(math.prod(one.shape) for one in tensors)
+
+    def _offer(self, tensor: Tensor, has_importance: bool) -> list[Type]:
+        kinds = (*(_LATTICE_TYPES if has_importance and self._bits < _SMALL_BUDGET_BITS else ()), *_TYPES, tensor.type)
+        return sorted((kind for kind in kinds if _takes(tensor, kind)), key=bits_of)
+
+    def _bytes(self, tensor: Tensor, kind: Type) -> int:
+        size = bytes_in(kind, tensor.shape)
+        return size + -size % self._model.metadata.get(Keys.General.ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
+
+    def _check_budget(self, offered: Mapping[str, Sequence[Type]]) -> None:
+        tensors, most = self._model.tensors, self._order.most_bytes
+        saved = sum(tensors[name].nbytes - self._bytes(tensors[name], kinds[0]) for name, kinds in offered.items())
+        if most is not None and most < (least := self._model.size_bytes - saved):
+            raise InputError(
+                f"The budget is {most / 1e6:.4g} MB, and the smallest types that the rows of {self._model.label} take "
+                f"give {least / 1e6:.4g} MB. Give a larger --budget."
+            )
+
+    def _own_importance(self, matrices: Mapping[str, Sensitivity], case: Case) -> Importance:
+        importance = {name: matrix.importance() for name, matrix in matrices.items()}
+        path, tokens = self._order.scratch / self._own_imatrix.name, next(iter(matrices.values())).tokens
+        write_importance(path, importance, Path(case.data.label).name, len(self.samples), tokens)
+        return importance
+
+    def _widths(self, tensor: Tensor, offered: Sequence[Type], kl: Callable[[Type], float]) -> tuple[Width, ...]:
+        """The preset's, then each that loses less than all smaller ones. For a goal, none is under the preset's."""
+        kinds = (kind for kind in offered if self._order.most_bytes or bits_of(kind) >= bits_of(tensor.type))
+        first, *others = (
+            Width(kind.name, self._bytes(tensor, kind), {}, kl(kind)) for kind in dict.fromkeys((tensor.type, *kinds))
+        )
+        widths, least = [first], math.inf
+        for width in sorted((first, *others), key=lambda width: (width.size_bytes, width.kl)):
+            assert width.kl is not None
+            if width is not first and (width.kl < least or width.name == offered[-1].name):
+                widths.append(width)
+            least = min(least, width.kl)
+        return tuple(widths)
+
+    def candidate(self, data: Dataset) -> Candidate:
+        """The preset."""
+        return Candidate(
+            kind="gguf",
+            label=self.preset,
+            runtime=RUNTIME,
+            data=data,
+            open_case=lambda: replace(self._case, setup=Setup({}, None, self.preset, RUNTIME)),
+            size_bytes=self._start.size_bytes,
+        )
+
+    @property
+    def judged(self) -> Judged:
+        return "gguf"
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return list(self._layers)
+
+    def obstacle(self, unit: str) -> str | None:
+        return None
+
+    def footprint(self, float_mac_share: float) -> Footprint:
+        return Footprint(float_mac_share=0, size_bytes=self._start.size_bytes)
+
+    def _types(self, fixes: Sequence[Fix]) -> dict[str, Type]:
+        chosen = {fix.layer: fix.width for fix in fixes if fix.width}
+        return {name: Type[chosen.get(layer, layer.widths[0]).name] for layer, name in self._layers.items()}
+
+    def _file(self, fixes: Sequence[Fix]) -> GgufFile:
+        """Only the preset and the latest plan are kept on the disk."""
+        if not fixes:
+            return self._start
+        if self._latest is None or self._latest[0] != self._types(fixes):
+            self._stop()
+            self._latest, types = None, self._types(fixes)
+            self._latest = types, self._quantizer.write("plan.gguf", self.preset, types)
+        return self._latest[1]
+
+    def _stop(self) -> None:
+        if self._running is not None:
+            self._running[1].close()
+        self._running = None
+
+    def _run(self, file: GgufFile, batch: Batch) -> Arrays:
+        if self._running is None or self._running[0] is not file:
+            self._stop()
+            llama = start_llama(self._resources)
+            assert llama is not None
+            self._running = file, llama
+        return run_file(self._running[1], file, batch)
+
+    def as_it_is(self) -> Trial:
+        return self.trial(None, ())
+
+    def trial(self, layout: Layout | None, fixes: Sequence[Fix]) -> Trial:
+        file = self._file(fixes)
+        return Trial(partial(self._run, file), file.size_bytes)
+
+    def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
+        file, types, order = self._file(fixes), type_file(self._types(fixes)), self._order
+        command = [QUANTIZER, "--imatrix", order.imatrix or self._own_imatrix, "--tensor-type-file", self._type_file]
+        command += [self._model.label, order.beside(".gguf"), self.preset]
+        line = shlex.join(map(str, command))
+        notes = [f'"Before" is the preset {self.preset}, with the same importance matrix.']
+        if order.imatrix is None:
+            notes.append("That matrix is from the search's samples, with each token weighted by its gradient.")
+        else:
+            notes.append(f"If {order.imatrix} was made from this data, the held-out samples are not new to it.")
+        return Delivery(
+            partial(self._run, file),
+            partial(self._publish, file, types),
+            settings=Settings(tool=f"{QUANTIZER} --tensor-type-file", code=types.strip(), tried=True),
+            footprint=Footprint(float_mac_share=0, size_bytes=file.size_bytes),
+            notes=(*notes, *([f"llama.cpp makes it again with: {line}"] if order.output else [])),
+        )
+
+    def _publish(self, file: GgufFile, types: str) -> None:
+        if (output := self._order.output) is None:
+            return
+        with ExitStack() as stack:  # all of them, or none
+            shutil.copyfile(file.paths[0], stack.enter_context(atomic_output(output)))
+            stack.enter_context(atomic_output(self._type_file)).write_text(types, "utf-8")
+            if self._order.imatrix is None:
+                draft = self._order.scratch / self._own_imatrix.name
+                shutil.copyfile(draft, stack.enter_context(atomic_output(self._own_imatrix)))
+
+
+def _takes(tensor: Tensor, kind: Type) -> bool:
+    return not tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]
+
+
+def _matrices(file: GgufFile, case: Case) -> dict[str, list[WeightUse]]:
+    """Those that llama.cpp quantizes, by their names in the file."""
+    model, found = case.model, defaultdict[str, list[WeightUse]](list)
+    assert isinstance(model, TorchModel)
+    if token_output(case) is None:
+        raise InputError("The types of a GGUF file are chosen by the KL of its tokens. Leave --task out.")
+    tensors = Pairing(file, model.source.module, config_of(model.source.module)).tensors
+    for use in weight_uses(model):
+        if not use.is_matrix or (tensor := tensors.get(use.name)) is None:
+            continue
+        if (use.is_linear or tensor.name == EMBEDDING) and _takes(tensor, Type.Q8_0):
+            found[tensor.name].append(use)
+    if not found:
+        raise InputError(f"No matrix of {file.label} has rows that are whole blocks, so llama.cpp cannot quantize it.")
+    return found
