@@ -16,8 +16,8 @@ from tracer.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# The examples' own tests run these: test_example.py and test_check.py.
-RUN_ELSEWHERE = ("devices.md", "suite.toml")
+# test_example.py and test_check.py run the examples, and tests/tracer/backends/gguf the commands that need llama.cpp.
+RUN_ELSEWHERE = ("devices.md", "suite.toml", "gguf.md")
 SAMPLES = 48
 
 

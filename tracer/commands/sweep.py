@@ -15,7 +15,7 @@ from tracer.core.files import StrPath, check_output
 from tracer.core.progress import Progress, silent
 from tracer.core.request import Request, listed
 from tracer.execution.timing import MAX_BATCH
-from tracer.inputs import Opener, configurations, read_recipe
+from tracer.inputs import Opener, configurations, is_gguf, read_recipe
 from tracer.metrics.goals import parse_goals, require_means, split_latency
 
 _HIGHEST_SAMPLE_RATE = 1_000_000
@@ -91,6 +91,8 @@ def sweep(
         if not _is_defaults(source):
             read_recipe(source)
     batches = _batch_sizes(listed(latency_batches), latency)
+    if batches == [] and any(map(is_gguf, targets)):  # llama.cpp is given one text at a time
+        batches = [1]
     _check_audio(wav, sample_rate)
     with Opener(request, targets, progress) as opener:
         requests = _rows(opener, request, keep is not None)

@@ -52,6 +52,7 @@ class Delivery:
     footprint: Footprint = field(default_factory=lambda: Footprint(float_mac_share=0))  # its size and its kernels
     other_settings: tuple[Settings, ...] = ()
     gaps: Callable[[], tuple[str, ...]] = tuple  # what did not run as asked, once it has run
+    was_tried: bool = False  # the search ran this very file
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -278,7 +278,11 @@ class Planner:
         split, wishes = self.split, self._wishes
         choice, delivery, holdout, looks = self._settle()
         repair, plan, opened = choice.repair, choice.plan, choice.repair.opened
-        searched = split.score("Proof on the search's samples", delivery.runner, split.search)
+        tried = choice.outcome.scores if delivery.was_tried and choice.outcome else None
+        if tried is not None and len(tried.samples) == sum(map(len, split.search)):
+            searched = tried
+        else:
+            searched = split.score("Proof on the search's samples", delivery.runner, split.search)
         search = proof.judge(split, split.search, searched, 1)
         misses = proof.misses_as_users_run_it(split, delivery)
         if not search.met or holdout.met is False:

@@ -138,7 +138,7 @@ def test_sweep_and_check_take_a_shelf_of_files(llama, text, tmp_path):
     shelf = [convert(llama, tmp_path / f"{kind}.gguf", kind, parts=parts) for kind, parts in [("Q8_0", 0), ("Q4_0", 5)]]
     shelf.append(convert(llama, tmp_path / "old.gguf", "Q8_0", metadata={"tokenizer_pre": "none-such"}))
     model = convert(llama, tmp_path / "float.gguf")
-    report = tracer.sweep(model, text, target=shelf, samples=4, goal="kl<=0.001", latency_batches=[1])
+    report = tracer.sweep(model, text, target=shelf, samples=4, goal="kl<=0.001")
     _, fine, coarse, broken = report.rows
     assert fine.kl < 0.001 < coarse.kl and coarse.size_bytes < fine.size_bytes == shelf[0].stat().st_size
     assert report.recommended == fine.name and fine.latency_ratio[1] > 0

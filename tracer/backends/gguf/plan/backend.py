@@ -216,6 +216,7 @@ class TypesBackend(PlanBackend):
             partial(self._publish, file, types),
             settings=Settings(tool=f"{QUANTIZER} --tensor-type-file", code=types.strip(), tried=True),
             footprint=Footprint(float_mac_share=0, size_bytes=file.size_bytes),
+            was_tried=True,
             notes=(*notes, *([f"llama.cpp makes it again with: {line}"] if order.output else [])),
         )
 
