@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from emulators.floats import FloatRounder
+from emulators.affine import DynamicAffine
 from emulators.rounder import Rounder
 from reports.records.plan import Part, Remedy
 from tracer.core.protocols import Point, Unit
@@ -106,6 +107,13 @@ class Layout:
         ]
         inputs = (group for unit in in_float for group in self.groups[unit] if group.part == "input")
         pending += [(group.unit, position, None) for group in inputs for position in group.positions]
+        # MatMulNBits rounds its input in blocks itself, so that rounding goes when other weights replace the kernel.
+        pending += [
+            (fix.group.unit, position, None)
+            for fix in fixes
+            for position, point in enumerate(self.points[fix.group.unit] if fix.remedy == "int8" else ())
+            if point.role == "input" and isinstance(point.rounder, DynamicAffine) and point.rounder.block_size
+        ]
         while pending:
             unit, position, point = pending.pop()
             points = revised.setdefault(unit, list(self.points[unit]))

@@ -159,6 +159,13 @@ def test_any_plan_computes_what_its_rounding_points_say(form, choices):
         assert off <= 0.5 * usual + 2e-6
 
 
+def test_wider_weights_end_the_rounding_inside_matmulnbits():
+    one = subject("nbits int8 inputs")
+    fixes = [one.fix("dense0", "operation", "int8")]
+    assert [point.role for point in one.layout.revise(fixes).points["dense0"] if point] == ["weight"]
+    assert rel_l2(run(one.edited(fixes), one.data)[0], run(one.target, one.data)[0]) > 1e-3
+
+
 @pytest.mark.parametrize("form", ["qdq", "qoperator"])
 @pytest.mark.parametrize(("remedy", "integer_convs"), [("float", 2), ("per_channel", 3)])
 def test_a_kept_conv_stays_in_float_and_its_neighbours_do_not(form, remedy, integer_convs, tmp_path):
