@@ -128,8 +128,8 @@ def perturb(setup: Setup, perturbation: Perturbation, step: Step) -> Arrays:
     return outputs
 
 
-def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list[Scores]:
-    samples, trials = job
+def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial], bool]) -> list[Scores]:
+    samples, trials, is_alone = job
     changes = [
         {perturbation.unit: partial(perturb, case.setup, perturbation) for perturbation in trial} for trial in trials
     ]
@@ -148,7 +148,8 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial]]) -> list
     golden = next(results if len(waiting) == len(changes) else case.model.resume(batch, [{}]))
     if isinstance(golden, CannotRun):
         raise unusable_data(samples, golden)
-    if (size := _bytes_of(golden)) <= _RECENT_BYTES:
+    # Golden's last bits depend on where its run was cut, so jobs that share a batch must not race to keep theirs.
+    if is_alone and (size := _bytes_of(golden)) <= _RECENT_BYTES:
         if len(case.recent_golden) >= _RECENT_BATCHES or size * (len(case.recent_golden) + 1) > _RECENT_BYTES:
             case.recent_golden.clear()
         case.recent_golden[samples] = golden
@@ -197,7 +198,7 @@ class TrialRunner:
             return {}
         keys = sorted(trials, key=lambda key: min(self.positions[perturbation.unit] for perturbation in trials[key]))
         dealt = self.deal(keys, samples)
-        jobs = [(batch, [trials[key] for key in hand]) for batch, hand in dealt]
+        jobs = [(batch, [trials[key] for key in hand], len(hand) == len(keys)) for batch, hand in dealt]
         scored = dict.fromkeys(keys, Scores())
         for results, (_, hand) in zip(self.workers.map(stage, _run_batch, jobs), dealt, strict=True):
             for key, scores in zip(hand, results, strict=True):
