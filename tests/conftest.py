@@ -4,6 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read at import, and tests import onnxruntime themselves
+# Tests run side by side, and threads that spin for a busy core cost more than they give on models this small.
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
 
 # The same examples on every run, and no failure because the machine is busy.
 settings.register_profile(

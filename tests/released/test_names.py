@@ -7,8 +7,13 @@ import pytest
 
 import tracer
 from tests.released import names
+from tests.support import onnx_models as models
 
 RELEASED = json.loads((Path(__file__).with_name("files") / "names.json").read_text("utf-8"))
+
+# These now default to None, which means the released default in every call that the release took.
+# test_a_released_call_of_plan_gets_the_released_defaults holds that.
+CHOSEN_BY_CALL = {"tracer.plan": ["remedies", "cost"]}
 
 
 def broken_calls(old, new):
@@ -47,9 +52,17 @@ def test_what_counts_as_a_broken_call(new, broken):
 def test_functions():
     now = names.functions()
     assert {name: broken_calls(old, now[name]) for name, old in RELEASED["functions"].items()} == {
-        name: [] for name in RELEASED["functions"]
+        name: CHOSEN_BY_CALL.get(name, []) for name in RELEASED["functions"]
     }
     assert "InputError" in tracer.__all__ and issubclass(tracer.InputError, ValueError)
+
+
+@pytest.mark.parametrize("given", ["target", "recipe"])
+def test_a_released_call_of_plan_gets_the_released_defaults(given):
+    model, data = models.mlp()
+    low = {"target": models.static(model, data)} if given == "target" else {"recipe": "int8"}
+    report = tracer.plan(model, data, goal="rel_l2<=0.01", **low)
+    assert (report.cost, {change.remedy for change in report.changes}) == ("macs", {"float"})
 
 
 def test_records():
@@ -67,5 +80,6 @@ def test_flags(command):
     for flag, was in old.items():
         assert now[flag]["switch"] == was["switch"], flag
         assert now[flag]["repeats"] or not was["repeats"], flag
-        assert was["required"] or now[flag]["default"] == was["default"], flag
+        is_chosen = flag.lstrip("-") in CHOSEN_BY_CALL.get(f"tracer.{command}", ())
+        assert was["required"] or now[flag]["default"] == ("None" if is_chosen else was["default"]), flag
     assert [flag for flag in now if now[flag]["required"] and not old.get(flag, {}).get("required")] == []

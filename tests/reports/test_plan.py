@@ -92,8 +92,6 @@ def test_a_name_stays_text():
     assert next(csv.DictReader(io.StringIO(report.to_csv())))["unit"].startswith("'=")
 
 
-@pytest.mark.parametrize(("latency", "is_said"), [(23.0, True), (12.0, False), (None, False)])
-def test_a_plan_that_costs_much_of_the_speed_says_so(latency, is_said):
-    plan = record()
-    plan = replace(plan, before=replace(plan.before, latency_ms=10.0), after=replace(plan.after, latency_ms=latency))
-    assert ("times as long as the target" in " ".join(str(plan).split())) == is_said
+@pytest.mark.parametrize(("ratio", "is_said"), [(2.3, True), (0.6, False), (None, False)])
+def test_a_plan_slower_than_fp32_says_so_in_its_headline(ratio, is_said):
+    assert str(replace(record(), latency_ratio=ratio)).startswith("GOAL MET, BUT SLOWER THAN FP32") == is_said

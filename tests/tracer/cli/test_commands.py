@@ -60,6 +60,7 @@ def test_trace_passes_its_options_on_and_saves_each_form(run, traces, folder):
         "tolerance": 0.01,
     }
     (keywords,) = traces
+    assert callable(keywords.pop("progress"))
     assert {name: value for name, value in keywords.items() if value} == expected
     assert tracer.show("r.json") == REPORT
     saved = [(folder / name).read_text("utf-8") for name in ("r.html", "r.md", "r.csv")]

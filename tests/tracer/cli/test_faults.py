@@ -42,6 +42,12 @@ SCORING, SYNCING = "tracer.metrics.outputs:GoldenOutputs.judge", "os.fsync"
 EARLIER = {"int8.onnx": b"an earlier model", "int8.onnx.data": b"its weights", "report.json": b"an earlier report"}
 
 
+def heed_signals():
+    """A background job ignores these, and so would its children."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
@@ -63,7 +69,7 @@ def run_with(tmp_path):
             [sys.executable, "-c", _CHILD, place, str(count), str(fault), *command.split()],
             cwd=tmp_path,
             env=os.environ | {"TMPDIR": str(tmp_path / "temporary")},
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+            preexec_fn=heed_signals,
             capture_output=True,
             text=True,
         )

@@ -1,4 +1,5 @@
 import io
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,13 @@ class Screen(io.StringIO):
         return True
 
 
-def test_a_pipe_gets_no_bar(capsys):
+def test_a_log_gets_a_plain_line_only_when_a_stage_is_long(capsys, monkeypatch):
     with streams.progress_bar() as progress:
-        assert progress is None
+        progress("impact", 1, 4)
+        assert capsys.readouterr().err == ""
+        monkeypatch.setattr(streams, "_LOG_SECONDS", 0)
+        progress("impact", 2, 4)
+    assert re.fullmatch(r"\[\d+ s\] impact, 2 of 4\n", capsys.readouterr().err)
 
 
 def test_a_terminal_gets_a_bar_from_any_thread(monkeypatch):

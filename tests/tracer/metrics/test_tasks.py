@@ -19,7 +19,7 @@ def language_model():
     """Its logits have a large offset, as GPT-2's do, which hides their error from rel-L2."""
     net = Net(0)
     hidden = net.op("Gather", net.normal(64, 32), net.input("ids", net.rng.integers(64, size=(8, 12))))
-    logits = net.op("Add", net.dense(hidden, 32, 64, "head", 8), np.full(64, -100.0), name="logits")
+    logits = net.op("Add", net.dense(hidden, 32, 64, "head", 16), np.full(64, -400.0), name="logits")
     return net.model(logits), net.data
 
 
@@ -34,7 +34,7 @@ def test_tokens_are_judged_by_kl_where_rel_l2_sees_nothing():
     assert (output.task, report.impact_measure, report.verdict) == ("tokens", "kl", "lost") and output.rel_l2 < 0.01
     assert output.kl == pytest.approx((np.exp(ours) * (ours - theirs)).sum(-1).mean(), rel=1e-3)
     assert output.perplexity_ratio == pytest.approx(ratio, rel=1e-3)
-    assert report.findings[0].units == ("head",) and report.units[0].impact == pytest.approx(output.kl, rel=0.01)
+    assert report.findings[0].units == ("head",) and report.findings[0].impact == pytest.approx(output.kl, rel=0.01)
     assert tracer.check(model, data, target=target).results[0].status == "FAIL"
     assert tracer.trace(model, data, target=target, task="tensor").verdict == "ok"
 
