@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from emulators.floats import FloatRounder
 from emulators.affine import DynamicAffine
+from emulators.floats import FloatRounder
 from emulators.rounder import Rounder
 from reports.records.plan import Part, Remedy
 from tracer.core.protocols import Point, Unit
