@@ -144,8 +144,9 @@ def test_a_target_with_other_names_types_and_a_batch_of_one_is_paired():
     target = theirs.model(theirs.op("Neg", theirs.input("pixels", np.zeros((1, 4), np.float16)), name="other"))
     target.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
     report = tracer.sweep(model, ours.data, target=target, recipe="fp16")
-    assert report.rows[1].max_abs == np.abs(ours.data["x"] - ours.data["x"].astype(np.float16)).max()
-    assert list(report.rows[1].latency_ms) == [1] and "Not timed at batch 64" in report.rows[1].notes[0]
+    (row,) = (row for row in report.rows if row.source == "target")
+    assert row.max_abs == np.abs(ours.data["x"] - ours.data["x"].astype(np.float16)).max()
+    assert list(row.latency_ms) == [1] and "Not timed at batch 64" in row.notes[0]
 
 
 @pytest.mark.parametrize(

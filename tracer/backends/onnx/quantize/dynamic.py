@@ -41,7 +41,17 @@ def quantize_dynamic(model: ir.Model, selection: Selection) -> ir.Model:
             },
         )
         model = from_proto(quantized)
+    _drop_zero_offsets(model)
     return model
+
+
+def _drop_zero_offsets(model: ir.Model) -> None:
+    """A zero point for each column takes the CPU kernel a tenth longer, even if all are 0, which is the default."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "MatMulInteger" and len(node.inputs) == 4 and node.inputs[3] is not None:
+            offsets = node.inputs[3].const_value
+            if offsets is not None and offsets.size > 1 and not offsets.numpy().any():
+                node.resize_inputs(3)
 
 
 def _format_of(node: ir.Node, selection: Selection) -> DynamicAffine | None:

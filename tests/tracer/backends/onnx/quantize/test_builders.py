@@ -66,10 +66,14 @@ def test_static_int8_computes_what_the_stock_quantizer_gives(build, options, sto
     assert rel_l2(run(build(model, data, f"int8:{options}"), data), run(expected, data)) < 2e-3
 
 
-def test_dynamic_int8_computes_what_the_stock_quantizer_gives(build, tmp_path):
+@pytest.mark.parametrize("per", ["tensor", "channel"])
+def test_dynamic_int8_computes_what_the_stock_quantizer_gives(build, tmp_path, per):
     model, data = mlp()
-    ortq.quantize_dynamic(model, tmp_path / "stock.onnx")
-    assert np.array_equal(run(build(model, data, "int8-dynamic"), data), run(onnx.load(tmp_path / "stock.onnx"), data))
+    ortq.quantize_dynamic(model, tmp_path / "stock.onnx", per_channel=per == "channel")
+    built = build(model, data, f"int8-dynamic:per={per}")
+    assert np.array_equal(run(built, data), run(onnx.load(tmp_path / "stock.onnx"), data))
+    inputs = {len(node.input) for node in built.graph.node if node.op_type == "MatMulInteger"}
+    assert inputs == ({3} if per == "channel" else {4})  # no zero point for each column, which is slower
 
 
 def test_the_default_runs_on_integer_kernels(build, tmp_path):
