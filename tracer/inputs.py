@@ -460,6 +460,7 @@ class Opener(ExitStack):
             most_bytes=budget.in_bytes(reference.count_weights) if budget else None,
             output=output,
             is_folder=is_folder,
+            counts_whole_folder=is_folder and budget is not None and not budget.is_bits,
             scratch=self.new_folder(),
             trusts_code=self.request.trust_remote_code,
             save_tokenizer=self._save_tokenizer,

@@ -32,13 +32,13 @@ def held_out_kl(report):
 
 
 @pytest.mark.parametrize(
-    "build, budget", [(hub_models.llama, 135_000), (hub_models.gpt2, 145_000), (hub_models.mixture, 190_000)]
+    "build, budget", [(hub_models.llama, 145_000), (hub_models.gpt2, 155_000), (hub_models.mixture, 200_000)]
 )
 def test_a_budget_gives_a_checkpoint_that_transformers_loads(build, budget, tmp_path):
     model = build()
     folder = hub_models.save(model, tmp_path / "float")
     report = tracer.plan(folder, FEED, recipe="int4-weights", budget=budget, output=tmp_path / "mixed-1.5")
-    size, result = (tmp_path / "mixed-1.5/model.safetensors").stat().st_size, held_out_kl(report)
+    size, result = sum(file.stat().st_size for file in (tmp_path / "mixed-1.5").iterdir()), held_out_kl(report)
     assert report.met and 0.9 * budget < size == report.after.size_bytes <= budget
     assert result.after.value < 0.85 * result.before.value and (tmp_path / "mixed-1.5/tokenizer.json").exists()
     for module in (loaded(tmp_path / "mixed-1.5"), tracer.apply_plan(model, report)):

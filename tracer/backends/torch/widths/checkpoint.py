@@ -19,6 +19,7 @@ from tracer.core.errors import InputError
 
 _FORMAT = "pack-quantized"
 _ENTRY_BYTES = 96  # of a tensor in the file's header, besides its name
+_LINE_BYTES, _GROUP_BYTES = 16, 400  # in config.json: around a layer's path, and for a format
 _EXPERTS = "re:.*experts.*"  # transformers knows their scheme by such a target
 
 
@@ -73,6 +74,12 @@ class Checkpoint:
     def plain_bytes(self) -> int:
         """With nothing quantized. Like `bytes_of`, it is never under the size of the file."""
         return _ENTRY_BYTES + sum(self._plain_bytes(name, tensor) for name, tensor in self._tensors.items())
+
+    def config_bytes(self, formats: int) -> int:
+        """At most, with so many formats: the model's settings, those for generation, and the name of each layer."""
+        paths = (name for name, weight in self._module.named_parameters(remove_duplicate=False) if weight.ndim > 1)
+        settings = len(self._module.config.to_json_string(use_diff=False).encode())
+        return settings + (formats + 2) * _GROUP_BYTES + sum(len(path) + _LINE_BYTES for path in paths)
 
     def _plain_bytes(self, name: str, tensor: torch.Tensor) -> int:
         entries = 2 * len(tensor) if tensor.ndim > 2 else 1

@@ -47,9 +47,14 @@ class Order:
     most_bytes: int | None
     output: Path | None
     is_folder: bool
+    counts_whole_folder: bool  # as a budget in bytes does; one in bits is for the weights
     scratch: Path
     trusts_code: bool
     save_tokenizer: Callable[[Path], bool]  # False where the model has none
+
+
+def _folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 class WidthsBackend(PlanBackend):
@@ -76,6 +81,7 @@ class WidthsBackend(PlanBackend):
         self._checkpoint = Checkpoint(module, self._half)
         self._bits = sorted(order.bits or {base.format.bits, 8, 16})
         self.notes: list[str] = []
+        self._other_bytes = self._beside_the_weights() if order.counts_whole_folder else 0
         fused = fused_layers(model, order.recipe, self._checkpoint.can_hold if order.is_folder else lambda _: True)
         self._choices = self._offer(fused, base)
         if not self._choices:
@@ -91,6 +97,12 @@ class WidthsBackend(PlanBackend):
     @property
     def layers(self) -> Sequence[Layer]:
         return self._layers
+
+    def _beside_the_weights(self) -> int:
+        (folder := self._order.scratch / "tokenizer").mkdir()
+        self._order.save_tokenizer(folder)
+        # A width may come in two group sizes.
+        return _folder_bytes(folder) + self._checkpoint.config_bytes(2 * len(self._bits))
 
     def _offer(self, fused: Sequence[Fused], base: DynamicAffine) -> dict[Fused, list[DynamicAffine]]:
         """The embedding and the head stay in 16 bits, as servers expect, unless the budget cannot be met so."""
@@ -128,7 +140,7 @@ class WidthsBackend(PlanBackend):
 
     def _smallest(self, choices: Mapping[Fused, Sequence[DynamicAffine]]) -> int:
         saved = (self._bytes(one, None) - self._bytes(one, formats[0]) for one, formats in choices.items())
-        return self._checkpoint.plain_bytes() - sum(saved)
+        return self._checkpoint.plain_bytes() + self._other_bytes - sum(saved)
 
     def _bytes(self, layer: Fused, rounder: DynamicAffine | None) -> int:
         return sum(self._checkpoint.bytes_of(matrix, rounder) for matrix in layer.matrices)
@@ -207,6 +219,7 @@ class WidthsBackend(PlanBackend):
             draft.mkdir()
             size, runner = self._checkpoint.write(draft, formats), self._reloaded(draft)
             notes += [] if order.save_tokenizer(draft) else ["The model has no tokenizer, so the folder has none."]
+            size = _folder_bytes(draft) if order.counts_whole_folder else size
             publish = partial(self._publish_folder, draft)
         else:
             size, runner = self._size(fixes), self.trial(layout, fixes).runner
