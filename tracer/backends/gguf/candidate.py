@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from tracer.backends.gguf.file import GgufFile
-from tracer.backends.gguf.llama_cpp import HOW_TO_GET, LlamaCpp, find_library, why_missing
+from tracer.backends.gguf.llama_cpp import HOW_TO_GET, RATION, RATIONED, LlamaCpp, find_library, why_missing
 from tracer.backends.gguf.pairing import EMBEDDING
 from tracer.backends.gguf.target import GgufTarget
 from tracer.backends.gguf.tokenizer import other_tokens
@@ -23,6 +23,7 @@ from tracer.execution.candidates import Candidate
 
 RUNTIME = "llama.cpp, on ggml's CPU kernels"
 _UNITS = "Unit by unit, ggml runs the products with weights. The rest is FP32, with the file's norms and metadata."
+_SOME_ROWS = f"Each product ran on its kernel for the {RATION} largest tokens of a batch; the others are emulated."
 _NO_TEXT = "The data is no text, so the file's tokenizer was not compared with the model's."
 
 Text = tuple[Processor, str]  # the model's tokenizer, and the user's text
@@ -106,12 +107,13 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
             gaps.append(f"The file's tokenizer does not run: {error}.")
     gaps += [f"The outputs are those for the model's tokens, not the file's: {fault}." for fault in faults]
     whole = None if llama is None or failure else partial(run_file, llama, file)
+    is_rationed = llama is not None and failure is None and llama.is_rationed(file)
     runtime = "none: emulated only" if llama is None else RUNTIME
 
     def open_case() -> Case:
         model = reference.model
-        target = GgufTarget(model, config, file, data.load(model.probes[0]), llama, whole, faults)
-        notes = () if llama is None else (_UNITS,)
+        target = GgufTarget(model, config, file, data.load(model.probes[0]), llama, whole, faults, is_rationed)
+        notes = () if llama is None else (_UNITS, _SOME_ROWS) if is_rationed else (_UNITS,)
         setup = Setup(target.points, target, types_in(file), runtime, notes=notes, not_checked=target.gaps)
         return Case(model, setup, data)
 
@@ -121,7 +123,7 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
         runtime=runtime,
         data=data,
         open_case=open_case,
-        notes=() if text else (_NO_TEXT,),
+        notes=(*(() if text else (_NO_TEXT,)), *((RATIONED,) if is_rationed else ())),
         not_checked=tuple(gaps),
         files=file.paths,
         size_bytes=file.size_bytes,

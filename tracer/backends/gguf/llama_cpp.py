@@ -24,6 +24,12 @@ from tracer.execution.workers import cores
 HOW_TO_GET = "Install it (conda install -c conda-forge llama.cpp, or brew install llama.cpp), and put it on the PATH."
 QUANTIZER = "llama-quantize"
 _LIBRARIES = ("libllama.so", "libllama.dylib", "llama.dll")
+_SMALL_FILE = 16 * 2**20
+RATION = 16  # tokens. Massive activations come at a text's start, so its first are those that test a kernel most.
+RATIONED = (
+    f"This build of llama.cpp has no AVX2, so its kernels are slow. They ran the first {RATION} tokens of each sample, "
+    "and BLAS the rest, in floats. A build for this CPU runs all on the kernels."
+)
 _MOST_CRASHES = 2  # of one kind of call, which is then not tried again
 
 
@@ -116,9 +122,14 @@ class LlamaCpp:
         answer = self._ask("spell", str(file.paths[0]), np.array(ids, np.int32).tobytes())
         return answer.tobytes().decode("utf-8", "replace")
 
+    def is_rationed(self, file: GgufFile) -> bool:
+        """Whether this build's kernels are too slow for all tokens of so large a file."""
+        return file.size_bytes > _SMALL_FILE and bool(self._ask("leans_on_blas")[0])
+
     def decode(self, file: GgufFile, ids: np.ndarray, with_logits: bool = True) -> np.ndarray:
         """The logits of one text, a row for each token."""
-        answer = self._ask("decode", str(file.paths[0]), ids.astype(np.int32).tobytes(), with_logits)
+        on_kernels = RATION if self.is_rationed(file) else len(ids)
+        answer = self._ask("decode", str(file.paths[0]), ids.astype(np.int32).tobytes(), with_logits, on_kernels)
         return answer.view(np.float32).reshape(len(ids), len(answer) // 4 // len(ids))
 
     def kernel(self, weight: Tensor) -> str:

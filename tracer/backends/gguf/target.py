@@ -14,7 +14,7 @@ from tracer.analysis.risks import some_of
 from tracer.backends.gguf import settings
 from tracer.backends.gguf.file import GgufFile
 from tracer.backends.gguf.formats import activation_format, weight_format
-from tracer.backends.gguf.llama_cpp import LlamaCpp
+from tracer.backends.gguf.llama_cpp import RATION, LlamaCpp
 from tracer.backends.gguf.pairing import Pairing
 from tracer.backends.torch.libraries.layer import StoredWeight
 from tracer.backends.torch.model import TorchModel
@@ -52,9 +52,10 @@ class GgufTarget(Target):
         llama: LlamaCpp | None,
         whole: Runner | None,
         faults: Sequence[str] = (),
+        is_rationed: bool = False,
     ) -> None:
         """Without `llama`, its kernels are the emulation. `faults` are clauses on what lies in no unit."""
-        self._llama, self._whole = llama, whole
+        self._llama, self._whole, self._is_rationed = llama, whole, is_rationed
         self.runs_whole, self.is_free_run_estimated = whole is not None, llama is None
         self._pairing = pairing = Pairing(file, model.source.module, config)
         self._values: dict[str, torch.Tensor] = {}
@@ -119,8 +120,16 @@ class GgufTarget(Target):
         tensor, bias = self._pairing.tensors[use.name], f"{use.name.rpartition('.')[0]}.bias"
         if step.unit.name not in self._kernels:
             self._kernels[step.unit.name] = llama.kernel(tensor)
-        result, order = llama.multiply(to_array(x), tensor), self._pairing.row_order(use.name, use.axes[0])
+        rows = x.reshape(-1, x.shape[-1])
+        picked = rows.abs().amax(1).topk(RATION).indices if self._is_rationed and len(rows) > RATION else None
+        result = llama.multiply(to_array(x if picked is None else rows[picked]), tensor)
+        order = self._pairing.row_order(use.name, use.axes[0])
         product = to_tensor(result if (order[1:] > order[:-1]).all() else result.take(order, -1), x.device)
+        if picked is not None:
+            if (rounder := activation_format(tensor.type)) is not None:
+                rows = to_tensor(rounder.round(to_array(rows)), x.device)
+            emulated = rows @ self._value(use.name).movedim(use.axes[0], -1)
+            product = emulated.index_copy_(0, picked, product).reshape(*x.shape[:-1], -1)
         return product + self._value(bias) if bias in self._pairing.weights else product
 
     def _at_models_scale(self, step: TorchStep, run: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:

@@ -10,12 +10,14 @@ import os
 import pickle
 import sys
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 _P, _I32, _I64, _SIZE = c.c_void_p, c.c_int32, c.c_int64, c.c_size_t
 _F32 = _CPU = 0
 _SHORTEST_CONTEXT = 256
+_UNDER_BLAS = 16  # tokens in a batch; ggml gives BLAS those of 32 and more
 
 
 class _Params(c.Structure):
@@ -45,8 +47,14 @@ class Library:
             raise RuntimeError("it has no CPU backend")
         self._cpu = self.call("ggml_backend_dev_backend_reg", _P, self._device)
         # BLAS would take long prompts in floats, and so hide what the kernels that generate text do.
+        # It stays only beside x86 kernels without AVX2, which are thirty times slower.
+        features, self._has_blas = self._features(), False
+        is_slow = b"SSE3" in features and b"AVX2" not in features
         for at in reversed(range(self.call("ggml_backend_reg_count", _SIZE))):
-            if (backend := self.call("ggml_backend_reg_get", _P, _SIZE(at))).value != self._cpu.value:
+            backend = self.call("ggml_backend_reg_get", _P, _SIZE(at))
+            if is_slow and self.call("ggml_backend_reg_name", c.c_char_p, backend) == b"BLAS":
+                self._has_blas = True
+            elif backend.value != self._cpu.value:
                 self.call("ggml_backend_unload", None, backend)
         self.call("llama_backend_init", None)
         self._backend = self.call("ggml_backend_dev_init", _P, self._device, None)
@@ -64,6 +72,16 @@ class Library:
     def _extension(self, name: str, *signature: Any) -> Any:
         address = self.call("ggml_backend_reg_get_proc_address", _P, self._cpu, name.encode())
         return address and c.CFUNCTYPE(*signature)(address.value)
+
+    def _features(self) -> set[bytes]:
+        listed = self._extension("ggml_backend_get_features", c.POINTER(c.c_char_p), _P)
+        pairs, names = listed(self._cpu) if listed else [None], list[bytes]()
+        while name := pairs[2 * len(names)]:
+            names.append(name)
+        return set(names)
+
+    def leans_on_blas(self) -> bytes:
+        return bytes([self._has_blas])
 
     def _load(self, path: str) -> Any:
         settings = self.call("llama_model_default_params", _Params)
@@ -106,17 +124,21 @@ class Library:
         self.call("llama_set_n_threads", None, self._context, self._threads, self._threads)
         self._room = room
 
-    def decode(self, path: str, ids: bytes, with_logits: bool) -> Any:
+    def decode(self, path: str, ids: bytes, with_logits: bool, on_kernels: int) -> Any:
+        """At least the first `on_kernels` tokens run on ggml's own kernels."""
         if (count := len(ids) // 4) > self._room:
             self._make_room(path, count)
         self.call("llama_memory_clear", None, self.call("llama_get_memory", _P, self._context), c.c_bool(True))
-        wanted = b"\1" * count
-        batch = _Batch(count=count, tokens=c.cast(c.c_char_p(ids), _P), wanted=c.cast(c.c_char_p(wanted), _P))
-        if status := self.call("llama_decode", _I32, self._context, batch):
-            raise RuntimeError(f"llama_decode returns {status}")
-        logits = self.call("llama_get_logits", _P, self._context)
-        width = self.call("llama_vocab_n_tokens", _I32, self._vocabulary(path))
-        return (c.c_char * (4 * count * width)).from_address(logits.value) if with_logits else b""
+        row = 4 * self.call("llama_vocab_n_tokens", _I32, self._vocabulary(path))
+        lead, logits = min(on_kernels, count) if self._has_blas else 0, bytearray()
+        for start, stop in pairwise(sorted({*range(0, lead, _UNDER_BLAS), lead, count})):
+            tokens, wanted = ids[4 * start : 4 * stop], b"\1" * (stop - start)
+            batch = _Batch(stop - start, c.cast(c.c_char_p(tokens), _P), wanted=c.cast(c.c_char_p(wanted), _P))
+            if status := self.call("llama_decode", _I32, self._context, batch):
+                raise RuntimeError(f"llama_decode returns {status}")
+            address = self.call("llama_get_logits", _P, self._context).value
+            logits.extend((c.c_char * (row * (stop - start))).from_address(address) if with_logits else b"")
+        return logits
 
     def _new_context(self) -> Any:
         return self.call("ggml_init", _P, _GgmlParams(2**14, None, True))

@@ -51,6 +51,20 @@ def test_a_sound_file_is_its_emulation_on_ggmls_kernels(architecture, preset, te
     assert 0 < report.outputs[0].kl < (1e-3 if preset == "BF16" else 0.05)
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_slow_kernels_get_some_tokens_and_the_report_says_so(architecture, text, tmp_path, monkeypatch):
+    module = models.model(architecture, num_hidden_layers=1)
+    target = models.quantize(convert(module, tmp_path / "float.gguf"), tmp_path / "q.gguf", "Q4_0")
+    options = {"target": target, "context": 64, "samples": 2, "processor": text.parent}
+    whole = tracer.trace(module, text, **options)
+    monkeypatch.setattr(LlamaCpp, "is_rationed", lambda *_: True)
+    report = tracer.trace(module, text, **options)
+    assert not faults(report) and report.outputs[0].kl == pytest.approx(whole.outputs[0].kl, rel=0.05)
+    assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
+    assert sum("16" in note for note in {*report.notes} - {*whole.notes}) == 2
+
+
 def plus_one(name, values):
     return values + 1 if name == "blk.0.ffn_norm.weight" else values
 
