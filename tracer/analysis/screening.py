@@ -1,7 +1,9 @@
 """Screening: every candidate runs on a few samples, and only the leaders on more."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 
 from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Key, Perturbation, TrialRunner
@@ -42,6 +44,21 @@ def screen(
                 histories[key][count] = latest(histories[key]) + scores
         done = count
     return histories
+
+
+def on_one_scale(sizes: Mapping[Key, Mapping[int, float]]) -> dict[Key, float]:
+    """Each candidate's last size, as it would be on the last round's samples. `sizes` are by the samples so far.
+
+    The first samples are the worst, and a KL on them can be ten times the mean. So those that dropped out are scaled
+    by how the sizes of those that stayed typically changed.
+    """
+    counts = sorted({count for history in sizes.values() for count in history})
+    factors = dict.fromkeys(counts, 1.0)
+    for few, more in reversed(list(pairwise(counts))):
+        pairs = [(history[few], history[more]) for history in sizes.values() if more in history]
+        ratios = [after / before for before, after in pairs if 0 < before < math.inf and 0 < after < math.inf]
+        factors[few] = factors[more] * statistics.median(ratios or [1.0])
+    return {key: history[max(history)] * factors[max(history)] for key, history in sizes.items()}
 
 
 def _leaders(scores: Mapping[Key, Scores], this: Round, size: Callable[[Scores], float]) -> list[Key]:

@@ -10,7 +10,7 @@ from tracer.analysis.causes import Cause, mismatch_in
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
-from tracer.analysis.screening import latest, screen
+from tracer.analysis.screening import on_one_scale, screen
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Key, Perturbation, TrialRunner
@@ -63,8 +63,10 @@ class Evidence:
         self._find_mismatches(leaders if self.is_cheap else leaders[:1])
         perturbations = {group: perturbation for group in self._groups if (perturbation := self._perturbation(group))}
         early, sizes = self._screen(self._runner, perturbations, order, rounds)
+        # Later samples were picked for their error, so they count only for their share of the search's.
+        share = 1 if is_first else len(leaders) / len(self._runner.case.data)
         for group, size in sizes.items():
-            self.impacts[group] = max(size, self.impacts.get(group, 0.0))
+            self.impacts[group] = math.hypot(self.impacts.get(group, 0.0), size * math.sqrt(share))
         if set(self._remedies) - {"float"}:
             self._try_remedies(order, early)
         floats = [
@@ -96,8 +98,8 @@ class Evidence:
     ) -> tuple[dict[Key, float], dict[Key, float]]:
         """The impacts after the first round, and in the end."""
         histories = screen(runner, "roundings", perturbations, order, rounds, self._size, _TRIALS_AT_ONCE)
-        early = {key: self._size(history[min(history)]) for key, history in histories.items()}
-        return early, {key: self._size(latest(history)) for key, history in histories.items()}
+        sizes = {key: {count: self._size(scores) for count, scores in one.items()} for key, one in histories.items()}
+        return {key: history[min(history)] for key, history in sizes.items()}, on_one_scale(sizes)
 
     def _try_remedies(self, order: Sequence[int], early: dict[QuantizerGroup, float]) -> None:
         """Each is run beside the rounding that it replaces, on the same samples, and only their ratio is kept."""

@@ -30,7 +30,7 @@ class Search:
         """`measure` takes the impacts on the samples that are worst in an outcome, or finds nothing new to learn.
 
         `runs` limits the search for a cheaper plan. That for a first one goes on until one holds, or none can.
-        With `thrifty` a run is expensive, and only plans that the estimates favour get one.
+        With `thrifty` a run is expensive, and none is spent on a plan that differs from a known one in a single fix.
         """
         self.tried: dict[Plan, Outcome] = {}
         self.most_error = math.inf  # a plan with more does not hold, whatever its metrics
@@ -85,8 +85,7 @@ class Search:
         if self._find_one():
             self._close_in()
             self._drop_needless(self.best)
-            if not self._thrifty:
-                self._exchange()
+            self._exchange()
 
     def fill(self, most_bytes: int, can_shrink: bool = False) -> Plan:
         """The least loss within a size. The first plan is sized by estimate, and the written files correct that."""
@@ -197,13 +196,19 @@ class Search:
                 plan -= {fix}
 
     def _exchange(self) -> None:
-        """The estimates have errors of their own. So the cheaper plans that they like best get a run too."""
+        """The estimates have errors of their own. So the cheaper plans that they like best get a run too.
+
+        Those of one cost are nearly the same plan. Where runs are few, each cost gets only one.
+        """
+        ceiling = math.inf
         for _ in range(_MOST_EXCHANGES):
             best = self.best
-            plan = self._proposals.least_loss(self._costs.of(best) / _CLOSE_ENOUGH, self._plans)
+            plan = self._proposals.least_loss(min(ceiling, self._costs.of(best)) / _CLOSE_ENOUGH, self._plans)
             if plan is None or plan in self.tried or not self._has_runs:
                 return
             if self._expected_budget_used(plan, best) > _UNEXPLAINED:
                 return
+            if self._thrifty:
+                ceiling = self._costs.of(plan)
             if self.holds(plan):
                 self._drop_needless(plan)

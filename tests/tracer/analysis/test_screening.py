@@ -1,11 +1,14 @@
 """Which samples the screening takes, and what it makes of impacts from few."""
 
+import math
+
 import numpy as np
 import pytest
 
 import tracer
 from tests.support.onnx_models import Net
 from tracer.analysis import thresholds
+from tracer.analysis.screening import on_one_scale
 
 
 @pytest.fixture
@@ -60,3 +63,17 @@ def test_small_samples_are_screened_by_the_hundred(monkeypatch):
         x = net.layer(x, 64, 64)
     report = tracer.trace(net.model(x), net.data, recipe="bf16")
     assert 500 < min(unit.impact_samples for unit in report.units) < report.samples
+
+
+def test_sizes_from_few_samples_are_scaled_as_those_of_the_leaders_changed():
+    sizes = {
+        "first": {2: 8.0, 8: 4.0, 20: 3.0},
+        "second": {2: 6.0, 8: 2.0},
+        "third": {2: 1.0, 8: 0.9},
+        "dropped": {2: 0.8},
+        "broken": {2: math.inf},
+    }
+    # From 2 to 8 samples the median change is a half, and from 8 to 20 it is three quarters.
+    expected = {"first": 3, "second": 1.5, "third": 0.675, "dropped": 0.3, "broken": math.inf}
+    assert on_one_scale(sizes) == pytest.approx(expected)
+    assert on_one_scale({"exact": {2: 0.0, 8: 0.0}, "dropped": {2: 0.5}}) == {"exact": 0, "dropped": 0.5}
