@@ -123,7 +123,14 @@ class Affine:
         return values
 
     def grid(self, x: np.ndarray) -> Grid:
-        scale, zero_point = (parameter.astype(np.float64) for parameter in self._parameters(np.shape(x)))
+        return self._grid(*self._parameters(np.shape(x)))
+
+    def group_grid(self) -> Grid:
+        """With an entry for each scale, where `grid` repeats it for each value of a group."""
+        return self._grid(as_float32(self.scale), as_float32(self.zero_point))
+
+    def _grid(self, scale: np.ndarray, zero_point: np.ndarray) -> Grid:
+        scale, zero_point = scale.astype(np.float64), zero_point.astype(np.float64)
         with np.errstate(invalid="ignore"):
             ends = (self.format.low - zero_point) * scale, (self.format.high - zero_point) * scale
         return Grid(np.minimum(*ends), np.maximum(*ends), np.abs(scale))

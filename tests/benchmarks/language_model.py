@@ -1,4 +1,4 @@
-"""A trace of a language model against its torchao int4 form: its time in FP32 passes, and its memory.
+"""A trace of a language model against its torchao int4 form or a `--target`: its time in FP32 passes, and its memory.
 
     python tests/benchmarks/language_model.py FOLDER text.txt [--samples 16] [--context 128] [--dtype float32]
 
@@ -44,13 +44,14 @@ def main():
     parser.add_argument("--samples", type=int, default=16)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--dtype", default="float32", help="of the module that torchao quantizes")
+    parser.add_argument("--target", default=f"{__file__}:int4")
     options, others = parser.parse_known_args()
-    command = [sys.executable, "-m", "tracer", "trace", options.folder, "--target", f"{__file__}:int4"]
+    command = [sys.executable, "-m", "tracer", "trace", options.folder, "--target", options.target]
     command += ["--data", options.text, "--samples", str(options.samples), "--context", str(options.context), *others]
     start = time.perf_counter()
     subprocess.run(command, env={**os.environ, "FOLDER": options.folder, "DTYPE": options.dtype})
     seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    wall, cpu = one_pass(options)
+    wall, cpu = sorted(one_pass(options) for _ in range(3))[1]
     passes = f"{seconds / wall:.1f} passes ({(used.ru_utime + used.ru_stime) / cpu:.1f} by CPU time)"
     print(f"{passes}, {used.ru_maxrss * 1024 / 1e9:.2f} GB   [one pass {wall:.2f} s, {cpu:.2f} s of CPU]")
 

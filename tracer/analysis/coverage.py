@@ -3,11 +3,14 @@
 Measuring runs a sample five times and compares every tap. A survey runs it twice and compares only the outputs.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import TypeVar
+
+import numpy as np
 
 from reports.records.verdict import runtime_hides_fault
 from tracer.analysis import thresholds
@@ -49,13 +52,11 @@ def cover(runner: TrialRunner, others: Sequence[Setup], shape_probe: ShapeProbe,
     every = measure_jobs(case.data, shape_probe, runner.batch_size)
     measure, survey = partial(measure_setups, others), partial(survey_setups, others)
     is_text = token_output(case) is not None
-    most = max(
-        thresholds.TEXT_SAMPLES if is_text else thresholds.UNIT_SAMPLES,
-        thresholds.UNIT_WORK // shape_probe.values_per_sample,
-    )
+    fewest = _text_samples(case) if is_text else thresholds.UNIT_SAMPLES
+    most = max(fewest, thresholds.UNIT_WORK // shape_probe.values_per_sample)
     # A recording has no run of its own to tell which samples are bad.
     is_recorded = not case.model.can_rerun or any(setup.target and setup.target.is_recording for setup in setups)
-    if exact or is_recorded or len(case.data) <= 2 * most:
+    if exact or is_recorded or len(case.data) <= thresholds.SURVEY_PAYS * most:
         batches = [job.samples for job in every]
         measured = _totals(runner, "Measuring units", measure, every)
         return [Coverage(one, batches, one.end_to_end, one.traced) for one in measured]
@@ -81,6 +82,12 @@ def cover(runner: TrialRunner, others: Sequence[Setup], shape_probe: ShapeProbe,
     ]
 
 
+def _text_samples(case: Case) -> int:
+    """Each token tests a unit, so fewer long samples do."""
+    tokens = max(np.size(value) for value in case.data.load(case.data.split([0], 1)[0]).feed.values())
+    return min(max(math.ceil(thresholds.UNIT_TOKENS / tokens), thresholds.TEXT_SAMPLES), thresholds.UNIT_SAMPLES)
+
+
 def _totals(
     runner: TrialRunner, stage: str, task: Callable[[Case, MeasureJob], list[Total]], jobs: Sequence[MeasureJob]
 ) -> list[Total]:
@@ -95,8 +102,9 @@ def _picked(surveys: Sequence[Survey], count: int, most: int) -> list[int]:
     orders = [sample_order({}, [survey.traced, survey.end_to_end], count, 1) for survey in surveys]
     odd = [sample for order in orders for sample in order.samples[: order.odd]]
     by_turns = dict.fromkeys(chain(odd, *zip(*(order.samples[:most] for order in orders), strict=True)))
-    first = list(by_turns)[: max(most - thresholds.RANDOM_SAMPLES, len(set(odd)))]
-    return list(dict.fromkeys([*first, *orders[0].samples[-thresholds.RANDOM_SAMPLES :]]))
+    at_random = min(thresholds.RANDOM_SAMPLES, most // 2)
+    first = list(by_turns)[: max(most - at_random, len(set(odd)))]
+    return list(dict.fromkeys([*first, *orders[0].samples[-at_random:]]))
 
 
 def _missed_batches(surveys: Sequence[Survey], measured: Sequence[Measurement]) -> list[Samples]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emulators.affine import Affine
+from emulators.rounder import Fitting
 from reports.records.measures import Bin, Distribution
 from reports.records.trace import PointReport
 from tracer.core.protocols import Point
@@ -104,7 +106,8 @@ def describe_point(point: Point, values: np.ndarray) -> PointReport:
     low = high = grid_low = grid_high = step_low = step_high = None
     if isinstance(values, np.ndarray) and values.size:
         low, high = finite_or_none(float(values.min())), finite_or_none(float(values.max()))
-        grid = point.rounder.grid(values)
+        rounder = point.rounder.fit(values) if isinstance(point.rounder, Fitting) else point.rounder
+        grid = rounder.group_grid() if isinstance(rounder, Affine) and rounder.block_size else rounder.grid(values)
         grid_low, grid_high = finite_or_none(float(grid.low.min())), finite_or_none(float(grid.high.max()))
         if grid.smallest_normal is None:
             step_low, step_high = finite_or_none(float(grid.step.min())), finite_or_none(float(grid.step.max()))

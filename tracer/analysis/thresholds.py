@@ -19,8 +19,9 @@ class Round(NamedTuple):
 
 # The samples that units are measured on. More cost time; the worst are always among them.
 UNIT_SAMPLES, UNIT_WORK = 4, 64_000_000  # at least so many, or so many values in all taps: about a second's work
-TEXT_SAMPLES = 4  # of a language model, where each has many tokens
-RANDOM_SAMPLES = 2  # of those, at least
+UNIT_TOKENS, TEXT_SAMPLES = 512, 2  # fewer do for a language model if they have so many tokens, but not fewer than so
+RANDOM_SAMPLES = 2  # of those, up to half
+SURVEY_PAYS = 1.5  # with so many times that, two runs of all samples cost less than measuring the rest at six runs each
 LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little from batches
 
 # Screening. More samples and places cost time; fewer miss a fault that only some samples show.

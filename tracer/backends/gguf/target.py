@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import nn
@@ -107,34 +108,45 @@ class GgufTarget(Target):
     def run_unit(self, step: Step) -> Arrays:
         assert isinstance(step, TorchStep)
         name = step.unit.name
-        if self._llama is not None and name in self._products:
-            try:
-                return self._at_models_scale(step, partial(self._on_kernel, self._llama, step))
-            except CannotRun as error:
-                self._failures[name] = str(error)
-                raise
+        if self._llama is None or name not in self._products:
+            return self._without_kernel(step)
+        try:
+            on_kernel = partial(self._on_kernel, self._llama, step)
+            return self._rationed(step, on_kernel) if self._is_rationed else self._at_models_scale(step, on_kernel)
+        except CannotRun as error:
+            self._failures[name] = str(error)
+            raise
+
+    def _without_kernel(self, step: TorchStep) -> Arrays:
+        name = step.unit.name
         return self.run_as_written(step) if self._differences(name) else step.emulate(self.points[name])
+
+    def _rationed(self, step: TorchStep, on_kernel: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:
+        """Only the largest tokens run on the kernel."""
+        (x,) = step.call.arguments.tensors().values()
+        rows = x.reshape(-1, x.shape[-1])
+        picked = rows.abs().amax(1).topk(min(RATION, len(rows))).indices
+        ((tap, few),) = self._at_models_scale(step, on_kernel, rows[picked]).items()
+        result = np.array(self._without_kernel(step)[tap], order="C")
+        result.reshape(len(rows), -1)[to_array(picked)] = few
+        return {tap: result}
 
     def _on_kernel(self, llama: LlamaCpp, step: TorchStep, x: torch.Tensor) -> torch.Tensor:
         use = self._products[step.unit.name]
         tensor, bias = self._pairing.tensors[use.name], f"{use.name.rpartition('.')[0]}.bias"
         if step.unit.name not in self._kernels:
             self._kernels[step.unit.name] = llama.kernel(tensor)
-        rows = x.reshape(-1, x.shape[-1])
-        picked = rows.abs().amax(1).topk(RATION).indices if self._is_rationed and len(rows) > RATION else None
-        result = llama.multiply(to_array(x if picked is None else rows[picked]), tensor)
+        result = llama.multiply(to_array(x), tensor)
         order = self._pairing.row_order(use.name, use.axes[0])
         product = to_tensor(result if (order[1:] > order[:-1]).all() else result.take(order, -1), x.device)
-        if picked is not None:
-            if (rounder := activation_format(tensor.type)) is not None:
-                rows = to_tensor(rounder.round(to_array(rows)), x.device)
-            emulated = rows @ self._value(use.name).movedim(use.axes[0], -1)
-            product = emulated.index_copy_(0, picked, product).reshape(*x.shape[:-1], -1)
         return product + self._value(bias) if bias in self._pairing.weights else product
 
-    def _at_models_scale(self, step: TorchStep, run: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:
+    def _at_models_scale(
+        self, step: TorchStep, run: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor | None = None
+    ) -> Arrays:
+        """`rows` stand in for the unit's input."""
         name, moved = step.unit.name, self._weights.moved
-        (x,) = step.call.arguments.tensors().values()
+        (x,) = step.call.arguments.tensors().values() if rows is None else (rows,)
         result = run(x * moved.inputs[name].to(x.device) if name in moved.inputs else x)
         return step.taps({"": result / moved.outputs[name].to(x.device) if name in moved.outputs else result})
 
