@@ -47,6 +47,20 @@ def worst_tokens(case: Case, scores: Scores, spell: Spell) -> tuple[WorstToken, 
     return tuple(found)
 
 
+def half_window_notes(case: Case, scores: Scores) -> list[str]:
+    """The KL on the tokens that the runtime's own tool counts, so that the two can be compared."""
+    tool = case.setup.target.half_window_tool if case.setup.target else ""
+    output = next((one for one in scores.outputs.values() if one.tokens.parts and not one.broken), None)
+    if not tool or output is None:
+        return []
+    positions = output.tokens.array["position"]
+    length = int(positions.max()) + 1
+    kl = output.tokens.array["kl"][(positions >= length // 2) & (positions < length - 1)]
+    if len(positions) != length * len(output.rows) or not kl.size:  # no windows, but padded lines
+        return []
+    return [f"{tool} counts only the second half of each window. There the KL divergence is {kl.mean():.3g}."]
+
+
 def massive_activations(runner: TrialRunner, sample: int) -> tuple[MassiveActivation, ...]:
     """The largest first. One sample shows them: they come with the first token, whatever it is."""
     case = runner.case

@@ -24,7 +24,7 @@ from tracer.analysis.point_errors import add_point_errors
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
-from tracer.analysis.tokens import Spell, as_numbers, massive_activations, worst_tokens
+from tracer.analysis.tokens import Spell, as_numbers, half_window_notes, massive_activations, worst_tokens
 from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
@@ -242,7 +242,11 @@ def _explain(
         ),
         blocks=_block_reports(units, blocks, block_tallies, tallies, len(block_samples)),
         unaligned=(*setup.unaligned, Unaligned("model", never_ran, _NEVER_RAN)) if never_ran else setup.unaligned,
-        notes=(*_setup_notes(setup), *trust_notes(measurement, tolerance, _of_measured(coverage, count))),
+        notes=(
+            *_setup_notes(setup),
+            *half_window_notes(runner.case, outputs),
+            *trust_notes(measurement, tolerance, _of_measured(coverage, count)),
+        ),
         warnings=tuple(risks(runner, measurement)),
         provenance=provenance,
     )

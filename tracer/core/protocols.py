@@ -210,6 +210,7 @@ class Target(Protocol):
     is_recording: bool = False  # it holds the results of a run elsewhere, and cannot be given other inputs
     is_free_run_estimated: bool = False  # it never ran on its own results, so its outputs are the emulation's
     shares_quantizers: bool = False  # the model is quantized itself, and the two may round its ties differently
+    half_window_tool: str = ""  # its runtime's own measure of KL, if that counts only the second half of a window
     remedies: Mapping[tuple[str, str], str] = {}  # by cause and kind: advice that names this runtime's settings
 
     def run_unit(self, step: Step) -> Arrays:

@@ -42,6 +42,7 @@ _REMEDIES = {
 
 class GgufTarget(Target):
     has_graph = True
+    half_window_tool = "llama-perplexity"
     remedies = _REMEDIES
 
     def __init__(

@@ -1,7 +1,9 @@
 """GGUF files as targets and as the model: sound ones, conversion faults, and a llama.cpp that is missing or crashes."""
 
 import os
+import re
 import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -63,6 +65,19 @@ def test_slow_kernels_get_some_tokens_and_the_report_says_so(architecture, text,
     assert not faults(report) and report.outputs[0].kl == pytest.approx(whole.outputs[0].kl, rel=0.05)
     assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
     assert sum("16" in note for note in {*report.notes} - {*whole.notes}) == 2
+
+
+@needs_llama_cpp
+def test_the_kl_of_second_halves_is_llama_perplexitys(llama, text, tmp_path):
+    model = convert(llama, tmp_path / "float.gguf")
+    target = models.quantize(model, tmp_path / "q.gguf", "Q4_0")
+    tool = ["llama-perplexity", "-c", "64", "-b", "64", "-t", "1", "--kl-divergence-base", tmp_path / "base"]
+    subprocess.run([*tool, "-m", model, "-f", text, "--chunks", "4"], capture_output=True, check=True)
+    printed = subprocess.run([*tool, "-m", target, "--kl-divergence"], capture_output=True, text=True)
+    theirs = float(re.search(r"Mean +KLD: +(\S+)", printed.stdout + printed.stderr)[1])
+    report = tracer.trace(model, text, target=target, context=64, samples=4)
+    (note,) = (note for note in report.notes if "llama-perplexity" in note)
+    assert float(note.split()[-1].rstrip(".")) == pytest.approx(theirs, rel=0.03)
 
 
 def plus_one(name, values):
