@@ -490,7 +490,7 @@ class Opener(ExitStack):
 
     def _save_tokenizer(self, folder: Path) -> bool:
         try:
-            return isinstance(self.processor, HubProcessor) and bool(self.processor.tokenizer.save_pretrained(folder))
+            return isinstance(self.processor, HubProcessor) and self.processor.save_tokenizer(folder)
         except InputError:
             return False
 

@@ -199,7 +199,8 @@ def _remarks(report: PlanReport) -> list[str]:
     ]
     if report.stopped:
         why = "The time budget ran out" if report.stopped == "time_budget" else "The search was interrupted"
-        found.append(f"{why} after {count(report.plans_tried, 'plan')}; this is the best of them.")
+        after = f"after {count(report.plans_tried, 'plan')}; this is the best of them"
+        found.append(f"{why} {after if report.plans_tried else 'before any fix was tried'}.")
     return found
 
 
@@ -266,6 +267,7 @@ def _alternatives(report: PlanReport) -> Block:
         Column("", ["chosen" if one.chosen else "fix tried" if one.is_repaired else "" for one in options], words=True),
     ]
     caption = f"Before any fix, on the search's samples. Error is {MEASURE_NAMES[report.impact_measure]}."
+    caption += " Times are rough, from a short run." if any(one.latency_ratio for one in options) else ""
     failures = [Span(f"It does not run: {one.failure}.", "quiet") if one.failure else "" for one in options]
     return section("Recipes that were tried", Table(table, caption, failures))
 

@@ -11,7 +11,10 @@ from reports.text import MEASURE_NAMES, count, number
 from reports.view import View, leading, matching, other_names
 
 _LOCAL_MEASURES = {"emulated": "emulated", "target": "target", "target_vs_emulated": "target vs emu"}
-_COLUMNS = "On FP32 inputs, emulated is the error that the format must cost, and target vs emu what the runtime adds."
+_COLUMNS = (
+    "With FP32 inputs to each unit, 'emulated' is the error of the format alone, and 'target vs emu' is what the "
+    "runtime adds. 'cumul.' includes the error of earlier units."
+)
 
 
 def ranking(report: TraceReport, view: View) -> Block:

@@ -87,7 +87,7 @@ def worst_tokens(report: TraceReport, view: View) -> Block:
     columns = [
         Column("KL", [cell(token.kl, None) for token in tokens]),
         Column("sample:token", [f"{token.sample}:{token.position}" for token in tokens]),
-        Column("after", [shortened(token.context) for token in tokens], words=True),
+        Column("context", [shortened(token.context) for token in tokens], words=True),
         Column("FP32 predicts", [f'"{token.expected}"' for token in tokens], words=True),
         Column("target", [f'"{token.chosen}"' for token in tokens], words=True),
     ]
@@ -105,7 +105,7 @@ def massive_activations(report: TraceReport, view: View) -> Block:
         Column("token", [str(one.position) for one in found]),
         Column("value", [number(one.peak) for one in found]),
         Column("median", [number(one.typical, 2) for one in found]),
-        Column("held by", [count(one.units, "unit") for one in found]),
+        Column("persists in", [count(one.units, "unit") for one in found]),
     ]
-    caption = "They are the FP32 model's own, and set any scale that they share with other values."
+    caption = "They occur in FP32 too, and dominate any quantization scale that covers them."
     return section("Massive activations", Table(columns, caption))

@@ -98,7 +98,8 @@ def _standing(criterion: Criterion) -> str:
 
 def _limit(criterion: Criterion) -> str:
     if criterion.measure in ("agreement", "matched"):
-        return f"where at least {percent(criterion.limit)} is needed"
+        margin = ", allowing for sampling error" if criterion.measure == "agreement" else ""
+        return f"where at least {percent(criterion.limit)} is needed{margin}"
     if "cosine" in criterion.measure:
         return f"where at least {number(criterion.limit, 4)} is needed"
     noun = "tolerance" if criterion.measure == "rel_l2" else "limit"

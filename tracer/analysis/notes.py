@@ -30,14 +30,12 @@ def trust_notes(measurement: Measurement, tolerance: float, basis: str) -> list[
                 "any nodes that are not aligned."
             )
         elif shift.is_broken:
-            notes.append(
-                "Tracing changed the target's result: run unit by unit, its NaNs, infinities or shapes differ."
-            )
+            notes.append("Run unit by unit, the target has other NaNs, infinities or shapes than end to end.")
         else:
             notes.append(
-                f"Tracing changed the target's result by {_size(shift.size)}: run unit by unit it is off by "
-                f"{off_by(traced)}, end to end by {off_by(end_to_end)}{basis}. Fused units round in other "
-                "places. The outputs shown are those of the run end to end."
+                f"The target's runs unit by unit and end to end differ by {_size(shift.size)}, since fused kernels "
+                f"round in other places. Against FP32 they are off by {off_by(traced)} and {off_by(end_to_end)}"
+                f"{basis}. The outputs shown are those of the run end to end."
             )
     drifts = ((name, tally.cumulative) for name, tally in measurement.units.items() if tally.cumulative)
     for name, drift in [(name, drift) for name, drift in drifts if drift.shapes][:1]:

@@ -16,7 +16,10 @@ def check(
         str, typer.Argument(metavar="MODEL", help="The FP32 model, or a suite's .toml file.", show_default=False)
     ],
     *,
-    target: options.Target = None,
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="TARGET", help="The low-precision model: any that `tracer trace` takes."),
+    ] = None,
     recipe: options.Recipe = None,
     inputs: groups.Inputs,
     batch_size: options.BatchSize = None,

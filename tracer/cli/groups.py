@@ -110,7 +110,7 @@ class Meaning:
     ] = None
     state: Annotated[
         list[str] | None,
-        typer.Option("--state", metavar="OUTPUT=INPUT", help="Feed an output back, as a KV cache. * pairs many."),
+        typer.Option("--state", metavar="OUTPUT=INPUT", help="Feed an output back, as a KV cache. * is a wildcard."),
     ] = None
 
 

@@ -10,13 +10,9 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="The FP32 model: an .onnx file, file.py:function, a Hugging Face folder, or hf:NAME.",
+        help="The FP32 model: an .onnx or .gguf file, file.py:function, a Hugging Face folder, or hf:NAME.",
         show_default=False,
     ),
-]
-Target = Annotated[
-    str | None,
-    typer.Option("--target", metavar="TARGET", help="The low-precision model: any that `tracer trace` takes."),
 ]
 Recipe = Annotated[
     str | None,

@@ -13,7 +13,9 @@ from tracer.core.errors import InputError
 def plan(
     model: options.Model,
     *,
-    target: options.Target = None,
+    target: Annotated[
+        str | None, typer.Option("--target", metavar="TARGET", help="The model to fix: an .onnx file, or a callback.")
+    ] = None,
     recipe: options.Recipe = None,
     inputs: groups.Inputs,
     judging: groups.Judging,

@@ -17,7 +17,8 @@ def sweep(
     model: options.Model,
     *,
     target: Annotated[
-        list[str] | None, typer.Option("--target", metavar="FILE", help="A low-precision ONNX model. Can be repeated.")
+        list[str] | None,
+        typer.Option("--target", metavar="FILE", help="Any target of `tracer trace`. Can be repeated."),
     ] = None,
     recipe: Annotated[
         list[str] | None,

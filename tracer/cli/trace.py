@@ -18,8 +18,8 @@ def trace(
         typer.Option(
             "--target",
             metavar="TARGET",
-            help="An .onnx file, a quantized Hugging Face folder, a dump folder, or file.py:function for a module or a "
-            "callback. Repeat it to compare several.",
+            help="An .onnx or .gguf file, a quantized Hugging Face folder, a dump folder, or file.py:function for a "
+            "module or a callback. Repeat it to compare several.",
         ),
     ] = None,
     recipe: Annotated[

@@ -105,7 +105,7 @@ def trace(  # type: ignore[misc]
         runtime: What runs an ONNX target: "onnxruntime" or "openvino".
         precision_hint: OpenVINO's inference precision: "f32", "bf16" or "f16".
         custom_ops: Shared libraries with ONNX Runtime operators.
-        state: Outputs of an ONNX model, each with the input that it feeds at the next step; `*` pairs many.
+        state: Outputs of an ONNX model, each with the input that it feeds at the next step; `*` is a wildcard.
             Each sample is then a step.
         scheduler: A Dask scheduler's address, or a `Client`, to spread the work over.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.

@@ -128,7 +128,7 @@ def obstacles(
     if found:
         return found
     if ending.stopped:
-        return ["The search was cut short. Give it more time."]
+        return ["The search was cut short. Run it again without --time-budget, or with a longer one."]
     if search.met and holdout.met is False:
         return [
             "The goal holds on the search's samples, but not on the held-out ones. Give more data, so that the search "

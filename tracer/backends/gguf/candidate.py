@@ -22,8 +22,10 @@ from tracer.data.raw import Processor
 from tracer.execution.candidates import Candidate
 
 RUNTIME = "llama.cpp, on ggml's CPU kernels"
-_UNITS = "Unit by unit, ggml runs the products with weights. The rest is FP32, with the file's norms and metadata."
-_SOME_ROWS = f"Each product ran on its kernel for the {RATION} largest tokens of a batch; the others are emulated."
+_UNITS = "Unit by unit, ggml runs the weight MatMuls. The rest is FP32, with the file's norms and metadata."
+_SOME_ROWS = (
+    f"Each MatMul got the {RATION} tokens of a batch with the largest activations; the other tokens are emulated."
+)
 _NO_TEXT = "The data is no text, so the file's tokenizer was not compared with the model's."
 
 Text = tuple[Processor, str]  # the model's tokenizer, and the user's text
@@ -113,7 +115,7 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
     def open_case() -> Case:
         model = reference.model
         target = GgufTarget(model, config, file, data.load(model.probes[0]), llama, whole, faults, is_rationed)
-        notes = () if llama is None else (_UNITS, _SOME_ROWS) if is_rationed else (_UNITS,)
+        notes = () if llama is None else (f"{_UNITS} {_SOME_ROWS}" if is_rationed else _UNITS,)
         setup = Setup(target.points, target, types_in(file), runtime, notes=notes, not_checked=target.gaps)
         return Case(model, setup, data)
 

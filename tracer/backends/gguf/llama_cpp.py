@@ -27,8 +27,8 @@ _LIBRARIES = ("libllama.so", "libllama.dylib", "llama.dll")
 _SMALL_FILE = 16 * 2**20
 RATION = 16  # tokens. Massive activations come at a text's start, so its first are those that test a kernel most.
 RATIONED = (
-    f"This build of llama.cpp has no AVX2, so its kernels are slow. They ran the first {RATION} tokens of each sample, "
-    "and BLAS the rest, in floats. A build for this CPU runs all on the kernels."
+    f"This build of llama.cpp has no AVX2, so its kernels are slow. End to end, they ran the first {RATION} tokens of "
+    "each sample, and BLAS the rest, in floats. A build for this CPU runs all on the kernels."
 )
 _MOST_CRASHES = 2  # of one kind of call, which is then not tried again
 

@@ -67,7 +67,8 @@ class GgufOpener(ExitStack):
             ours = reference.golden()(batch)["logits"]
             theirs = run_file(self.llama, self.model, batch)["logits"]
         except CannotRun as error:
-            reference.notes += (f"Golden is transformers' reading of {self.model.label}, unconfirmed: {error}.",)
+            note = f"The reference is transformers' reading of {self.model.label}, unconfirmed: {error}."
+            reference.notes += (note,)
             return reference
         kept = theirs.any(-1)
         ours, theirs = (logits[kept] - logits[kept].mean(-1, keepdims=True) for logits in (ours, theirs))

@@ -1,5 +1,6 @@
 """A model's own tokenizer and image processor."""
 
+import json
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -45,6 +46,14 @@ class HubProcessor:
         if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) < 2:
             raise InputError(f"{self._source.label} holds no tokenizer. Name one with --processor FOLDER or hf:NAME.")
         return tokenizer
+
+    def save_tokenizer(self, folder: Path) -> bool:
+        saved = self.tokenizer.save_pretrained(folder)
+        # Indentation is over half of this file, and a size budget has better uses for megabytes.
+        if (file := folder / "tokenizer.json").exists():
+            compact = json.dumps(json.loads(file.read_bytes()), ensure_ascii=False, separators=(",", ":"))
+            file.write_text(compact, "utf-8")
+        return bool(saved)
 
     @cached_property
     def text_model(self) -> TextModel:

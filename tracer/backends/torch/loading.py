@@ -54,7 +54,7 @@ def load_module(source: Any, device: str | None = None, trusts_code: bool = Fals
     others = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()} - {torch.float32}
     if others:
         kinds = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in others))
-        notes.append(f"The module has {kinds} weights. Golden computes in FP32, with those values.")
+        notes.append(f"The module has {kinds} weights. The reference computes in FP32, with those values.")
     if others or any(tensor.device != place for tensor in tensors):
         module = widened(module, place)
     stored_as = next(iter(others)) if others in ({torch.bfloat16}, {torch.float16}) else None

@@ -157,7 +157,7 @@ def test_a_bf16_module_gets_an_fp32_copy_as_golden():
     module = seeded(nn.Linear, 8, 8).bfloat16()
     report = tracer.trace(module, normal(4, 8), recipe="bf16")
     assert module.weight.dtype == torch.bfloat16
-    assert "Golden computes in FP32" in report.notes[0]
+    assert "The reference computes in FP32" in report.notes[0]
     assert report.units[0].rel_l2_target > 0
 
 
