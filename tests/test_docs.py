@@ -16,8 +16,7 @@ from tracer.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# test_example.py and test_check.py run the examples, and tests/tracer/backends/gguf the commands that need llama.cpp.
-RUN_ELSEWHERE = ("devices.md", "suite.toml", "gguf.md")
+RUN_ELSEWHERE = ("devices.md", "suite.toml")  # by test_example.py and test_check.py
 SAMPLES = 48
 
 
@@ -89,7 +88,8 @@ def pytorch_files(folder):
     images = torch.as_tensor(
         np.asarray(next(iter(tracer.data.load_data(f"{folder}/model.py:images", ()).load((0, 1)).feed.values())))
     )
-    np.savez(folder / "images.npz", images.numpy())
+    for name in ("images.npz", "test-images.npz"):
+        np.savez(folder / name, images.numpy())
     torch.onnx.export(
         load_function(f"{folder}/model.py:build")().eval(), (images,), folder / "model.onnx", dynamo=False
     )
@@ -110,9 +110,24 @@ def language_model_files(folder):
 
     model = hub_models.llama(num_hidden_layers=1)
     hub_models.save(model, folder / "model")
-    quantized_models.save_compressed(model, folder / "int4", {"num_bits": 4, "strategy": "group", "group_size": 32})
+    quantized_models.save_compressed(
+        model, folder / "model-int4", {"num_bits": 4, "strategy": "group", "group_size": 32}
+    )
     for seed, name in enumerate(("text.txt", "test.txt")):
         (folder / name).write_text(hub_models.text(24, seed))
+
+
+def gguf_files(folder):
+    from tests.support import gguf_models
+
+    if not shutil.which("llama-quantize"):
+        pytest.skip("llama.cpp is not on the PATH")
+    model = gguf_models.model("llama", num_hidden_layers=1, intermediate_size=512)
+    gguf_models.save(model, folder / "model")
+    gguf_models.convert(model, folder / "model-BF16.gguf", "BF16")
+    gguf_models.quantize(folder / "model-BF16.gguf", folder / "model-Q4_K_M.gguf", "Q4_K_M")
+    for seed, name in enumerate(("text.txt", "test.txt")):
+        (folder / name).write_text(gguf_models.text(seed=seed))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -126,9 +141,14 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
         pytorch_files(tmp_path)
     if page.name == "language-models.md":
         language_model_files(tmp_path)
+    if page.name == "gguf.md":
+        gguf_files(tmp_path)
     for line in commands(page):
+        if "--target dump" in line:  # of a flawless device
+            for emulated in tmp_path.glob("taps/*/emulated"):
+                shutil.copytree(emulated, tmp_path / "dump" / emulated.parent.name)
         with pytest.raises(SystemExit) as end:
-            main(shlex.split(line)[1:])
+            main(shlex.split(line.replace("hf:ORG/MODEL", "model"))[1:])
         output = capsys.readouterr()
         # The stand-in target is a broken one, so a gate may close on it.
         assert end.value.code in ((0, 1) if "--goal" in line else (0,)), f"{line}\n{output.err}"
