@@ -6,8 +6,8 @@ REMEDIES = {
         "(MinimumRealRange in ONNX Runtime's quantizer), or keep this node in float."
     ),
     ("outliers", "mask"): (
-        "Leave this tensor in float: remove its QuantizeLinear, which stays when only the node is excluded and its "
-        "reader is still quantized. Or export with a small mask value, such as -30, and calibrate again."
+        "Leave this tensor in float: remove its QuantizeLinear, which stays when only the node is excluded and the "
+        "next node is still quantized. Or export with a small mask value, such as -30, and calibrate again."
     ),
     ("weight_range", ""): (
         "Quantize these weights per channel (per_channel=True, for Conv, MatMul and Gemm), or keep them in float."
