@@ -1,6 +1,5 @@
 """Text files as users save them: plain lines, or JSON Lines."""
 
-import codecs
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +50,7 @@ def _read(file: Path) -> str:
         raise InputError(f"{file} passes the limit of {MAX_TEXT_BYTES >> 20} MiB for text. Give a part of it.")
     content = file.read_bytes()
     try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"Line {line} of {file} is not UTF-8 text. Save the file as UTF-8.") from None

@@ -1,6 +1,7 @@
 """llama.cpp, as it is found on the PATH. Its library runs in a process of its own, so a crash ends only one call."""
 
 import contextlib
+import functools
 import os
 import pickle
 import shutil
@@ -124,7 +125,11 @@ class LlamaCpp:
 
     def is_rationed(self, file: GgufFile) -> bool:
         """Whether this build's kernels are too slow for all tokens of so large a file."""
-        return file.size_bytes > _SMALL_FILE and bool(self._ask("leans_on_blas")[0])
+        return file.size_bytes > _SMALL_FILE and self._leans_on_blas
+
+    @functools.cached_property
+    def _leans_on_blas(self) -> bool:
+        return bool(self._ask("leans_on_blas")[0])
 
     def decode(self, file: GgufFile, ids: np.ndarray, with_logits: bool = True) -> np.ndarray:
         """The logits of one text, a row for each token."""
