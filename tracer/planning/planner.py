@@ -76,6 +76,7 @@ class Planner:
         self._repairs: dict[Screened, Repair] = {}
         self._repaired_times: dict[_Choice, float] = {}
         self._most_error = math.inf
+        self._missed: _Choice | None = None
         evaluator = Evaluator(subject.data, subject.golden, subject.scorer, self._tick, subject.threads)
         trial = Trial(evaluator.golden) if given is None else given.backend.as_it_is()
         baseline = trial.runner if given is None else self._fed_back(trial.runner)
@@ -164,6 +165,7 @@ class Planner:
     def _search(self, screened: Screened, most_bytes: int | None) -> _Choice:
         search = (repair := self._repair(screened)).search
         search.most_error, self._deadline = self._most_error, self._wishes.deadline
+        search.missed = self._missed.plan if self._missed and self._missed.repair is repair else None
         try:
             if most_bytes is not None:
                 return _Choice(screened, repair, search.fill(most_bytes, repair.can_shrink))
@@ -227,6 +229,7 @@ class Planner:
             # The search learns one thing only from the held-out samples: that it must aim further inside the goal.
             for share in shares:
                 self._most_error = share * choice.error
+                self._missed = choice if share == _SAFER[0] else None  # after that, only a measured gain counts
                 if (safer := self._choose()) != choice:
                     break
             else:

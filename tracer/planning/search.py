@@ -34,6 +34,7 @@ class Search:
         """
         self.tried: dict[Plan, Outcome] = {}
         self.most_error = math.inf  # a plan with more does not hold, whatever its metrics
+        self.missed: Plan | None = None  # on the held-out samples, if `most_error` is a share of its error
         self._pinned, self._costs, self._run, self._measure = pinned, costs, run, measure
         self._runs, self._last_run, self._thrifty = runs, runs, thrifty
         self._estimates, self._measurements = Estimates({}, {}), 0
@@ -73,8 +74,17 @@ class Search:
         rates = [one.budget_used / one.error for one in counted if one.error]
         usual = statistics.fmean(rates) * outcome.error if rates else 0.0
         margin = outcome.margin ** self._costs.expense(plan)
-        over = 0.0 if self.most_error == math.inf else outcome.error / max(self.most_error, 1e-30)
+        over = 0.0 if self.most_error == math.inf else self._credited_error(plan) / max(self.most_error, 1e-30)
         return max(max(outcome.budget_used, usual) / margin, over)
+
+    def _credited_error(self, plan: Plan) -> float:
+        """A plan that missed was picked for a low error, so it had luck that others need not repeat. One that
+        measures no worse is credited with the gain that the estimates expect of it.
+        """
+        error, loss = self.tried[plan].error, self._estimates.loss
+        if self.missed is None or error >= (before := self.tried[self.missed].error) or not loss(self.missed):
+            return error
+        return min(error, before * math.sqrt(loss(plan) / loss(self.missed)))
 
     def find(self) -> None:
         if self.holds(self._pinned):
@@ -85,7 +95,8 @@ class Search:
         if self._find_one():
             self._close_in()
             self._drop_needless(self.best)
-            self._exchange()
+            if self.missed is None or not self._thrifty:  # exchanges would only lead back to the plan that missed
+                self._exchange()
 
     def fill(self, most_bytes: int, can_shrink: bool = False) -> Plan:
         """The least loss within a size. The first plan is sized by estimate, and the written files correct that."""
