@@ -13,7 +13,7 @@ from reports.view import View, leading, matching, other_names
 _LOCAL_MEASURES = {"emulated": "emulated", "target": "target", "target_vs_emulated": "target vs emu"}
 _COLUMNS = (
     "With FP32 inputs to each unit, 'emulated' is the error of the format alone, and 'target vs emu' is what the "
-    "runtime adds. 'cumul.' includes the error of earlier units."
+    "runtime adds. Cumulative error, where shown, includes that of earlier units."
 )
 
 
