@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,16 @@ settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+# With PyTorch and transformers imported, each full collection walks a million objects.
+gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def short_timing_turns(monkeypatch):
+    """No test depends on how steady a measured time is."""
+    monkeypatch.setattr("tracer.execution.timing._TURN_SECONDS", 0.001)
+    monkeypatch.setattr("tracer.execution.timing._MOST_ROUNDS", 3)
 
 
 @pytest.fixture(autouse=True)

@@ -31,8 +31,6 @@ QUICK = (*SWEEP, "--recipe", "fp16", "--no-latency")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(timing, "_TURN_SECONDS", 0.001)
-    monkeypatch.setattr(timing, "_MOST_ROUNDS", 3)
     save_pair(tmp_path, *convnet(samples=40))
     return tmp_path
 

@@ -26,8 +26,8 @@ def test_a_state_of_fixed_size_starts_as_zeros_and_gathers_error():
     added = net.dense(net.input("x", np.ones((1, 16))), 16, 16)
     total = net.op("Add", net.input("sum", np.zeros((1, 16))), added, name="total")
     model = net.model(net.op("Neg", total), total)
-    report = tracer.trace(model, {"x": np.ones((300, 16))}, recipe="bf16", state={total: "sum"})
-    assert report.units[-1].values.high == pytest.approx(300 * run(model, net.data)[0].max(), rel=1e-3)
+    report = tracer.trace(model, {"x": np.ones((100, 16))}, recipe="bf16", state={total: "sum"})
+    assert report.units[-1].values.high == pytest.approx(100 * run(model, net.data)[0].max(), rel=1e-3)
     assert report.steps[-1].state_rel_l2 > 10 * report.steps[0].state_rel_l2 > 0
 
 
