@@ -3,6 +3,7 @@
 import math
 import re
 
+from reports.measures import MEASURES
 from reports.records.measures import ImpactMeasure, Missing
 
 # Short enough for a cell of the terminal's table.
@@ -63,6 +64,11 @@ def percent(share: float) -> str:
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 else f"{share * 100:.1f}%".replace(".0%", "%")
+
+
+def figure(value: float, measure: str) -> str:
+    writers = {"error": error, "share": percent, "correlation": correlation, "decibels": "{:.1f}".format}
+    return writers.get(MEASURES[measure].range, lambda value: number(value, 4))(value)
 
 
 def count(amount: int, noun: str) -> str:

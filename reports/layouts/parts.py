@@ -18,31 +18,12 @@ from reports.document import (
     Tone,
     Value,
 )
+from reports.measures import MEASURES
 from reports.records.closeness import TASK_FIGURES, Closeness
 from reports.records.measures import BROKEN, Comparison, ImpactMeasure, Missing, OutputReport, severity
 from reports.records.provenance import Provenance
-from reports.text import MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, correlation, count, error, number, percent
+from reports.text import MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, count, figure
 from reports.view import View
-
-HEADINGS = {
-    "rel_l2": "rel-L2",
-    "pcc": "PCC",
-    "cosine": "cosine",
-    "sqnr_db": "SQNR, dB",
-    "gain": "gain",
-    "max_abs": "max abs",
-    "mean_abs": "mean abs",
-    "agreement": "top-1",
-    "top5_agreement": "top-5",
-    "accuracy": "accuracy",
-    "metric": "metric",
-    "kl": "KL",
-    "perplexity_ratio": "perplexity ratio",
-    "pooled_cosine": "pooled cosine",
-    "matched": "matched",
-}
-_SHARES = ("matched", "agreement", "top5_agreement", "accuracy")
-HIGHER_IS_BETTER = ("pcc", "cosine", "pooled_cosine", "sqnr_db", *_SHARES)
 
 
 def impact_caption(noun: str, measure: ImpactMeasure) -> str:
@@ -93,16 +74,10 @@ def columns(headings: Sequence[str], rows: Sequence[Sequence[Inline]], words: in
 def cell(value: float | None, missing: Missing | None, metric: str = "rel_l2") -> Value:
     """A value of this metric, or the mark that says why there is none. A broken one sorts as the worst."""
     if value is None and missing in BROKEN:
-        return Value(MISSING_MARKS[missing], -math.inf if metric in HIGHER_IS_BETTER else math.inf, "bad")
+        return Value(MISSING_MARKS[missing], -math.inf if MEASURES[metric].sign == ">=" else math.inf, "bad")
     if value is None:
         return Value(MISSING_MARKS[missing or "not_measured"])
-    if metric in ("pcc", "cosine", "pooled_cosine"):
-        return Value(correlation(value), value)
-    if metric in _SHARES:
-        return Value(percent(value), value)
-    if metric in ("gain", "metric", "perplexity_ratio"):
-        return Value(number(value, 4), value)
-    return Value(f"{value:.1f}" if metric == "sqnr_db" else error(value), value)
+    return Value(figure(value, metric), value)
 
 
 def metric_cell(comparison: Comparison | None, metric: str) -> Value:
@@ -120,7 +95,7 @@ def task_metrics(rows: Sequence[OutputReport | Closeness]) -> list[str]:
 
 
 def metric_column(metric: str, cells: Sequence[Value], group: str = "", optional: bool = False) -> Column:
-    return Column(HEADINGS[metric], cells, group=group, rising=metric in HIGHER_IS_BETTER, optional=optional)
+    return Column(MEASURES[metric].label, cells, group=group, rising=MEASURES[metric].sign == ">=", optional=optional)
 
 
 def legend(shown: Iterable[Column]) -> str:

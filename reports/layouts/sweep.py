@@ -22,8 +22,6 @@ from reports.document import (
 from reports.layouts.audio import SPECTRUM, audio
 from reports.layouts.closeness import faults, goal_line, metric_columns
 from reports.layouts.parts import (
-    HEADINGS,
-    HIGHER_IS_BETTER,
     bullets,
     cell,
     document,
@@ -34,6 +32,7 @@ from reports.layouts.parts import (
     sentences,
     task_metrics,
 )
+from reports.measures import MEASURES
 from reports.names import join_numbered
 from reports.records.sweep import TIMING_NOISE, SlowKernel, SweepReport, SweepRow
 from reports.text import count, number, percent
@@ -118,7 +117,7 @@ def _quality_metrics(report: SweepReport) -> dict[str, str]:
     """The metrics that stand for a row's accuracy, most telling first, with their headings."""
     headings = {"accuracy": "accuracy", "metric": "metric", "spectrum_db": SPECTRUM}
     found = {name: heading for name, heading in headings.items() if getattr(report.rows[0], name) is not None}
-    return found or {name: HEADINGS[name] for name in task_metrics(report.rows[1:])[:1] or ["rel_l2"]}
+    return found or {name: MEASURES[name].label for name in task_metrics(report.rows[1:])[:1] or ["rel_l2"]}
 
 
 def _quality_of(row: SweepRow, metric: str) -> float | None:
@@ -148,7 +147,8 @@ def _costs(report: SweepReport, view: View) -> Table:
         columns.append(Column("time", [_times(row.relative_latency, digits=2) for row in rows]))
         caption += " Latency is the median ± half the interquartile range; time is against FP32, over all batch sizes."
     for metric, heading in _quality_metrics(report).items():
-        columns.append(Column(heading, [_quality_cell(row, metric) for row in rows], rising=metric in HIGHER_IS_BETTER))
+        is_rising = MEASURES[metric].sign == ">="
+        columns.append(Column(heading, [_quality_cell(row, metric) for row in rows], rising=is_rising))
     if report.goals:
         columns.append(
             Column("goal", [Value("met", 0, "good") if r.meets_goal else Value("no", 1, "bad") for r in rows])

@@ -6,7 +6,8 @@ from itertools import zip_longest
 
 from reports.document import Block, Bullets, Facts, Fate, Histogram, Inline, Name, Paragraph, Table, Value
 from reports.layouts.findings import finding_card, fix_commands
-from reports.layouts.parts import HEADINGS, bullets, cell, columns, legend, metric_cell, quiet, section, sentences
+from reports.layouts.parts import bullets, cell, columns, legend, metric_cell, quiet, section, sentences
+from reports.measures import MEASURES
 from reports.records.measures import Bin, Comparison, Distribution, Worst
 from reports.records.trace import BlockReport, Measured, PointReport, TraceReport, UnitReport
 from reports.text import MEASURE_NAMES, MISSING_WORDS, count, error, number
@@ -77,7 +78,7 @@ def _errors(measures: Mapping[str, Comparison], absent: Sequence[str]) -> Block:
     found = measures.values()
     # Without an order, since rows of different metrics cannot be sorted.
     rows: list[list[Inline]] = [
-        [HEADINGS[name], *(Value(metric_cell(one, name).text) for one in found)] for name in _METRICS
+        [MEASURES[name].label, *(Value(metric_cell(one, name).text) for one in found)] for name in _METRICS
     ]
     rows.append(["NaN", *(f"{one.nan_count:,}" for one in found)])
     rows.append(["infinite", *(f"{one.inf_count:,}" for one in found)])

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reports.document import Level
+from reports.measures import MEASURES
 from reports.records.measures import Criterion, severity
 from reports.records.trace import OutputReport, TraceReport
 from reports.records.verdict import is_lost
-from reports.text import correlation, count, error, not_finite_values, number, percent
+from reports.text import count, error, figure, not_finite_values, number, percent
 
 # How the outputs came about, as a sentence's start and as a title's end.
 _SOURCES = {
@@ -18,20 +19,6 @@ _SOURCES = {
 }
 # A teacher-forced dump has run, but never as a whole.
 _ESTIMATED = ("Estimated from the emulation and what the device added in each unit,", " by estimate")
-
-
-_STANDINGS = {
-    "rel_l2": "is off by rel-L2 {}",
-    "sample_rel_l2": "is off by rel-L2 {} when each sample counts alike",
-    "worst_rel_l2": "is off by rel-L2 {} in its worst sample",
-    "channel_rel_l2": "is off by rel-L2 {} in a small channel",
-    "agreement": "has a top-1 agreement of {} with FP32",
-    "kl": "has a KL divergence of {}",
-    "worst_kl": "has a KL divergence of {} in its worst sample",
-    "pooled_cosine": "has a pooled cosine of {}",
-    "worst_pooled_cosine": "has a pooled cosine of {} in its worst sample",
-    "matched": "matches {} of FP32's detections",
-}
 
 
 @dataclass(frozen=True)
@@ -91,16 +78,14 @@ def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
 
 def _standing(criterion: Criterion) -> str:
     value = math.nan if criterion.value is None else criterion.value
-    if criterion.measure in ("agreement", "matched"):
-        return _STANDINGS[criterion.measure].format(percent(value))
-    return _STANDINGS[criterion.measure].format(correlation(value) if "cosine" in criterion.measure else error(value))
+    return MEASURES[criterion.measure].standing.format(figure(value, criterion.measure))
 
 
 def _limit(criterion: Criterion) -> str:
     if criterion.measure in ("agreement", "matched"):
         margin = ", allowing for sampling error" if criterion.measure == "agreement" else ""
         return f"where at least {percent(criterion.limit)} is needed{margin}"
-    if "cosine" in criterion.measure:
+    if MEASURES[criterion.measure].sign == ">=":
         return f"where at least {number(criterion.limit, 4)} is needed"
     noun = "tolerance" if criterion.measure == "rel_l2" else "limit"
     return f"{'within' if criterion.met else 'past'} the {noun} of {number(criterion.limit, 4)}"

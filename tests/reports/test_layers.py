@@ -10,7 +10,7 @@ import reports
 
 ROOT = Path(reports.__file__).parent
 # Each may import only itself and those before it.
-ORDER = ["errors", "records", "text", "names", "view", "document", "render", "layouts"]
+ORDER = ["errors", "records", "measures", "text", "names", "view", "document", "render", "layouts"]
 ORDER += ["rows", "junit", "compare", "kinds", "stored", "__init__"]
 FILES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in sorted(ROOT.rglob("*.py"))}
 

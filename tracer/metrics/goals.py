@@ -6,18 +6,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from reports.measures import LATENCY, MEASURES
 from tracer.core.errors import InputError
-from tracer.metrics.scores import MEASURES, Scores
+from tracer.metrics.scores import Scores
 
-_ERRORS = ("rel_l2", "max_abs", "mean_abs", "kl", "sample_rel_l2", "worst_rel_l2", "channel_rel_l2", "worst_kl")
-LATENCY = "latency_ratio"  # a model's time over FP32's: the one goal that is not about outputs
-_AT_MOST = (*_ERRORS, LATENCY, "perplexity_ratio", "accuracy_drop", "metric_drop", "metric_rise")
-_SHARES = (
-    *("pcc", "cosine", "pooled_cosine", "worst_pooled_cosine", "matched"),
-    *("agreement", "top5_agreement", "accuracy", "accuracy_drop"),
-)
-# What an output must be to have a measure.
-_TASKS = {"kl": "classes", "perplexity_ratio": "tokens", "pooled_cosine": "embedding", "matched": "detections"}
 _GOAL = re.compile(
     r"(?:(?P<output>.+):)?\s*(?P<measure>[a-z][a-z0-9_ -]*?)\s*(?P<sign><=|>=|≤|≥|<|>)\s*"
     r"(?P<limit>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(?P<percent>%?)",
@@ -64,16 +56,15 @@ def parse_goal(text: str) -> Goal:
     if not match:
         raise InputError(f"Cannot read the goal {str(text)[:80]!r}. {_EXAMPLE}")
     measure = re.sub(r"[ -]", "_", match["measure"].lower())
-    if measure not in (*MEASURES, LATENCY):
-        raise InputError(f"The goal {text!r} has no known measure. Choose from: {', '.join(MEASURES)}, {LATENCY}.")
+    if measure not in (known := [name for name, one in MEASURES.items() if one.is_goal]):
+        raise InputError(f"The goal {text!r} has no known measure. Choose from: {', '.join(known)}.")
     sign: Literal["<=", ">="] = "<=" if match["sign"][0] in "<≤" else ">="
     limit = float(match["limit"]) / (100 if match["percent"] else 1)
-    if measure != "metric" and (sign == "<=") != (measure in _AT_MOST):
-        right = "<=" if measure in _AT_MOST else ">="
+    if measure != "metric" and sign != (right := MEASURES[measure].sign):
         raise InputError(f"The goal {text!r} asks for a worse model. Write {measure}{right}{limit:g}.")
-    if measure in _SHARES and limit > 1:
+    if MEASURES[measure].range in ("share", "correlation") and limit > 1:
         raise InputError(f"The goal {text!r} is out of range: {measure} is at most 1. Write 0.97 or 97%, not 97.")
-    if not math.isfinite(limit) or (limit < 0 and measure in (*_ERRORS, LATENCY)):
+    if not math.isfinite(limit) or (limit < 0 and MEASURES[measure].range == "error"):
         raise InputError(f"No model can be judged by the goal {text!r}. Give a finite limit of 0 or more.")
     return Goal(measure, sign, limit, match["output"] and match["output"].strip())
 
@@ -93,7 +84,7 @@ def split_latency(goals: Collection[Goal]) -> tuple[tuple[Goal, ...], Goal | Non
 
 def unbounded(measure: str) -> Goal:
     """One that any finite value meets. It still knows at which output the measure is worst."""
-    return Goal(measure, "<=", math.inf) if measure in _AT_MOST else Goal(measure, ">=", -math.inf)
+    return Goal(measure, "<=", math.inf) if MEASURES[measure].sign == "<=" else Goal(measure, ">=", -math.inf)
 
 
 def require_means(goals: Iterable[Goal], *, has_labels: bool, has_metric: bool) -> None:
@@ -137,7 +128,7 @@ def judged_outputs(goal: Goal, scores: Scores) -> list[str | None]:
             f"{which} scores or classes that fit the labels, so {goal} cannot be judged. "
             "Give each sample's class as its index in the output, or your own --metric."
         )
-    if task := _TASKS.get(goal.measure.removeprefix("worst_")):
+    if task := MEASURES[goal.measure].task:
         also = ", from a causal model that gets two tokens or more" if task == "tokens" else ""
         raise InputError(f"{which} {task}{also}, so {goal} cannot be judged. If one does, say so with --task {task}.")
     wanted = "scores or classes" if goal.measure.endswith("agreement") else "numbers that vary"

@@ -178,6 +178,8 @@ class OutputScores:
                 return self.by_sample(measure.removeprefix("worst_"), rows).max()
             case "sample_rel_l2":
                 return np.sqrt(np.mean(self.by_sample("rel_l2", rows) ** 2))
+            case "linear_share":
+                return (self.sums if is_all else Sums.pooled(rows)).linear_share
             case "channel_rel_l2":
                 return self.small_channel[0] if self.small_channel else 0.0
         if not self.sums.count and self.task.kind == "detections":

@@ -12,12 +12,6 @@ from tracer.core.errors import InputError
 from tracer.metrics.output_scores import OutputError, OutputScores, Picks
 from tracer.metrics.stats import Rows, joined
 
-TASK_MEASURES = ("kl", "perplexity_ratio", "pooled_cosine", "matched")
-MEASURES = (
-    *("rel_l2", "pcc", "cosine", "max_abs", "mean_abs", "agreement", "top5_agreement", *TASK_MEASURES),
-    *("sample_rel_l2", "worst_rel_l2", "channel_rel_l2", "worst_kl", "worst_pooled_cosine"),
-    *("accuracy", "accuracy_drop", "metric", "metric_drop", "metric_rise"),
-)
 SAMPLE_ROW = np.dtype([("sample", np.int64), ("golden_metric", np.float64), ("metric", np.float64)])
 
 _ABOUT_AS_ACCURATE = 0.75  # as the best output; labels that are for another output score by chance
@@ -128,7 +122,7 @@ class Scores:
         return len(self.samples if output is None else self.outputs[output].rows)
 
     def metric(self, measure: str, output: str | None, picks: Picks | None = None) -> float:
-        """One of MEASURES, `golden_accuracy` or `golden_metric`, over the rows picked. NaN where there is none."""
+        """A goal's measure, `golden_accuracy` or `golden_metric`, over the rows picked. NaN where there is none."""
         if "metric" in measure:
             rows = self.table.array if picks is None else self.table.array[picks]
             golden, got = (float(rows[name].mean()) if len(rows) else math.nan for name in ("golden_metric", "metric"))

@@ -11,6 +11,7 @@ import numpy as np
 from reports.records.measures import Comparison, Missing, Worst
 
 WORST_KEPT = 8
+_FEWEST_FOR_A_LINE = 8  # values
 
 # What is kept of one sample of a tensor. The names are those of `Sums`.
 _MEANS_AND_SPREADS = ("count", "mean", "mean_got", "spread", "spread_got", "cospread")
@@ -84,6 +85,13 @@ class Sums:
         if self.flips is not None:
             return self.flips / max(self.count, 1)
         return ratio_of_norms(self.error, self.power)
+
+    @property
+    def linear_share(self) -> float:
+        """The share of the error that one gain and one offset explain."""
+        if self.count < _FEWEST_FOR_A_LINE or self.spread <= 0 or not self.error:
+            return 0.0
+        return 1 - (self.spread_got - self.cospread**2 / self.spread) / self.error
 
     def __add__(self, other: "Sums") -> "Sums":
         count = self.count + other.count

@@ -1,26 +1,26 @@
 """What each task asks of its output. A trace's verdict, a check without goals and a plan without one all ask this."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import numpy as np
 
+from reports.measures import MEASURES
+from reports.records.closeness import TASK_FIGURES
 from reports.records.measures import Criterion, OutputReport
-from reports.text import error
+from reports.records.verdict import Verdict
+from reports.text import figure
 from tracer.metrics import limits
 from tracer.metrics.goals import Goal
 from tracer.metrics.output_scores import OutputScores
-from tracer.metrics.scores import TASK_MEASURES, Scores
-from tracer.metrics.stats import Sums, finite_or_none
+from tracer.metrics.scores import Scores
+from tracer.metrics.stats import finite_or_none
 
 # Rounding leaves noise. An error that one gain and one offset explain this well is no rounding.
 _EXPLAINED = 0.99
-_FEWEST_VALUES = 8
-_FLOAT_NOISE = 1e-5
+_ONE_ROUNDING = 0.1  # of the tolerance; a single rounded constant does act as a gain or an offset
 _LEAST_PCC = 0.99
-_AT_LEAST = ("agreement", "matched", "pooled_cosine", "worst_pooled_cosine")
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,7 @@ def demands(name: str, output: OutputScores, tolerance: float, samples_count: bo
 
     def ask(measure: str, limit: float, is_guard: bool = False) -> None:
         if output.has(measure) or output.broken:
-            found.append(
-                Demand(Goal(measure, ">=" if measure in _AT_LEAST else "<=", float(f"{limit:.4g}"), name), is_guard)
-            )
+            found.append(Demand(Goal(measure, MEASURES[measure].sign, float(f"{limit:.4g}"), name), is_guard))
 
     if not task.is_judged:
         return []
@@ -60,6 +58,11 @@ def demands(name: str, output: OutputScores, tolerance: float, samples_count: bo
         ask("rel_l2", tolerance, is_guard=task.measure != "rel_l2")
         ask("sample_rel_l2", limits.TYPICAL_SAMPLE * tolerance, is_guard=True)
         ask("worst_rel_l2", limits.WORST_SAMPLE * tolerance, is_guard=True)
+    if task.measure == "rel_l2" and output.sums.flips is None and samples_count:
+        ask("pcc", 1 - (1 - _LEAST_PCC) * max(1, scale), is_guard=True)  # an offset hides any error from rel-L2
+        sums, least = output.sums, _ONE_ROUNDING * tolerance
+        if sums.size > least or abs(sums.mean_got - sums.mean) > least * abs(sums.mean):
+            ask("linear_share", _EXPLAINED, is_guard=True)
     if output.small_channel:
         ask("channel_rel_l2", max(limits.SMALL_CHANNEL, tolerance), is_guard=True)
     return sorted(found, key=lambda demand: demand.is_guard)
@@ -90,11 +93,28 @@ def criteria(name: str, output: OutputScores, tolerance: float) -> tuple[Criteri
     return tuple(found)
 
 
+@dataclass(frozen=True)
+class Assessment:
+    verdict: Verdict
+    goals: tuple[Goal, ...]  # the default goals that were applied, without the guards
+    reasons: tuple[str, ...]  # empty if the verdict is ok
+
+
+def assess(scores: Scores, tolerance: float) -> Assessment:
+    """The default verdict on a run's outputs, in every command."""
+    reasons = [scores.failure] if scores.failure else []
+    for name, output in scores.outputs.items():
+        if output.broken:
+            reasons.append(f"{name} has {output.broken}")
+        elif missed := next((one for one in criteria(name, output, tolerance) if not one.met), None):
+            value = "none" if missed.value is None else figure(missed.value, missed.measure)
+            standing = MEASURES[missed.measure].standing.format(value)
+            reasons.append(f"{name} {standing}, where the limit is {figure(missed.limit, missed.measure)}")
+    return Assessment("lost" if reasons else "ok", default_goals(scores, tolerance), tuple(reasons))
+
+
 def is_lost(scores: Scores, tolerance: float) -> bool:
-    outputs = scores.outputs.items()
-    return bool(scores.failure) or any(
-        output.broken or not all(one.met for one in criteria(name, output, tolerance)) for name, output in outputs
-    )
+    return assess(scores, tolerance).verdict == "lost"
 
 
 def default_goals(
@@ -107,8 +127,6 @@ def default_goals(
             is_missed = guards is not None and not demand.goal.admits(output.metric(demand.goal.measure))
             if not demand.is_guard or is_missed or guards == "all guards":
                 goals.append(demand.goal)
-        if is_final and output.task.measure == "rel_l2" and output.task.is_judged and output.has("pcc"):
-            goals += [Goal("pcc", ">=", _LEAST_PCC, name)] if output.sums.flips is None else []
     return _shared(goals, scores)
 
 
@@ -124,35 +142,12 @@ def _shared(goals: list[Goal], scores: Scores) -> tuple[Goal, ...]:
     return tuple(dict.fromkeys(map(general, goals)))
 
 
-def default_faults(scores: Scores) -> Iterator[str]:
-    """Those that the main goals miss."""
-    for name, output in scores.outputs.items():
-        if output.broken or not output.task.is_judged:
-            continue
-        if output.task.measure == "rel_l2" and (line := _fitted_line(output.sums)):
-            yield f"{name} is FP32's times {line[0]:.4g}, plus {line[1]:.3g}: no rounding does that"
-        asked = demands(name, output, limits.TOLERANCE)
-        missed = [demand for demand in asked if not demand.goal.admits(output.metric(demand.goal.measure))]
-        for goal in (demand.goal for demand in missed[:1] if demand.is_guard):
-            if goal.measure == "channel_rel_l2" and (small := output.small_channel):
-                yield f"{name} has a small channel ({small[1]}) that is off by rel-L2 {error(small[0])}"
-            else:
-                yield f"{goal} is not met: {output.metric(goal.measure):.4g}"
-
-
-def _fitted_line(sums: Sums) -> tuple[float, float] | None:
-    """The gain and the offset from golden to the run, if they are nearly all of its error."""
-    if sums.count < _FEWEST_VALUES or sums.spread <= 0 or sums.error <= _FLOAT_NOISE**2 * sums.power:
-        return None
-    if sums.spread_got - sums.cospread**2 / sums.spread > (1 - _EXPLAINED) * sums.error:
-        return None
-    gain = sums.cospread / sums.spread
-    offset = sums.mean_got - gain * sums.mean
-    return gain, offset if abs(offset) > 1e-3 * math.sqrt(sums.error / sums.count) else 0.0
+def default_faults(scores: Scores) -> tuple[str, ...]:
+    return assess(scores, limits.TOLERANCE).reasons
 
 
 def output_reports(scores: Scores, tolerance: float) -> tuple[OutputReport, ...]:
-    having = {measure: scores.shown(measure) for measure in ("agreement", *TASK_MEASURES)}
+    having = {measure: scores.shown(measure) for measure in ("agreement", *TASK_FIGURES)}
     reports = []
     for name, output in scores.outputs.items():
         comparison, (size, where) = output.sums.figures(), output.small_channel or (None, None)

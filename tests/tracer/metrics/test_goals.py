@@ -7,6 +7,7 @@ from tests.support.scoring import scores
 from tracer.core.errors import InputError
 from tracer.metrics.goals import Goal, parse_goal, standing
 from tracer.metrics.scores import Scores
+from tracer.metrics.verdict import assess
 
 
 @pytest.mark.parametrize(
@@ -90,3 +91,15 @@ def test_labels_that_count_from_one_are_refused():
     golden = {"y": np.eye(3)}
     with pytest.raises(InputError, match="index in the output"):
         standing(parse_goal("accuracy_drop<=0.1"), scores(golden, golden, labels=np.array([1, 2, 3])))
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset", "noise", "reason"),
+    [(1, 0, 0.01, None), (1, 0, 0.1, "rel-L2"), (1.01, 0, 0, "a gain and an offset"), (1, 300, 1, "PCC")],
+)
+def test_the_default_verdict_sees_what_rel_l2_hides(gain, offset, noise, reason):
+    generator = np.random.default_rng(0)
+    golden = offset + generator.normal(size=(8, 64))
+    found = assess(scores({"y": golden}, {"y": gain * golden + noise * generator.normal(size=(8, 64))}), 0.05)
+    assert (found.verdict, found.goals) == ("lost" if reason else "ok", (Goal("rel_l2", "<=", 0.05),))
+    assert [reason in line for line in found.reasons] == ([True] if reason else [])
