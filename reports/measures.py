@@ -44,5 +44,6 @@ MEASURES = {
     "metric_rise": Measure("metric rise", "<=", "number"),
     LATENCY: Measure("time", "<=", "error"),
     "sqnr_db": Measure("SQNR, dB", ">=", "decibels", is_goal=False),
+    "spectrum_db": Measure("spectrum, dB", "<=", "decibels", is_goal=False),
     "gain": Measure("gain", "<=", "number", is_goal=False),
 }

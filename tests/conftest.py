@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,3 +32,21 @@ def no_terminal_settings(monkeypatch):
     """Reports follow these, and a shell or a parallel test run may have set them."""
     for name in ("COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refusing_missing_programs((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refusing_missing_programs((yield))
+
+
+def _refusing_missing_programs(report):
+    """CI installs every program and package that a test needs, so there a lack of one is a failure."""
+    is_lacking = report.skipped and re.search("on the PATH|not installed|could not import", str(report.longrepr))
+    if is_lacking and os.environ.get("TRACER_TESTS_NEED_ALL"):
+        report.outcome, report.longrepr = "failed", f"CI must not skip this: {report.longrepr}"
+    return report

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ LAYERS = [
     *("tracer.core", "tracer.data", "tracer.metrics", "tracer.execution", "tracer.analysis", "tracer.planning"),
     *("tracer.backends.tensor_files", "tracer.backends.hf", "tracer.backends.device"),
     *("tracer.backends.onnx", "tracer.backends.torch", "tracer.backends.gguf"),
-    *("tracer.inputs", "tracer.demo_model", "tracer.commands", "tracer.testing", "tracer.cli", "tracer.__main__"),
+    *("tracer.demo_model", "tracer.commands", "tracer.testing", "tracer.cli", "tracer.__main__"),
 ]
 
 
@@ -61,9 +62,19 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert offences(layer, *LAYERS[LAYERS.index(layer) + 1 :]) == []
 
 
-@pytest.mark.parametrize("layer", [layer for layer in LAYERS if not is_in(layer, "tracer.backends")])
-def test_only_the_opener_knows_the_backends_and_only_they_know_a_framework(layer):
-    assert offences(layer, *FRAMEWORKS, *([] if layer == "tracer.inputs" else ["tracer.backends"])) == []
+@pytest.mark.parametrize("layer", [one for one in LAYERS if not is_in(one, "tracer.backends", "tracer.demo_model")])
+def test_only_the_list_knows_the_backends_and_only_they_know_a_framework(layer):
+    backends = [one for one in LAYERS if is_in(one, "tracer.backends") and "tensor_files" not in one]
+    assert offences(layer, *FRAMEWORKS, *backends) == []
+
+
+@pytest.mark.parametrize("folder", ["tracer/commands", "tracer/execution", "tracer/planning", "reports"])
+def test_no_shared_code_names_a_backend(folder):
+    """Only the reader of old reports may: it knows what they left unsaid."""
+    named = re.compile(r"""onnx|gguf|torch|llama|openvino|litert|tflite|["'](module|dump|callback)["']""", re.I)
+    files = [file for file in (ROOT / folder).rglob("*.py") if file.name != "released.py"]
+    assert files
+    assert [(file.name, word) for file in files for word in named.finditer(file.read_text("utf-8"))] == []
 
 
 @pytest.mark.parametrize(("package", "other"), [("emulators", "reports"), ("reports", "emulators")])
@@ -77,8 +88,11 @@ def test_no_modules_import_each_other_in_a_circle():
 
     needs = {module: {module_of(name) for name in names} - {module} for module, names in IMPORTS.items()}
     del needs["tracer"]  # it loads the commands on first use
+    needs["tracer.execution.backend"].remove("tracer.execution.opener")  # for an annotation only
     order = list(graphlib.TopologicalSorter(needs).static_order())
-    assert order.index("tracer.core.errors") < order.index("tracer.inputs") < order.index("tracer.commands.trace")
+    assert (
+        order.index("tracer.core.errors") < order.index("tracer.execution.judge") < order.index("tracer.commands.trace")
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,22 @@
 """Find where a model loses accuracy in low precision, whether the format or the runtime is to blame, and why."""
 
 import os
-from importlib import import_module
+import sys
+from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
-from tracer.core.errors import InputError
+for _name in ("reports", "emulators"):
+    _spec, _root = util.find_spec(_name), os.path.dirname(__path__[0])
+    if _spec and _spec.origin and os.path.realpath(_spec.origin) != os.path.realpath(f"{_root}/{_name}/__init__.py"):
+        _clash = (
+            f"{_spec.origin} hides precision-tracer's own package {_name!r}. Rename it, or run from another folder."
+        )
+        if sys.argv[:1] != ["-m"]:
+            raise ImportError(_clash)
+        print(f"Error: {_clash}", file=sys.stderr)
+        sys.exit(2)
+
+from tracer.core.errors import InputError  # noqa: E402
 
 if TYPE_CHECKING:
     from tracer.commands.apply_plan import apply_plan

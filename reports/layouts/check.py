@@ -13,7 +13,7 @@ from reports.records.check import CheckReport, CheckResult, Status
 from reports.text import count
 from reports.view import View
 
-_LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "XFAIL": "warn", "XPASS": "warn", "ERROR": "bad"}
+_LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "ERROR": "bad"}
 
 
 def layout(report: CheckReport, view: View) -> Document:
@@ -43,14 +43,16 @@ def _verdict(report: CheckReport) -> tuple[Level, str, str]:
             f", on {count(only.samples, 'sample')}." if only.samples else "."
         )
     if report.is_incomplete and report.verdict != "lost":
-        return "warn", "Pass, but incomplete" if report.passed else "Incomplete", summary
+        if report.passed:
+            return "warn", "Pass, but incomplete", summary
+        return "warn", "Incomplete", f"{summary} That is no pass; --allow-incomplete accepts it."
     if report.passed:
         return "warn" if found["XPASS"] else "good", "Pass", summary
     return "bad", "Error" if found["ERROR"] else "Fail", summary
 
 
 def _status(result: CheckResult) -> Span:
-    return Span(result.status, _LEVELS[result.status])
+    return Span(result.status, _LEVELS.get(result.status, "warn"))
 
 
 def _results(report: CheckReport) -> Table:

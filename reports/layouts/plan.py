@@ -21,7 +21,7 @@ from reports.document import (
     Value,
 )
 from reports.layouts.parts import bullets, cell, columns, document, made_from, not_checked, quiet, section, subject_of
-from reports.records.plan import Change, CurvePoint, Figure, Footprint, Judged, PartResult, PlanReport, Remedy, Settings
+from reports.records.plan import Change, CurvePoint, Figure, Footprint, PartResult, PlanReport, Remedy, Settings
 from reports.text import MEASURE_NAMES, count, number, percent
 from reports.view import View
 
@@ -35,12 +35,10 @@ _REMEDIES: dict[Remedy, str] = {
     "dynamic": "dynamic scale",
     "bits": "more bits",
 }
-_JUDGED: dict[Judged, str] = {
+_JUDGED = {
     "default_session": "Measured on the changed model, loaded from its file in a default session.",
     "forced_rounding": "Measured on the changed model, loaded from its file, with strict rounding.",
     "target": "Measured on the target with the plan applied.",
-    "checkpoint": "Measured on the written folder, as transformers loads it, with activations in FP32.",
-    "gguf": "Measured on the written file, in llama.cpp.",
     "emulated": "Emulated, not run on a real target.",
 }
 _REASONS = 3
@@ -76,8 +74,8 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
     if _is_allocation(report):
         widths = Counter(change.format for change in report.changes for _ in change.nodes)
         done = " and ".join(f"{count(units, 'unit')} raised to {width}" for width, units in widths.items())
-    if report.judged == "gguf":
-        done = f"{count(len(report.changes), 'tensor')} of the preset {report.provenance.target} got another type"
+    if report.allocated_from not in (None, "uniform"):
+        done = f"{count(len(report.changes), 'tensor')} of the preset {report.allocated_from} got another type"
     if report.start:
         summary = f"Quantized with {report.start}{f', with {done}' if done else ''}."
     else:
@@ -94,7 +92,7 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
 
 
 def _is_allocation(report: PlanReport) -> bool:
-    return report.judged in ("checkpoint", "gguf") or any(change.remedy == "bits" for change in report.changes)
+    return bool(report.allocated_from) or any(change.remedy == "bits" for change in report.changes)
 
 
 def _is_slower(report: PlanReport) -> bool:
@@ -112,7 +110,7 @@ def _costs(report: PlanReport) -> list[str]:
         facts.append(f"does {percent(report.float_mac_share)} of its multiply-accumulates in float")
     found = [f"It {', '.join(facts[:-1])}{' and ' * (len(facts) > 1)}{facts[-1]}."] if facts else []
     if _is_slower(report):
-        if report.cost == "latency":
+        if report.cost == "latency" and report.alternatives:
             found.append("No model that meets the goal was faster on this machine: for speed, keep FP32.")
         elif after.integer_kernels is None:
             found.append("FP32 is faster on this machine; a device with 16-bit kernels may differ.")
@@ -193,7 +191,7 @@ def _doubts(report: PlanReport) -> list[str]:
 
 def _remarks(report: PlanReport) -> list[str]:
     found = [
-        _JUDGED[report.judged],
+        report.judged_on or _JUDGED.get(report.judged, ""),
         *_doubts(report),
         *_broken(report.holdout if report.holdout.samples else report.search),
     ]
@@ -226,7 +224,7 @@ def _footprint(report: PlanReport) -> Table:
     first, last = next(iter(shown.values())), report.after
     rows = [["multiply-accumulates in float", *(percent(side.float_mac_share) for side in shown.values()), ""]]
     if _is_allocation(report):  # only weights are quantized
-        start = report.provenance.recipe if report.judged == "gguf" else "uniform"
+        start = report.allocated_from or "uniform"
         sizes = [_size(one.size_bytes or 0) for one in (report.before, last)]
         return Table(columns(["", start, "after"], [["size", *sizes]]))
     if first.size_bytes and last.size_bytes:

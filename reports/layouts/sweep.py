@@ -215,7 +215,7 @@ def _remarks(row: SweepRow, view: View) -> list[str]:
     """What a reader must know about one row."""
     lines = [f"{fault}." for fault in faults(row)]
     if row.emulated:
-        lines.append("Only emulated, as ONNX Runtime cannot run it, so it has no size or latency.")
+        lines.append("Only emulated, as no runtime here has this format, so it has no size or latency.")
     if not row.is_broken:
         lines += [f"{goal_line(goal)}." for goal in row.goals if not goal.met]
     if row.slower_at:

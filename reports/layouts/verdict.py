@@ -17,7 +17,6 @@ _SOURCES = {
     "traced": ("Measured on the target run unit by unit (not as a whole)", ""),
     "emulated": ("Only emulated, as no target ran,", " in emulation"),
 }
-# A teacher-forced dump has run, but never as a whole.
 _ESTIMATED = ("Estimated from the emulation and what the device added in each unit,", " by estimate")
 
 
@@ -32,11 +31,14 @@ class Verdict:
 
 def verdict_of(report: TraceReport) -> Verdict:
     judged, findings = report.judged_outputs, count(len(report.findings), "finding")
+    faults = "; ".join(report.faults)
+    if not judged and faults:
+        return Verdict("bad", f"Faulty, with {findings}", f"The outputs could not be compared, but {faults}.", "")
     if not judged:
         title = f"No verdict on the outputs, with {findings}" if report.findings else "No verdict"
         return Verdict("warn", title, "The model's outputs could not be compared; the notes say why.", "")
     source, basis = _SOURCES[report.outputs_from]
-    if report.outputs_from == "emulated" and report.provenance.target_kind == "dump":
+    if report.is_estimated:
         source, basis = _ESTIMATED
     source += f" over {count(report.samples, 'sample')}."
     if len(judged) < len(report.outputs):
@@ -46,6 +48,8 @@ def verdict_of(report: TraceReport) -> Verdict:
     if is_lost(worst, report.tolerance):
         missed = next((criterion.measure for criterion in worst.criteria if not criterion.met), None)
         title = f"Accuracy lost{' in small channels' if missed == 'channel_rel_l2' else ''}{basis}"
+    elif faults:
+        title, summary = f"Faulty, with {findings}", f"{summary} But {faults}."
     elif report.hidden_fault:
         level, title = "warn", "Fault hidden by this runtime"
     elif dead := report.dead_channel:

@@ -9,8 +9,9 @@ from reports.records.record import FORMS, Report
 from reports.records.trace import Finding
 from reports.records.verdict import Verdict
 
-# XFAIL: a known limit. XPASS: a known limit that now passes. ERROR: the check's own input is bad.
-Status = Literal["PASS", "FAIL", "XFAIL", "XPASS", "ERROR"]
+# INCOMPLETE: nothing failed, but the evidence does not earn a pass. XFAIL: a known limit. XPASS: a known limit that
+# now passes. ERROR: the check's own input is bad.
+Status = Literal["PASS", "INCOMPLETE", "FAIL", "XFAIL", "XPASS", "ERROR"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +37,20 @@ class CheckResult(Closeness):
 class CheckReport(Report):
     results: tuple[CheckResult, ...]
     suite: str | None = None
-    strict: bool = False  # an XPASS, or a pass with something not checked, fails the run
+    strict: bool = False  # an XPASS fails the run
+    allow_incomplete: bool = False
     provenance: Provenance
 
     @property
     def exit_status(self) -> int:
         found = {result.status for result in self.results}
-        return (
-            2
-            if "ERROR" in found
-            else int("FAIL" in found or (self.strict and ("XPASS" in found or self.is_incomplete)))
-        )
+        fails = "FAIL" in found or (self.strict and "XPASS" in found)
+        return 2 if "ERROR" in found else int(fails or (self.is_incomplete and not self.allow_incomplete))
 
     @property
     def is_incomplete(self) -> bool:
-        return any(result.status == "PASS" and result.not_checked for result in self.results)
+        """An old report has a PASS with something not checked in place of INCOMPLETE."""
+        return any(one.status == "INCOMPLETE" or (one.status == "PASS" and one.not_checked) for one in self.results)
 
     @property
     def verdict(self) -> Verdict:

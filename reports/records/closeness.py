@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.records.measures import Missing, TaskKind
+from reports.records.verdict import Verdict
 
 FIGURES = ("rel_l2", "pcc", "cosine", "mean_abs", "max_abs", "agreement", "top5_agreement", "accuracy", "metric")
 TASK_FIGURES = ("kl", "perplexity_ratio", "pooled_cosine", "matched")
@@ -48,6 +49,7 @@ class Closeness(Figures):
     """Each metric is that of the output where it is worst."""
 
     name: str
+    verdict: Verdict | None = None  # by the goals, or else by the default limits; None in an old report
     metric: float | None = None  # the user's
     task_error: float | None = None  # of the worst output for its task, on the scale of rel-L2
     not_checked: tuple[str, ...] = ()  # what was not rounded or run as asked

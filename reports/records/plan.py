@@ -11,7 +11,6 @@ from reports.records.trace import Cause
 Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned", "int8", "dynamic", "bits"]
 Part = Literal["unit", "operation", "input", "output"]  # "operation" is a unit's weights, bias and kernel
 CostKind = Literal["macs", "bytes", "latency"]
-Judged = Literal["default_session", "forced_rounding", "target", "emulated", "checkpoint", "gguf"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +132,9 @@ class PlanReport(Report):
     search: PartResult
     holdout: PartResult
     holdout_looks: int = 1  # how many plans were tried on it; the intervals allow for that
-    judged: Judged
+    judged: str  # "default_session", "forced_rounding", "target", "emulated", or a word of the backend's
+    judged_on: str = ""  # the same as a sentence, if the word is a backend's
+    allocated_from: str | None = None  # where bits were allocated: "uniform", or the preset that it started from
     output: str | None = None
     cost: CostKind = "macs"
     before: Footprint  # the target or recipe that was given, and otherwise FP32

@@ -1,9 +1,6 @@
 """What a report was made from."""
 
 from dataclasses import dataclass, field
-from typing import Literal
-
-TargetKind = Literal["onnx", "module", "callback", "dump", "gguf"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,7 +8,7 @@ class Provenance:
     model: str  # paths as the user gave them, or a few words for a live object
     data: str
     target: str | None = None
-    target_kind: TargetKind | None = None  # None without a target, or where an older report does not say
+    target_kind: str | None = None  # as its backend names it; None without a target, or if an old report does not say
     recipe: str  # its name, or a summary of the formats read out of the target
     runtime: str
     cpu: str

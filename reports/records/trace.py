@@ -7,16 +7,12 @@ from reports.records.measures import Comparison, Distribution, ImpactMeasure, Mi
 from reports.records.measures import OutputReport as OutputReport
 from reports.records.provenance import Provenance
 from reports.records.record import Report
-from reports.records.released import Blame, title_and_blame
+from reports.records.released import RUN, Blame, title_and_blame
 from reports.records.tokens import MassiveActivation, WorstToken
 from reports.records.verdict import Verdict, hidden_fault, is_lost, task_error, worst_first
 
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
 Cause = str
-
-# The stored `remedy` is the advice, then this, then a command for a shell. Scripts read it, so it stays as released.
-# Only `Finding.advice` and `Finding.command` take it apart.
-RUN = " To mend it, run: "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +123,7 @@ class Finding:
     figures: dict[str, float] = field(default_factory=dict)  # the numbers in `evidence`, by name
     title: str = ""  # the cause in a few words, as a heading
     blame: Blame = "unknown"
+    command: str | None = None  # the `tracer plan` command that would fix it, if a shell can name what was traced
 
     def __post_init__(self) -> None:
         if not self.title:
@@ -137,16 +134,8 @@ class Finding:
 
     @property
     def advice(self) -> str:
-        """The remedy without its command."""
+        """The remedy, without the command that ends it in an old report."""
         return self.remedy.partition(RUN)[0]
-
-    @property
-    def command(self) -> str | None:
-        """The `tracer plan` command that ends the remedy, where a shell can name what was traced."""
-        return self.remedy.partition(RUN)[2] or None
-
-    def derived_fields(self) -> dict[str, object]:
-        return {"command": self.command}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,7 +169,10 @@ class TraceReport(Report):
     outputs: tuple[OutputReport, ...]
     # The target unit by unit, rounded strictly as its graph says. Present where that is not its result end to end.
     traced_outputs: tuple[OutputReport, ...] = ()
+    is_strict: bool = False  # the runtime leaves roundings out, so `traced_outputs` must hold too
+    is_estimated: bool = False  # the device ran each unit, but never the whole model
     findings: tuple[Finding, ...]  # worst first
+    faults: tuple[str, ...] = ()  # clauses on what makes the target lost, whatever its outputs are
     # In execution order. Left out of the repr, which would be megabytes long.
     units: tuple[UnitReport, ...] = field(repr=False)
     blocks: tuple[BlockReport, ...] = field(default=(), repr=False)
@@ -201,7 +193,11 @@ class TraceReport(Report):
 
     @property
     def hidden_fault(self) -> OutputReport | None:
-        return hidden_fault(self.outputs, self.traced_outputs, self.tolerance)
+        strictly = (one for one in self.traced_outputs if self.is_strict and is_lost(one, self.tolerance))
+        holds = not any(is_lost(output, self.tolerance) for output in self.outputs)
+        return hidden_fault(self.outputs, self.traced_outputs, self.tolerance) or (
+            next(strictly, None) if holds else None
+        )
 
     @property
     def dead_channel(self) -> OutputReport | None:
@@ -212,7 +208,8 @@ class TraceReport(Report):
     @property
     def verdict(self) -> Verdict:
         judged = self.judged_outputs
-        if any(is_lost(output, self.tolerance) for output in judged) or self.hidden_fault or self.dead_channel:
+        has_fault = self.faults or self.hidden_fault or self.dead_channel
+        if has_fault or any(is_lost(output, self.tolerance) for output in judged):
             return "lost"
         return "incomplete" if self.not_checked or not judged or len(judged) < len(self.outputs) else "ok"
 

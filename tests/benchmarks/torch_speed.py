@@ -14,9 +14,9 @@ import torch
 from measuring import PASS_BATCH
 
 import tracer
-from tracer.backends.onnx.quantize import read_recipe
 from tracer.backends.torch.casting import apply_recipe
 from tracer.core.files import load_function
+from tracer.core.recipes import read_recipe
 
 
 def timed(work):

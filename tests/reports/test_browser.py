@@ -15,7 +15,6 @@ from reports.compare import compare
 from reports.records.measures import Comparison
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.tokens import MassiveActivation, WorstToken
-from reports.records.trace import RUN
 from reports.stored import from_json
 from reports.text import printable
 from tests.support import records
@@ -30,7 +29,7 @@ COMMAND = f"tracer plan {'long/' * 60}float.onnx --keep '<b>  x' --output fixed.
 MODEL = records.transformer()
 TRACE = replace(
     MODEL,
-    findings=(replace(MODEL.findings[0], remedy=f"Keep it.{RUN}{COMMAND}"),),
+    findings=(replace(MODEL.findings[0], remedy="Keep it.", command=COMMAND),),
     units=(
         *(replace(unit, channel_axis=-1) for unit in MODEL.units),
         records.unit(AWKWARD, 0, None, impact_missing="not_finite"),

@@ -9,7 +9,6 @@ from rich.cells import cell_len
 from reports.errors import ReportError
 from reports.kinds import document_of
 from reports.records.measures import Bin, Comparison, Distribution, Worst
-from reports.records.trace import RUN
 from reports.render.console import plain_text, write
 from reports.text import printable
 from reports.view import View, find_unit
@@ -191,7 +190,7 @@ COMMAND = "tracer plan float.onnx --target int8.onnx --data inputs.npz --goal 'a
 def with_findings(*commands):
     adds = REPORT.findings[0].units
     findings = (
-        records.finding(*adds[at : at + 2], evidence="Long. " * 60, remedy=f"Keep it.{RUN}{command}")
+        records.finding(*adds[at : at + 2], evidence="Long. " * 60, remedy="Keep it.", command=command)
         for at, command in enumerate(commands)
     )
     return replace(REPORT, findings=tuple(findings))

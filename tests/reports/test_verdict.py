@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from reports.layouts.verdict import verdict_of
@@ -8,7 +6,6 @@ from tests.support.records import finding, output, report
 
 NAN = OutputReport(name="y", nan_count=3, missing={"rel_l2": "not_finite"})
 SHORTER = OutputReport(name="y", missing={"rel_l2": "shape_mismatch"})
-DUMP = replace(report().provenance, target_kind="dump")
 DEAD_SCORES = output(0.001, small_channel="axis 1, index 4", small_channel_rel_l2=1.0)
 
 
@@ -29,7 +26,11 @@ DEAD_SCORES = output(0.001, small_channel="axis 1, index 4", small_channel_rel_l
         ({"outputs": (output(0.01), OutputReport(name="y"))}, "warn", "1 output could not be compared"),
         ({"outputs_from": "target"}, "good", "target end to end over 200 samples"),
         ({"outputs_from": "emulated"}, "good", "Within tolerance in emulation"),
-        ({"outputs_from": "emulated", "provenance": DUMP}, "good", "Estimated from the emulation and what the device"),
+        (
+            {"outputs_from": "emulated", "is_estimated": True},
+            "good",
+            "Estimated from the emulation and what the device",
+        ),
         ({"outputs": (), "findings": (finding("a"),)}, "warn", "No verdict on the outputs, with 1 finding"),
     ],
 )

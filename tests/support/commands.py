@@ -9,6 +9,8 @@ import onnx
 import pytest
 
 from tracer.cli import main
+from tracer.commands.resolving import resolve
+from tracer.commands.trace import open_case
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,11 @@ def tracer_command(*arguments):
 def save_pair(folder, model, data):
     onnx.save(model, folder / "float.onnx")
     np.savez(folder / "inputs.npz", **data)
+
+
+def request_of(model, data, target=None, **options):
+    return resolve("trace", dict(options, model=model, data=data, target=target))
+
+
+def case_of(model, data, target=None, **options):
+    return open_case(request_of(model, data, target, **options))

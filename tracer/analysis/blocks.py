@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis import thresholds
-from tracer.analysis.trials import TrialRunner, emulate_fully, golden_outputs
+from tracer.analysis.trials import TrialRunner, emulate_fully
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Step, Unit
+from tracer.execution.candidates import golden_outputs
 from tracer.metrics.comparing import Reference
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores

@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from reports.records.trace import StepReport
-from tracer.analysis.trials import golden_outputs
 from tracer.core.case import Case
 from tracer.core.protocols import Point
-from tracer.execution.candidates import run_end_to_end
+from tracer.execution.candidates import golden_outputs, run_end_to_end
 from tracer.execution.evaluator import Evaluator
 from tracer.execution.state import FedBack
 from tracer.metrics.outputs import Scorer

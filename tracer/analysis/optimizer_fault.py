@@ -13,9 +13,10 @@ from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.findings import weight
 from tracer.analysis.measure import Measurement
 from tracer.analysis.notes import off_by
-from tracer.analysis.trials import TrialRunner, golden_outputs
+from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
+from tracer.execution.candidates import golden_outputs
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 

@@ -5,11 +5,6 @@ Each heading says what its numbers trade off.
 
 from typing import NamedTuple
 
-# The output rel-L2 that counts as ordinary noise. Lower flags healthy models; higher misses faults.
-COARSE_TOLERANCE = 0.05  # with 8 significant bits or fewer, or where the formats are not known
-FINE_TOLERANCE = 0.01  # with more
-EXACT_TOLERANCE = 0.001  # where nothing is rounded
-
 
 class Round(NamedTuple):
     samples: int  # that a candidate has been run on after it
@@ -120,6 +115,3 @@ PLAN_EXACT_SAMPLES, RANGE_SAMPLES, EXPLAINING_SAMPLES = 64, 32, 2  # for an exac
 MOST_WEIGHTS, MOST_ACTIVATIONS, MOST_EXPLAINED = 96, 24, 64  # groups that are offered remedies, and a cause
 REMEDY_LEAVES, RANGE_LEAVES = 0.9, 0.5  # of the impact, at most; a narrower range may clip other samples
 FORMAT_SHARE = 0.7  # of a group's impact, about half its squared error, for rounding and not the kernel to be the cause
-
-# Each batch costs a call for each unit, so past this a trace of dynamic scales keeps to large batches.
-MOST_SAMPLES_IN_SMALL_BATCHES = 1024

@@ -8,7 +8,7 @@ from typing import Any
 
 from reports.records.measures import Comparison
 from reports.records.provenance import Provenance
-from reports.records.trace import BlockReport, TraceReport, Unaligned, UnitReport
+from reports.records.trace import BlockReport, Finding, TraceReport, Unaligned, UnitReport
 from tracer.analysis import thresholds
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, leading_blocks, measure_blocks
 from tracer.analysis.coverage import Coverage, cover
@@ -29,9 +29,7 @@ from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
-from tracer.execution.evaluator import BATCH_SIZE
 from tracer.execution.workers import Workers
-from tracer.metrics import limits
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, finite_or_none
 from tracer.metrics.verdict import is_lost, output_reports
@@ -40,41 +38,25 @@ _NEVER_RAN = "its branch was never taken on this data"
 
 
 @dataclass(frozen=True)
-class Options:
-    batch_size: int | None = None
+class TraceOptions:
     exact: bool = False
     blocks: Sequence[str] = ()
-    tolerance: float | None = None
     depth: int | None = None  # in place of `blocks`
     spell: Spell = as_numbers  # from token ids to text
 
 
-def usual_tolerance(setup: Setup) -> float:
-    """The output rel-L2 that ordinary noise stays under, by the coarsest format in use."""
-    if setup.has_unread or (setup.target is not None and setup.target.shares_quantizers):
-        return thresholds.COARSE_TOLERANCE
-    bits = min((point.rounder.significant_bits for points in setup.points.values() for point in points), default=None)
-    if bits is None:
-        return thresholds.EXACT_TOLERANCE if setup.points else thresholds.COARSE_TOLERANCE
-    return thresholds.FINE_TOLERANCE if bits > 8 else thresholds.COARSE_TOLERANCE
-
-
-def usual_batch_size(cases: Sequence[Case], shape_probe: ShapeProbe) -> int:
-    """Dynamic scales depend on the batch, so they get that of the other commands, unless that would be very slow.
+def _batch_size(cases: Sequence[Case], shape_probe: ShapeProbe) -> int:
+    """Where the judge has set none, no result depends on it, so it follows the size of the model.
 
     A target that compiles gets single samples of a large model, so that each unit has one shape.
     """
     compiles = any(case.setup.target and case.setup.target.compiles for case in cases)
-    if compiles and shape_probe.batch_size <= thresholds.LARGE_MODEL_BATCH:
-        return 1
-    is_affordable = len(cases[0].data) <= thresholds.MOST_SAMPLES_IN_SMALL_BATCHES and shape_probe.batch_size > 1
-    return (
-        BATCH_SIZE if is_affordable and any(case.setup.depends_on_batch for case in cases) else shape_probe.batch_size
-    )
+    usual = 1 if compiles and shape_probe.batch_size <= thresholds.LARGE_MODEL_BATCH else shape_probe.batch_size
+    return next(filter(None, (case.batch_size for case in cases)), usual)
 
 
 def run_traces(
-    cases: Sequence[tuple[Case, Provenance]], options: Options, workers_for: Callable[[Case], Workers]
+    cases: Sequence[tuple[Case, Provenance]], options: TraceOptions, workers_for: Callable[[Case], Workers]
 ) -> list[TraceReport]:
     """Cases with one model and data share the golden pass, and those with one recipe its emulation too.
 
@@ -92,13 +74,13 @@ def run_traces(
 
 
 def _trace_family(
-    cases: Sequence[tuple[Case, Provenance]], options: Options, workers_for: Callable[[Case], Workers]
+    cases: Sequence[tuple[Case, Provenance]], options: TraceOptions, workers_for: Callable[[Case], Workers]
 ) -> Iterator[TraceReport]:
     first, *others = (case for case, _ in cases)
     workers = workers_for(first)
     blocks = choose_blocks(first.model.units, options.blocks, options.depth) if first.model.can_rerun else {}
     (shape_probe,) = workers.map("First look", probe_shapes, first.data.split([0], 1))
-    batch_size = options.batch_size or usual_batch_size([case for case, _ in cases], shape_probe)
+    batch_size = _batch_size([case for case, _ in cases], shape_probe)
     coverages = cover(
         TrialRunner(first, workers, batch_size), [case.setup for case in others], shape_probe, options.exact
     )
@@ -108,10 +90,10 @@ def _trace_family(
             runner = TrialRunner(case, workers_for(case), batch_size, shared[id(case.setup.points)])
             yield name_arithmetic(_explain(runner, shape_probe, coverage, blocks, options, provenance), runner)
         else:
-            yield _without_trials(case, coverage.measurement, options, provenance)
+            yield _without_trials(case, coverage.measurement, provenance)
 
 
-def _without_trials(case: Case, measurement: Measurement, options: Options, provenance: Provenance) -> TraceReport:
+def _without_trials(case: Case, measurement: Measurement, provenance: Provenance) -> TraceReport:
     """Kernel mismatches rank first, and then units by their own error, or else their cumulative one."""
     tallies = {unit.name: measurement.units.get(unit.name, Tally()) for unit in case.model.units}
 
@@ -120,11 +102,12 @@ def _without_trials(case: Case, measurement: Measurement, options: Options, prov
         sums = tally.target or tally.cumulative
         return tally.kernel_mismatches > 0, -1.0 if sums is None else sums.size
 
-    ranked, tolerance = sorted(case.model.units, key=standing, reverse=True), options.tolerance or limits.TOLERANCE
+    ranked, tolerance = sorted(case.model.units, key=standing, reverse=True), case.tolerance
     ranks = {unit.name: rank for rank, unit in enumerate(ranked, 1)}
     units = (
         _unit_report(unit, measurement.units.get(unit.name), None, ranks[unit.name], None) for unit in case.model.units
     )
+    findings = unmeasured_findings(ranked, tallies, case.setup.target)
     return TraceReport(
         samples=len(case.data),
         unit_samples=len(case.data),
@@ -132,7 +115,8 @@ def _without_trials(case: Case, measurement: Measurement, options: Options, prov
         tolerance=tolerance,
         outputs_from="traced",
         outputs=output_reports(measurement.traced, tolerance) if measurement.traced else (),
-        findings=tuple(unmeasured_findings(ranked, tallies, case.setup.target)),
+        findings=tuple(findings),
+        faults=_device_faults(case.setup, findings),
         units=tuple(replace(unit, impact=None, impact_missing="not_measured") for unit in units),
         notes=_setup_notes(case.setup),
         not_checked=case.setup.not_checked,
@@ -149,7 +133,7 @@ def _explain(
     shape_probe: ShapeProbe,
     coverage: Coverage,
     blocks: Blocks,
-    options: Options,
+    options: TraceOptions,
     provenance: Provenance,
 ) -> TraceReport:
     setup, units, count = runner.case.setup, runner.case.model.units, len(runner.case.data)
@@ -177,7 +161,7 @@ def _explain(
     ranked = ranking([unit.name for unit in units], impacts, tallies, quiet, estimates.sizes)
 
     few = order.samples if is_cheap else estimates.close_samples or order.first(thresholds.CLOSE_LOOK_SAMPLES)
-    tolerance = options.tolerance or usual_tolerance(setup)
+    tolerance = runner.case.tolerance
     fed_back, steps = follow_state(runner.case) if runner.case.state else (None, ())
     total_error = _error([fed_back, *coverage.runs], tolerance)
     measured_error = _error([fed_back, measurement.end_to_end, measurement.traced], tolerance)
@@ -227,7 +211,10 @@ def _explain(
         traced_outputs=output_reports(coverage.traced, tolerance)
         if coverage.traced and tracing_changed_result(measurement) and not fed_back
         else (),
+        is_strict=bool(setup.target and setup.target.skips_roundings),
+        is_estimated=bool(setup.target and setup.target.is_free_run_estimated),
         findings=tuple(findings),
+        faults=_device_faults(setup, findings),
         units=tuple(
             _unit_report(
                 unit,
@@ -250,6 +237,14 @@ def _explain(
         warnings=tuple(risks(runner, measurement)),
         provenance=provenance,
     )
+
+
+def _device_faults(setup: Setup, findings: Sequence[Finding]) -> tuple[str, ...]:
+    """Where the device itself is the question, a fault in it counts however little these outputs show of it."""
+    faulty = [finding for finding in findings if finding.blame != "format"]
+    if not faulty or setup.target is None or not setup.target.is_under_test:
+        return ()
+    return (f"the device has a fault in {next(iter(faulty[0].units), 'the model')}",)
 
 
 def _error(runs: Sequence[Scores | None], tolerance: float) -> float:

@@ -14,7 +14,7 @@ from emulators.rounder import Encoding, Grid, Rounder
 from tracer.analysis import thresholds
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
-from tracer.core.protocols import Arrays, Batch, Point, Setup, Step
+from tracer.core.protocols import Arrays, Point, Setup, Step
 from tracer.execution.workers import Workers
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
@@ -93,13 +93,6 @@ def _narrowed(point: Point, ends: tuple[float, float]) -> Point:
 
 def emulate_fully(setup: Setup, step: Step) -> Arrays:
     return step.emulate(setup.points.get(step.unit.name, ()))
-
-
-def golden_outputs(case: Case, batch: Batch) -> Arrays:
-    outputs = next(case.model.resume(batch, [{}]))
-    if isinstance(outputs, CannotRun):
-        raise unusable_data(batch.samples, outputs)
-    return outputs
 
 
 def perturb(setup: Setup, perturbation: Perturbation, step: Step) -> Arrays:

@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from tracer.core.errors import InputError
+from tracer.data.readers import DECODERS
 
 
 def read_torch(source: Path | IO[bytes], file: Path) -> Any:
@@ -36,3 +37,6 @@ def read_onnx_tensor(file: Path) -> tuple[str, np.ndarray]:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise InputError(f"{file} keeps its values in another file. Save the tensor with its values inside.")
     return tensor.name, onnx.numpy_helper.to_array(tensor)
+
+
+DECODERS.update({"torch": read_torch, "onnx": read_onnx_tensor})

@@ -1,4 +1,4 @@
-"""The command line. One module a command; each imports its work only when it runs, so that --help answers at once."""
+"""The command line. Each command imports its work only when it runs, so that --help answers at once."""
 
 import os
 import sys
@@ -9,35 +9,28 @@ from typing import Annotated, NoReturn
 import typer
 
 from reports.errors import ReportError
-from tracer.cli import capture, check, demo, diff, extract, plan, recipes, show, sweep, trace
-from tracer.cli.groups import with_groups
+from tracer.cli import demo, folders, judging, recipes, stored
 from tracer.cli.help import SectionedCommand
+from tracer.cli.options import with_options
 from tracer.cli.stopping import stopping_cleanly
-from tracer.cli.streams import say_error
-from tracer.core.errors import InputError
+from tracer.cli.streams import say
+from tracer.core.errors import InputError, raise_if_exhausted
 from tracer.core.files import reporting_full_disk
 
-COMMANDS = (
-    trace.trace,
-    plan.plan,
-    sweep.sweep,
-    check.check,
-    capture.capture,
-    extract.extract,
-    show.show,
-    diff.diff,
-    recipes.recipes,
-    demo.demo,
-)
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for command in COMMANDS:
-    app.command(cls=SectionedCommand)(with_groups(command))
+def build_app() -> typer.Typer:
+    """It is built for each run, since a backend may have been registered after the import."""
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    commands = (judging.trace, judging.plan, judging.sweep, judging.check, folders.capture, folders.extract)
+    for command in (*map(with_options, (*commands, stored.show, stored.diff)), recipes.recipes, demo.demo):
+        app.command(cls=SectionedCommand)(command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +41,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
@@ -67,22 +59,24 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
-        with stopping_cleanly(), reporting_full_disk("the output, or a temporary file"):
-            app(args=arguments, prog_name="tracer")
+        try:
+            with stopping_cleanly(), reporting_full_disk("the output, or a temporary file"):
+                build_app()(args=arguments, prog_name="tracer")
+        except Exception as problem:
+            raise_if_exhausted("" if isinstance(problem, InputError) else repr(problem))
+            raise
     except (InputError, ReportError) as problem:
-        say_error(str(problem))
-        sys.exit(2)
-    except MemoryError:
-        say_error("The machine ran out of memory. Give a smaller --batch-size, or fewer --samples.")
+        say(f"Error: {problem}", sys.stderr)
         sys.exit(2)
     except Exception as problem:
         if os.environ.get("TRACER_TRACEBACK"):
             traceback.print_exc()
         frames = traceback.extract_tb(problem.__traceback__)
-        say_error(
-            f"This is a bug in precision-tracer, and no fault of your model or data: {type(problem).__name__}: "
+        say(
+            f"Error: This is a bug in precision-tracer, and no fault of your model or data: {type(problem).__name__}: "
             f"{problem} ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno}). "
-            "Please report it, with the output of a run that has TRACER_TRACEBACK=1 set."
+            "Please report it, with the output of a run that has TRACER_TRACEBACK=1 set.",
+            sys.stderr,
         )
         sys.exit(3)
     sys.exit(0)

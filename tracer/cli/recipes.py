@@ -23,7 +23,7 @@ def recipes(
     from reports.document import Document, Paragraph, Table
     from reports.layouts.parts import columns
     from reports.render.console import write
-    from tracer.inputs import BUILDERS, read_recipe
+    from tracer.core.recipes import BUILDERS, read_recipe
 
     if recipe is None:
         named = [read_recipe(name) for name in {**NAMED_RECIPES, **BUILDERS}]

@@ -2,19 +2,47 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
+from tracer.core.errors import InputError
+from tracer.core.options import REPORT, Option
 from tracer.core.progress import Progress
 
 if TYPE_CHECKING:
     from reports.records.record import Report
     from reports.view import View
 
+Record = TypeVar("Record", bound="Report")
+
+SHOWING = {
+    "all": Option("", "Show every unit, finding and output.", bool, REPORT),
+    "top": Option("N", "Show the N units with most impact (5).", int, REPORT),
+    "order": Option("impact|execution", "The order of the rows (impact).", str, REPORT),
+    "blocks": Option("", "Show blocks in place of units.", bool, REPORT),
+    "filter": Option("PATTERN", "Show units whose name, op, node or tensor matches; * is a wildcard.", str, REPORT),
+}
 # Work that ends sooner gets no bar.
 _QUIET_SECONDS = 0.5
 _LOG_SECONDS = 30  # between two lines of progress in a log
+
+
+def view_of(options: dict[str, Any], blocks: bool = False) -> "View":
+    """Takes the options that choose what the terminal shows out of `options`."""
+    from reports.view import DEFAULT_TOP, View
+
+    top, everything, order = options.pop("top", None), options.pop("all", False), options.pop("order", "impact").lower()
+    if top is not None and everything:
+        raise InputError("--all and --top contradict each other. Give one of them.")
+    if top is not None and top < 1:
+        raise InputError(f"--top is {top}. Give 1 or more.")
+    if order not in ("impact", "execution"):
+        raise InputError(f"There is no --order {order}. Give impact or execution.")
+    rows, blocks = None if everything else top or DEFAULT_TOP, options.pop("blocks", False) or blocks
+    return View(
+        top=rows, order=order, blocks=blocks, pattern=options.pop("filter", None), unit=options.pop("unit", None)
+    )
 
 
 def say_report(report: "Report", view: "View") -> None:
@@ -24,33 +52,34 @@ def say_report(report: "Report", view: "View") -> None:
     write(document_of(report, view), sys.stdout)
 
 
-@contextmanager
-def shown_after(report: "Report", view: "View") -> Iterator[None]:
-    """Also if the block fails: a full disk must not cost the result of a long run."""
+def run_and_show(command: Callable[..., Record], view: "View", *arguments: Any, **options: Any) -> Record:
+    """The report is shown even if it cannot be saved, so that a full disk does not cost the result of a long run."""
     try:
-        yield
-    finally:
-        say_report(report, view)
+        with progress_bar() as progress:
+            report = command(*arguments, **options, progress=progress)
+    except InputError as error:
+        if error.report is not None:
+            say_report(error.report, view)
+        raise
+    say_report(report, view)
+    return report
 
 
-def say_error(message: str) -> None:
+def say(message: str, stream: TextIO | None = None) -> None:
     from reports.render.console import write_text
     from reports.text import printable
 
-    write_text("Error: " + "".join(f"{printable(line)}\n" for line in message.split("\n")), sys.stderr)
+    write_text("".join(f"{printable(line)}\n" for line in message.split("\n")), stream or sys.stdout)
 
 
 def _log_lines() -> Progress:
-    from reports.render.console import write_text
-    from reports.text import printable
-
     started = last = time.monotonic()
 
     def log(stage: str, done: int, total: int) -> None:
         nonlocal last
         if (now := time.monotonic()) - last >= _LOG_SECONDS:
             last, count = now, f", {done} of {total}" if total > 1 else ""
-            write_text(f"[{now - started:.0f} s] {printable(stage)}{count}\n", sys.stderr)
+            say(f"[{now - started:.0f} s] {stage}{count}", sys.stderr)
 
     return log
 

@@ -3,24 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from tracer.core.files import StrPath, atomic_folder, check_new_folder
-from tracer.core.progress import Progress, silent
-from tracer.core.request import Request
-from tracer.inputs import Opener, write_capture
+from tracer.backends import CAPTURE
+from tracer.commands.resolving import resolve, writer_for
+from tracer.core.files import StrPath
+from tracer.core.progress import Progress
+from tracer.core.request import Given
+from tracer.execution.opener import Opener
 
 
 def capture(
-    model: Any,
-    data: Any,
-    output: StrPath,
-    *,
-    recipe: Any = None,
-    samples: int | None = None,
-    processor: StrPath | None = None,
-    context: int | None = None,
-    trust_remote_code: bool = False,
-    device: str | None = None,
-    progress: Progress | None = None,
+    model: Any, data: Any, output: StrPath, *, recipe: Any = None, progress: Progress | None = None, **options: Any
 ) -> Path:
     """Saves each unit's golden inputs, weights and outputs as NumPy files with a manifest, and returns the folder.
 
@@ -29,17 +21,17 @@ def capture(
         data: Its inputs, as for `trace`.
         output: A folder that is new or empty.
         recipe: Also save this recipe's emulation of each unit, so that kernels can be judged without the model.
-        samples: Use only the first so many samples.
-        processor, context, trust_remote_code: As in `trace`.
-        device: Where a PyTorch model runs: "cpu" or "cuda".
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
+        options: The other flags of `tracer capture`, such as `samples`.
 
     Raises:
         InputError: Something given cannot be used. The message names the fix.
     """
-    request = Request.of(locals() | {"emulate": True})
-    folder = check_new_folder(output, data)
-    with Opener(request, singly=True) as opener, atomic_folder(folder) as temporary:
-        candidate = opener.open(request)
-        write_capture(candidate.case, opener.provenance(candidate), recipe is not None, temporary, progress or silent)
+    keywords = dict(options, model=model, data=data, recipe=recipe)
+    request, writer = resolve("capture", keywords), writer_for(keywords)
+    writer.reserve_folder(output, "--output")
+    with Opener(request, [Given(output, CAPTURE)], progress) as opener, writer.folder(output) as folder:
+        opener.check([])
+        candidate = opener.emulated(request.recipe)
+        opener.backend(CAPTURE).save(candidate.case, opener.provenance(candidate), recipe is not None, folder)
     return Path(output)

@@ -1,49 +1,32 @@
 """`tracer.extract`."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracer.core.files import StrPath, atomic_folder, check_new_folder
-from tracer.core.request import Request
-from tracer.inputs import Opener, extract_unit
+from tracer.commands.resolving import resolve, writer_for
+from tracer.core.files import StrPath
+from tracer.execution.opener import Opener
 
 
 def extract(
-    model: Any,
-    data: Any,
-    output: StrPath,
-    *,
-    unit: str,
-    target: Any = None,
-    recipe: Any = None,
-    samples: int | None = None,
-    processor: StrPath | None = None,
-    context: int | None = None,
-    trust_remote_code: bool = False,
-    provider: str | None = None,
-    provider_options: Mapping[str, Any] | None = None,
-    session_options: Mapping[str, Any] | None = None,
-    runtime: str | None = None,
-    precision_hint: str | None = None,
-    custom_ops: Sequence[StrPath] = (),
+    model: Any, data: Any, output: StrPath, *, unit: str, target: Any = None, recipe: Any = None, **options: Any
 ) -> Path:
     """Saves one unit as a stand-alone model, with its worst sample and the expected output, and returns the folder.
 
     Args:
-        model: The FP32 ONNX model.
+        model: The FP32 model's file.
         data: Its inputs, as for `trace`.
         output: A folder that is new or empty.
         unit: The unit's name, one of its nodes or tensors, or the end of its name.
-        target: The low-precision ONNX model. The other arguments are those of `trace`.
+        target: The low-precision model's file. The other arguments are those of `trace`.
 
     Raises:
         InputError: Something given cannot be used. The message names the fix.
     """
-    request = Request.of(locals())
-    folder = check_new_folder(output, data)
-    with Opener(request) as opener, atomic_folder(folder) as temporary:
+    keywords = dict(options, model=model, data=data, target=target, recipe=recipe)
+    request, writer = resolve("extract", keywords), writer_for(keywords)
+    writer.reserve_folder(output, "--output")
+    with Opener(request) as opener, writer.folder(output) as folder:
         opener.check([request])
-        candidate = opener.open_units(request, to_edit=True)
-        extract_unit(candidate.case, unit, temporary, opener.provenance(candidate))
+        opener.maker(request).extract(request, unit, folder)
     return Path(output)

@@ -1,6 +1,5 @@
 """The shell commands that a report offers as the next step."""
 
-import math
 import os
 import re
 import shlex
@@ -10,37 +9,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from emulators.floats import FloatRounder
-from reports.records.trace import RUN, Finding, TraceReport
-from tracer.analysis.causes import CAUSES
-from tracer.core.request import Request
+from reports.records.trace import Finding, TraceReport
+from tracer.commands.keywords import options_of
+from tracer.core.request import Request, listed
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
-from tracer.inputs import is_checkpoint, is_gguf, model_kind, needs_calibration, read_recipe, target_kind
-from tracer.metrics import limits
+from tracer.execution.opener import Opener
 
-_SHARED_OPTIONS = (
-    *("target", "recipe", "data", "calibration_data", "samples", "custom_ops", "dump_mode"),
-    *("task", "mask", "state", "batch_size"),
-    *("processor", "context", "trust_remote_code"),
-    *("provider", "provider_options", "session_options", "device", "runtime", "precision_hint"),
-)
 _MOST_PINS = 8
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
 _SAMPLES_FOR_AGREEMENT, _SAMPLES_FOR_AN_ERROR = 256, 32
 
 
-def command_line(command: str, request: Request, **others: Any) -> str | None:
-    """None if the request holds a live object, which a shell cannot name. `others` are keywords of the function."""
-    options = {name: getattr(request, name) for name in _SHARED_OPTIONS} | others
-    if isinstance(request.data, Dataset) and request.data.paths:
-        options["data"] = request.data.label
-    if request.target is not None or request.recipe is None or not needs_calibration(read_recipe(request.recipe)):
-        options["calibration_data"] = None
-    words = ["tracer", command, request.model, *(word for pair in options.items() for word in _words(*pair))]
-    if not all(isinstance(word, str | os.PathLike) for word in words):
-        return None
-    return shell_line(list(map(os.fspath, words)))
+def command_line(opener: Opener, command: str, request: Request, **others: Any) -> str | None:
+    """Returns None if the request holds a live object, which a shell cannot name. `others` are more keywords."""
+    known, data = options_of(command), request.data
+    unused = opener.unused(request, opener.used(request)) if request.target or request.recipe else {}
+    given = {"target": request.target and request.target.value, "recipe": request.recipe_source}
+    given["data"] = data.label if isinstance(data, Dataset) and data.paths else data
+    given |= {name: value for name, value in request.settings.items() if name in known and name not in unused}
+    words = ["tracer", command, request.model.value]
+    for name, value in (given | others).items():
+        words += _words(known[name].flag_for(name) if name in known else f"--{name}", value)
+    return shell_line(list(map(os.fspath, words))) if all(isinstance(one, str | os.PathLike) for one in words) else None
 
 
 def shell_line(words: Sequence[str]) -> str:
@@ -57,91 +48,47 @@ def _for_windows(word: str) -> str:
     return subprocess.list2cmdline([f" {word}"]).replace(" ", "", 1)
 
 
-def _words(name: str, value: Any) -> Iterator[Any]:
-    values = (
-        value
-        if name in ("custom_ops", "keep", "goal", "task", "labels") and isinstance(value, list | tuple)
-        else [value]
-    )
-    if name in ("provider_options", "session_options"):
-        name, values = name.removesuffix("s"), [f"{key}={entry}" for key, entry in (value or {}).items()]
-    elif isinstance(value, Mapping) and name in ("state", "task"):
-        values = [f"{key}{'=' if name == 'state' else ':'}{entry}" for key, entry in value.items()]
-    for one in values:
-        if one is True:
-            yield f"--{name.replace('_', '-')}"
-        elif one is not None and one is not False:
-            yield from (f"--{name.replace('_', '-')}", str(one) if isinstance(one, int) else one)
+def _words(flag: str, value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping) and flag not in ("--data", "--calibration-data", "--labels"):
+        value = [f"{key}{':' if flag == '--task' else '='}{entry}" for key, entry in value.items()]
+    for one in [value] if flag.endswith("data") and value is not None else listed(value):
+        is_switch = isinstance(one, bool)
+        yield from [flag.rpartition("/")[2]] if is_switch else [flag, str(one) if isinstance(one, int | float) else one]
 
 
-def plan_command(request: Request, candidate: Candidate, goals: Sequence[str], **others: Any) -> str | None:
-    """None where `plan` cannot fix this candidate, too."""
-    is_edited = candidate.kind == "onnx" and bool(model_kind(request.model) == "onnx" or request.target)
-    if candidate.kind == "dump" or (candidate.kind == "onnx" and not is_edited and request.runtime):
+def plan_command(
+    opener: Opener, request: Request, candidate: Candidate, blame: str = "format", **others: Any
+) -> str | None:
+    """Also returns None where `plan` cannot fix this candidate."""
+    advice = opener.maker(request).advise_plan(request, candidate)
+    if advice is None or (blame != "format" and not advice.mends):
         return None
-    output = "fixed.onnx" if is_edited else "plan.toml"
-    if target_kind(request.target) == "gguf":
-        if not is_gguf(request.model):
-            return None
-        request, output, goals = replace(request, target=None), "better.gguf", ()
-        others = {"budget": f"{math.ceil((candidate.size_bytes or 0) / 1e4) / 100}MB", "samples": others.get("samples")}
-    if target_kind(request.target) == "module":
-        if (recipe := _weights_recipe(candidate)) is None or not is_checkpoint(request.model):
-            return None
-        request, output = replace(request, target=None, recipe=recipe), "mixed"
-        others = {name: value for name, value in others.items() if name not in ("keep", "remedies")}
-    taken = set(map(os.path.basename, (*request.paths, *candidate.files)))
+    sources = (request.model.value, request.target and request.target.value, request.recipe_source, request.data)
+    output, taken = advice.output, {os.path.basename(one) for one in sources if isinstance(one, str | os.PathLike)}
     while output in taken:
         output = f"more-{output}"
-    return command_line("plan", request, goal=list(goals), **others, output=output)
+    return command_line(opener, "plan", advice.request, **others | advice.options, output=output)
 
 
-def _weights_recipe(candidate: Candidate) -> str | None:
-    """The one to allocate bits from, for a module whose integers are its weights alone."""
-    points = [point for points in candidate.case.setup.points.values() for point in points]
-    narrow = [point for point in points if point.rounder.encoding.bits <= 8]
-    if not narrow or not all(point.is_constant and point.rounder.encoding.is_integer for point in narrow):
-        return None
-    coarsest = min((point.rounder.encoding for point in narrow), key=lambda encoding: encoding.bits)
-    name = "int8-weights" if coarsest.bits == 8 else "int4-weights"
-    return f"{name}:group_size={coarsest.block_size}" if coarsest.block_size else f"{name}:per=channel"
-
-
-def with_commands(report: TraceReport, request: Request, candidate: Candidate) -> TraceReport:
-    """Each finding with the `tracer plan` command that would fix it."""
-    rounders = (point.rounder for points in candidate.case.setup.points.values() for point in points)
-    is_edited = candidate.kind == "onnx" and model_kind(request.model) == "onnx"
-    has_integers = is_edited and not all(isinstance(rounder, FloatRounder) for rounder in rounders)
-    remedies = "all" if has_integers and any(CAUSES[f.cause].has_cheaper_remedies for f in report.findings) else None
+def with_commands(opener: Opener, report: TraceReport, request: Request, candidate: Candidate) -> TraceReport:
+    """Returns the report with the `tracer plan` command that would fix each finding."""
+    counts_flips = any(one.measure == "agreement" for output in report.outputs for one in output.criteria)
+    samples = request.samples and max(
+        request.samples, _SAMPLES_FOR_AGREEMENT if counts_flips else _SAMPLES_FOR_AN_ERROR
+    )
 
     def with_command(finding: Finding) -> Finding:
-        goal, keep = _goal(report, finding)
-        fewest = _SAMPLES_FOR_AGREEMENT if "agreement" in goal else _SAMPLES_FOR_AN_ERROR
-        samples = request.samples and max(request.samples, fewest)
-        command = plan_command(request, candidate, [goal], samples=samples, keep=keep, remedies=remedies)
-        if finding.blame != "format" and target_kind(request.target) in ("module", "gguf"):
-            return finding  # a plan makes a new target, and does not mend this one
-        return finding if command is None else replace(finding, remedy=f"{finding.remedy}{RUN}{command}")
+        aim = _aim(report, finding)
+        return replace(finding, command=plan_command(opener, request, candidate, finding.blame, samples=samples, **aim))
 
     return replace(report, findings=tuple(map(with_command, report.findings)))
 
 
-def _goal(report: TraceReport, finding: Finding) -> tuple[str, tuple[str, ...]]:
-    """One that the target misses now, and the units to pin where no whole output shows the fault."""
-    for output in (*report.judged_outputs, *report.traced_outputs):
-        for missed in [criterion for criterion in output.criteria if not criterion.met and criterion.value is not None][
-            :1
-        ]:
-            # A trained classifier's KL only stands in for flips that few samples do not show.
-            is_answers = output.criteria[0].measure == "agreement"
-            measure, limit = ("agreement", limits.AGREEMENT) if is_answers else (missed.measure, missed.limit)
-            named = f"{output.name}:" if len({one.task for one in report.outputs}) > 1 else ""
-            return f"{named}{measure}{'>=' if is_answers or missed.limit > (missed.value or 0) else '<='}{limit:g}", ()
-    errors = [output.rel_l2 for output in (*report.outputs, *report.traced_outputs)]
-    worst = max(filter(None, errors), default=0.0)
-    goal = f"rel_l2<={report.tolerance:g}"
-    if None in errors or worst > report.tolerance:
-        return goal, ()
-    if len(finding.units) > _MOST_PINS and worst:
-        return f"rel_l2<={0.7 * worst:.2g}", ()
-    return goal, finding.units
+def _aim(report: TraceReport, finding: Finding) -> dict[str, Any]:
+    """A plan has the trace's limits by default. Where the outputs meet those, it needs pins or a stricter goal."""
+    outputs = (*report.outputs, *report.traced_outputs)
+    if not all(criterion.met for output in outputs for criterion in output.criteria):
+        return {}
+    worst = max((output.rel_l2 or 0 for output in outputs), default=0)
+    is_scattered = len(finding.units) > _MOST_PINS and worst
+    return {"goal": f"rel_l2<={0.7 * worst:.2g}"} if is_scattered else {"keep": finding.units}

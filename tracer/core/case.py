@@ -14,5 +14,7 @@ class Case:
     data: Data
     tasks: Tasks = field(default_factory=Tasks)
     state: Mapping[str, str] = field(default_factory=dict)  # the input that each output feeds at the next step
+    tolerance: float = 0.05  # the output rel-L2 that counts as ordinary noise
+    batch_size: int | None = None  # the judge's, where the results depend on it or the user gave one
     # The golden outputs of the last few batches that trials ran on, by their samples.
     recent_golden: dict[tuple[int, ...], Arrays] = field(default_factory=dict, init=False, compare=False, repr=False)

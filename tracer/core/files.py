@@ -1,4 +1,4 @@
-"""Checks on the files that users name, and writing that leaves no half file behind."""
+"""Checks on the files that users name, their Python functions, and temporary folders."""
 
 import contextlib
 import errno
@@ -7,23 +7,20 @@ import importlib.machinery
 import importlib.util
 import os
 import re
-import secrets
-import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tracer.core.errors import CannotWrite, InputError
+from tracer.core.errors import InputError, MachineFault
 
 StrPath = str | os.PathLike[str]
 
-_DESCRIPTORS = Path("/proc/self/fd")
 _LFS_POINTER = b"version https://git-lfs"
 _FUNCTION_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<function>[^:/\\]*)", re.IGNORECASE)
-_WRITE_FAULTS = {
+WRITE_FAULTS = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk quota is used up",
     errno.EFBIG: "it passes the largest file size allowed there",
@@ -53,100 +50,15 @@ def require_file(path: StrPath, what: str) -> Path:
     return file
 
 
-def check_output(path: StrPath, inputs: Iterable[StrPath]) -> Path:
-    """`path`, once it is known that a file can be written there without harm to `inputs` (files or folders)."""
-    output = Path(os.path.expanduser(path))
-    real = Path(os.path.realpath(output))
-    for given in inputs:
-        file = function_file(given) if is_function_reference(given) else given
-        source = Path(os.path.realpath(os.path.expanduser(file)))
-        if real == source or (os.path.exists(real) and os.path.exists(source) and real.samefile(source)):
-            raise InputError(f"The output {output} would overwrite the input {given}. Choose another name.")
-        if source in real.parents:
-            raise InputError(f"The output {output} lies in the input folder {given}. Write it outside that folder.")
-    if os.path.isdir(real):
-        raise InputError(f"The output {output} is a folder. Give the name of a file.")
-    if os.path.exists(output) and not os.path.isfile(output):
-        raise InputError(f"The output {output} is a pipe or a device. Give the name of a file.")
-    if not os.path.isdir(real.parent):
-        raise InputError(f"The folder {real.parent} for the output {output} does not exist. Create it first.")
-    if not os.access(real.parent, os.W_OK | os.X_OK):
-        raise InputError(f"The folder {real.parent} is not writable. Choose another place for {output.name}.")
-    return output
-
-
-@contextlib.contextmanager
-def atomic_output(path: StrPath) -> Iterator[Path]:
-    """Yields a temporary path, which replaces `path` only if the block ends without error. It has no suffix."""
-    final = Path(os.path.realpath(check_output(path, ())))  # write through a link, and keep the link
-    temporary = final.with_name(f".tracer-{secrets.token_hex(6)}")
-    try:
-        with _unnamed_until_whole(temporary) as draft:
-            yield draft
-            _flush(draft)
-        if final.exists():
-            shutil.copymode(final, temporary)
-        temporary.replace(final)
-    except OSError as error:
-        cause = _WRITE_FAULTS.get(error.errno or 0, error.strerror or str(error))
-        raise CannotWrite(f"Cannot write {path}: {cause}. {_way_out(error, 'choose another place')}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-
-
-def write_text(path: StrPath, text: str) -> None:
-    with atomic_output(path) as temporary:
-        temporary.write_bytes(text.encode())
-
-
-@contextlib.contextmanager
-def _unnamed_until_whole(path: Path) -> Iterator[Path]:
-    """On Linux a file can be written before it has a name, so that not even a kill leaves a part of it behind."""
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.callback(os.close, descriptors := os.open(_DESCRIPTORS, os.O_RDONLY))
-            stack.callback(os.close, file := os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666))
-        except (OSError, AttributeError):  # another system, or a file system without such files
-            file = None
-        if file is None:
-            path.touch(exist_ok=False)
-            yield path
-        else:
-            yield _DESCRIPTORS / str(file)
-            os.link(str(file), path, src_dir_fd=descriptors)
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as stream:
-        os.fsync(stream.fileno())
-
-
-def copy_model(model: Path, weights: Sequence[Path], folder: Path) -> Path:
-    """Copies a model and the files that it reads into `folder`. If that fails, no model there has wrong weights."""
-    with contextlib.ExitStack() as stack:  # it names the last file first
-        for file in (model, *weights):
-            _flush(shutil.copyfile(file, stack.enter_context(atomic_output(folder / file.name))))
-        if weights:
-            Path(os.path.realpath(folder / model.name)).unlink(missing_ok=True)
-    return folder / model.name
-
-
-def _way_out(error: OSError, besides_room: str) -> str:
-    if error.errno in _WRITE_FAULTS:
-        return f"Make room there, or {besides_room}."
-    return "Choose a place that you may write to."
-
-
 @contextlib.contextmanager
 def reporting_full_disk(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _WRITE_FAULTS:
+        if error.errno not in WRITE_FAULTS:
             raise
-        raise CannotWrite(
-            f"Cannot write {what}: {_WRITE_FAULTS[error.errno]}. Make room, or set TMPDIR to another place."
+        raise MachineFault(
+            f"Cannot write {what}: {WRITE_FAULTS[error.errno]}. Make room, or set TMPDIR to another place."
         ) from None
 
 
@@ -156,7 +68,7 @@ def scratch_folder() -> Iterator[Path]:
     try:
         parent = tempfile.gettempdir()
     except FileNotFoundError:  # it tries to write to each place that it knows
-        raise CannotWrite("No folder takes temporary files. Make room, or set TMPDIR to another place.") from None
+        raise MachineFault("No folder takes temporary files. Make room, or set TMPDIR to another place.") from None
     with (
         reporting_full_disk(f"temporary files in {parent}"),
         tempfile.TemporaryDirectory(prefix="tracer-", ignore_cleanup_errors=True) as folder,
@@ -164,33 +76,8 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def check_new_folder(output: StrPath, data: object) -> Path:
-    """The real path of `output`, once it is known that a whole folder can be put there."""
-    folder = Path(os.path.realpath(os.path.expanduser(output)))
-    if not os.fspath(output) or not folder.parent.is_dir():
-        raise InputError(f"The folder for the output {os.fspath(output)!r} does not exist. Create it first.")
-    if folder.exists() and (not folder.is_dir() or not os.access(folder, os.R_OK) or any(folder.iterdir())):
-        raise InputError(f"The output {output} exists and is no empty folder. Remove it, or choose another name.")
-    if isinstance(data, str | os.PathLike) and Path(os.path.realpath(os.path.expanduser(data))) in folder.parents:
-        raise InputError(f"The output {output} lies in the data folder {data}. Write it outside that folder.")
-    return folder
-
-
-@contextlib.contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder, which becomes `folder` only if the block ends without error."""
-    temporary = folder.with_name(f".tracer-{secrets.token_hex(6)}")
-    try:
-        temporary.mkdir()
-        yield temporary
-        if folder.is_dir():  # it is empty, and Windows renames nothing onto a folder
-            folder.rmdir()
-        temporary.replace(folder)
-    except OSError as error:
-        advice = _way_out(error, "use --samples")
-        raise InputError(f"Cannot write {folder}: {error.strerror or error}. {advice}") from None
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+def file_stem(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:100] or "model"
 
 
 def is_function_reference(text: object) -> bool:

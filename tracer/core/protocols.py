@@ -12,6 +12,7 @@ from reports.records.trace import Unaligned
 from tracer.core.errors import CannotRun
 
 Arrays = Mapping[str, np.ndarray]
+Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)

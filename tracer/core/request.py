@@ -1,62 +1,147 @@
-"""What a user gives a command, as paths or live objects."""
+"""What a user gave a command, resolved once into typed sources, a recipe and options."""
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath
+from tracer.core.options import COMMON, DATA, OUTPUTS, RUNTIME, WITH_DATA, Option
+
+if TYPE_CHECKING:
+    from emulators.recipes import Recipe
+
+Side = Literal["model", "target"]
+
+
+@dataclass(frozen=True, eq=False)
+class SourceKind:
+    """A kind of model or target, with all that is known of its backend before a framework is imported."""
+
+    name: str
+    claims: Callable[[Any, Side], bool]
+    backend: str | type  # a subclass of Backend, or "module:class" to import it on first use
+    options: Mapping[str, Option] = field(default_factory=dict)
+    _: KW_ONLY
+    packages: str = ""  # that the backend needs, as pip takes them
+    is_device: bool = False  # it says nothing of its formats, so it is held to a recipe, and it takes each loop whole
+    own_plans: tuple[str, str] | None = None  # a suffix that only plans for such a model have, and the error for others
+
+
+@dataclass(frozen=True)
+class Given:
+    """A model or a target, as a path or a live object, with the kind that claimed it."""
+
+    value: Any
+    kind: SourceKind
+
+
+_CALIBRATION_DATA = Option(
+    *("PATH", "Inputs for static int8's ranges, in place of --data.", str, DATA),
+    is_path=True,
+    misuse="is for building a target with --recipe int8",
+)
+_STATE = Option(
+    *("OUTPUT=INPUT", "Feed an output back, as a KV cache. * is a wildcard.", dict, OUTPUTS),
+    misuse="is for ONNX models; a PyTorch module takes its cache among its inputs",
+)
+_LABELS = Option(
+    *("[OUTPUT:]FILE", "A class for each sample: .npy, or a column of text.", list, OUTPUTS),
+    commands=("plan", "sweep", "check"),
+)
+_METRIC = Option(
+    *("FILE.py:FUNCTION", "Your own metric: function(outputs, labels) for a sample.", str, OUTPUTS),
+    commands=("plan", "sweep", "check"),
+    is_path=True,
+)
+_STRICT_FP16 = Option(
+    *("", "Round every fp16 node as a GPU does (default), or judge the model as this runtime runs it.", bool, OUTPUTS),
+    commands=("sweep", "check"),
+    flag="--strict-fp16/--no-strict-fp16",
+)
+_PROCESSOR = Option(
+    *("FOLDER|hf:NAME", "The tokenizer or image processor, if the model has none.", str, DATA),
+    commands=WITH_DATA,
+    misuse="is for text or a folder of images, and the data is neither",
+)
+_CONTEXT = Option(
+    *("N", "Cut running text into windows of N tokens.", int, DATA),
+    commands=WITH_DATA,
+    misuse="cuts text, and the data is no .txt or .jsonl file",
+)
+_EMULATE = Option(
+    *("", "Only emulate the recipe, and build no target.", bool, RUNTIME),
+    commands=["trace"],
+    misuse="is for a --recipe, and a --target always runs",
+)
+
+
+def _of_data(metavar: str, help: str, kind: type = str, section: str = DATA) -> Option:
+    return Option(metavar, help, kind, section, commands=WITH_DATA)
 
 
 @dataclass(frozen=True)
 class Request:
-    """The fields are named as the keywords of the public functions."""
+    """One model with one target or recipe. A field with an Option is a keyword of the commands, and a flag."""
 
-    model: Any
-    data: Any
-    target: Any = None
-    recipe: Any = None
+    model: Given
+    data: object
+    target: Given | None = None
+    recipe: "Recipe | None" = None
     _: KW_ONLY
-    samples: int | None = None
-    batch_size: int | None = None
-    processor: StrPath | None = None  # of text or images; by default the model's own
-    context: int | None = None
-    trust_remote_code: bool = False
-    calibration_data: Any = None  # for a target that is built; by default the data
-    labels: Any = None
-    metric: Any = None
-    task: str | Sequence[str] | Mapping[str, str] | None = None
-    mask: str | None = None
-    state: Mapping[str, str] | None = None
-    emulate: bool = False  # build no target from a recipe
-    dump_mode: str | None = None
-    device: str | None = None
-    runtime: str | None = None
-    provider: str | None = None
-    provider_options: Mapping[str, Any] | None = None
-    session_options: Mapping[str, Any] | None = None
-    precision_hint: str | None = None
-    custom_ops: Sequence[StrPath] = ()
+    recipe_source: object = None  # the recipe as it was typed
+    backend_options: Mapping[str, Any] = field(default_factory=dict)  # those that were given
+    known_options: Mapping[str, Option] = field(default_factory=dict, repr=False)  # all that the backends have
+    samples: Annotated[int | None, _of_data("N", "Use only the first N samples, in place of all.", int, COMMON)] = None
+    random: Annotated[bool, _of_data("", "Use random inputs in place of --data. They prove little.", bool)] = False
+    shape: Annotated[str | Sequence[str], _of_data("NAME=1x3x224x224", "With --random: an input's shape.", list)] = ()
+    seed: Annotated[int | None, _of_data("N", "With --random: the seed (0).", int)] = None
+    processor: Annotated[StrPath | None, _PROCESSOR] = None
+    context: Annotated[int | None, _CONTEXT] = None
+    trust_remote_code: Annotated[bool, _of_data("", "Let a Hugging Face repository run its own code.", bool)] = False
+    batch_size: Annotated[int | None, Option("N", "Samples in one run; dynamic scales depend on it.", int, DATA)] = None
+    calibration_data: Annotated[object, _CALIBRATION_DATA] = None
+    labels: Annotated[object, _LABELS] = None
+    metric: Annotated[object, _METRIC] = None
+    task: Annotated[
+        str | Sequence[str] | Mapping[str, str] | None,
+        Option("[OUTPUT:]TASK", "classes, tokens, embedding, detections or tensor (inferred).", list, OUTPUTS),
+    ] = None
+    mask: Annotated[str | None, Option("INPUT|none", "The input that marks padding (inferred).", str, OUTPUTS)] = None
+    state: Annotated[Mapping[str, str] | None, _STATE] = None
+    tolerance: Annotated[
+        float | None, Option("REL_L2", "The output error that counts as noise (0.05 at 8 bits).", float, OUTPUTS)
+    ] = None
+    strict_fp16: Annotated[bool, _STRICT_FP16] = True
+    emulate: Annotated[bool, _EMULATE] = False
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"The batch size is {self.batch_size}. Give 1 or more.")
         if self.context is not None and self.context < 2:
             raise InputError(f"The context is {self.context}. Give 2 tokens or more.")
-
-    @staticmethod
-    def of(keywords: Mapping[str, Any]) -> "Request":
-        """From the arguments of a public function, which may have others too."""
-        return Request(**{name: keywords[name] for name in Request.__dataclass_fields__ if name in keywords})
+        if self.tolerance is not None and not 0 < self.tolerance < float("inf"):
+            raise InputError(f"The tolerance is {self.tolerance}. Give a rel-L2 above 0, such as 0.05.")
+        if self.random and self.data is not None:
+            raise InputError("--random takes the place of --data. Give one of them.")
+        if not self.random and (self.shape or self.seed is not None):
+            raise InputError("--shape and --seed apply to --random only. Leave them out with --data.")
 
     @property
-    def paths(self) -> list[StrPath]:
-        """Those that it names, which no output may replace."""
-        files = (self.model, self.data, self.calibration_data, self.metric, *labels_by_output(self.labels).values())
-        given = (*files, *listed(self.target), *listed(self.recipe), *listed(self.custom_ops))
-        return [one for one in given if isinstance(one, str | os.PathLike)]
+    def settings(self) -> dict[str, Any]:
+        """Every option that was given, by its keyword."""
+        own = {name: getattr(self, name) for name, option in OPTIONS.items() if option.is_given(getattr(self, name))}
+        return own | dict(self.backend_options)
+
+    def option(self, keyword: str) -> Option:
+        return OPTIONS.get(keyword) or self.known_options[keyword]
+
+
+OPTIONS: dict[str, Option] = {
+    one.name: note for one in fields(Request) for note in getattr(one.type, "__metadata__", ())
+}
 
 
 def listed(given: Any) -> list[Any]:
@@ -80,7 +165,8 @@ def labels_by_output(given: Any) -> dict[str | None, Any]:
     return found
 
 
-def label_of(source: Any, what: str) -> str:
+def label_of(source: object, what: str) -> str:
+    source = source.value if isinstance(source, Given) else source
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return source.__name__ if inspect.isroutine(source) else f"{what} in memory"

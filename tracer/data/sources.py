@@ -66,6 +66,11 @@ def is_text(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(TEXT_SUFFIXES)
 
 
+def is_raw(source: Any) -> bool:
+    """Whether a processor must make the model's inputs from it."""
+    return is_text(source) or bool(images_in(source))
+
+
 def images_in(source: Any) -> list[Path]:
     """Those in a folder and in the folders inside it, in natural order. Beside arrays, images only illustrate them."""
     if not isinstance(source, str | os.PathLike) or not os.path.isdir(folder := Path(os.path.expanduser(source))):

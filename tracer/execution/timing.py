@@ -13,7 +13,8 @@ from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Batch, InputSpec, Runner
 from tracer.data import Dataset
 
-DEFAULT_BATCHES = (1, 64)
+Timer = Callable[[Batch], Callable[[], object]]  # for a batch, the call whose time is the latency
+
 MAX_BATCH = 65_536
 _MOST_FEED_BYTES = 4 << 30
 _TURN_SECONDS = 0.05  # a fast model runs many times in its turn, with warm caches as in service
@@ -26,29 +27,35 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 class Latency:
     batch_size: int
     ms: float  # the median
+    quartiles_ms: tuple[float, float]
+    runs: int
     spread: float  # half the interquartile range, as a share of the median
     ratio: float  # to the first model's
     ratio_range: tuple[float, float]  # with the spread of both
 
 
+def timer_of(runner: Runner) -> Timer:
+    return lambda batch: partial(runner, batch)
+
+
 def latencies(
-    runners: Sequence[Runner | None], batch: Batch, progress: Progress, seconds_each: float = 1.0
-) -> list[Latency | None]:
-    """None for a model that is not given or does not run, and for all if the first does not."""
-    given = {at: partial(runner, batch) for at, runner in enumerate(runners) if runner is not None}
-    timed = dict(zip(given, time_calls(list(given.values()), "Timing", progress, seconds_each), strict=True))
-    stats = {at: median_and_spread(runs) for at, runs in timed.items() if isinstance(runs, list)}
+    timers: Sequence[Timer | None], batch: Batch, progress: Progress, seconds_each: float = 1.5
+) -> list[Latency | CannotRun | None]:
+    """A model without a timer gets None, and so do all that run if the first does not."""
+    calls = {at: timer(batch) for at, timer in enumerate(timers) if timer is not None}
+    stage = f"Timing at batch {len(batch.samples)}"
+    timed = dict(zip(calls, time_calls(list(calls.values()), stage, progress, seconds_each), strict=True))
 
-    def latency(median: float, spread: float) -> Latency:
-        ratio, doubt = median / stats[0][0], 1 + math.hypot(spread, stats[0][1])
-        return Latency(len(batch.samples), 1000 * median, spread, ratio, (ratio / doubt, ratio * doubt))
+    def latency(runs: list[float] | CannotRun | None) -> Latency | CannotRun | None:
+        if not isinstance(runs, list) or not isinstance(first := timed.get(0), list):
+            return runs if isinstance(runs, CannotRun) else None
+        (low, median, high), base = (np.quantile(one, [0.25, 0.5, 0.75]).tolist() for one in (runs, first))
+        spread, ratio = (high - low) / 2 / median, median / base[1]
+        doubt, quartiles = 1 + math.hypot(spread, (base[2] - base[0]) / 2 / base[1]), (1000 * low, 1000 * high)
+        ratios = ratio / doubt, ratio * doubt
+        return Latency(len(batch.samples), 1000 * median, quartiles, len(runs), spread, ratio, ratios)
 
-    return [latency(*stats[at]) if {0, at} <= stats.keys() else None for at in range(len(runners))]
-
-
-def median_and_spread(seconds: Sequence[float]) -> tuple[float, float]:
-    low, median, high = map(float, np.quantile(seconds, [0.25, 0.5, 0.75]))
-    return median, (high - low) / 2 / median
+    return [latency(timed.get(at)) for at in range(len(timers))]
 
 
 def time_calls(
@@ -82,12 +89,12 @@ def _take_turn(call: Callable[[], object]) -> list[float]:
 
 
 def timing_batches(
-    data: Dataset, specs: Sequence[InputSpec], asked: Sequence[int]
+    data: Dataset, specs: Sequence[InputSpec], sizes: Sequence[int], is_asked: bool = True
 ) -> tuple[dict[int, Batch], list[str]]:
     """A batch of each size that the model allows, with samples repeated as needed, and notes on the others."""
     groups = data.split(range(min(len(data), 8)), 1)
     batch = data.load(groups[0])
-    first, sizes = batch.feed, asked or DEFAULT_BATCHES
+    first = batch.feed
     sample_bytes = sum(value.nbytes for value in first.values())
     notes = [
         f"Batch {size} is not timed: its inputs pass 4 GiB." for size in sizes if size * sample_bytes > _MOST_FEED_BYTES
@@ -102,7 +109,7 @@ def timing_batches(
         size = max(data.store.fixed_batch, 1 if lengths or not lead.ndim else len(lead))
         return {size: batch}, [f"Latency is timed at batch {size} only, as the model's inputs have no free batch axis."]
     shapes = {tuple(value.shape for value in data.load(group).feed.values()) for group in groups}
-    if len(shapes) > 1 and not asked:
+    if len(shapes) > 1 and not is_asked:
         note = "The feeds differ in shape, so only the first is timed. --latency-batch 8 times a batch of 8 copies."
         return {lengths.pop(): batch}, [note]
     rows = {size: np.arange(size) % max(lengths) for size in sizes}

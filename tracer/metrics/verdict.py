@@ -142,10 +142,6 @@ def _shared(goals: list[Goal], scores: Scores) -> tuple[Goal, ...]:
     return tuple(dict.fromkeys(map(general, goals)))
 
 
-def default_faults(scores: Scores) -> tuple[str, ...]:
-    return assess(scores, limits.TOLERANCE).reasons
-
-
 def output_reports(scores: Scores, tolerance: float) -> tuple[OutputReport, ...]:
     having = {measure: scores.shown(measure) for measure in ("agreement", *TASK_FIGURES)}
     reports = []

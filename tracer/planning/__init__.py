@@ -1,1 +1,1 @@
-"""Chooses what to keep in float. Written against tracer.core.protocols: it knows neither ONNX nor PyTorch."""
+"""Chooses what to keep in float. Written against tracer.core.protocols: it knows no backend."""

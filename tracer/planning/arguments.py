@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import get_args
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
 
 from emulators.recipes import Recipe
 from reports.records.plan import CostKind, Remedy
@@ -28,17 +29,27 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlanOptions:
     goals: Sequence[Goal]  # on the outputs
     remedies: Sequence[Remedy] = ("float",)
     cost: CostKind = "macs"
     keep: Sequence[str] = ()
     keep_low: Sequence[str] = ()
     deadline: float | None = None  # on time.monotonic
-    batch_size: int | None = None
     saved: Recipe | None = None  # an earlier plan, whose own rules are pins
     budget: Budget | None = None
     latency_goal: Goal | None = None
+    output: Path | None = None
+    saves_recipe: bool = False
+    asked: Collection[str] = ()  # which of `cost` and `remedies` the user gave
+
+    @property
+    def suffix(self) -> str:
+        return self.output.suffix.lower() if self.output else ""
+
+    def by_default(self, **defaults: Any) -> "PlanOptions":
+        """Returns the options with these values for those that the user did not give."""
+        return replace(self, **{name: value for name, value in defaults.items() if name not in self.asked})
 
 
 def read_budget(given: str | float) -> Budget:
@@ -47,16 +58,6 @@ def read_budget(given: str | float) -> Budget:
     if match and float(match[1]) > 0 and match[2] in (*_BYTES, *_BITS):
         return Budget(float(match[1]) * _BYTES.get(match[2], 1), match[2] in _BITS)
     raise InputError(f"The budget is {given}. Give a size such as 130MB, or bits for each weight, such as 4.5bit.")
-
-
-def read_bits(given: str | int | Iterable[int]) -> tuple[int, ...]:
-    parts = (
-        re.split(r"[,\s]+", given.strip()) if isinstance(given, str) else [given] if isinstance(given, int) else given
-    )
-    names = {str(part) for part in parts}
-    if not names - {"16"} or not names <= {*"2345678", "16"}:
-        raise InputError(f"The widths are {given}. Give some of 2 to 8, and 16 if you like, such as 4,8,16.")
-    return tuple(sorted(map(int, names)))
 
 
 def read_remedies(given: str | Iterable[str]) -> tuple[Remedy, ...]:

@@ -1,35 +1,18 @@
-"""What a plan asks of the FP32 model, and of whoever makes and runs the changed one."""
+"""What a plan asks of whoever makes and runs the changed model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from emulators.recipes import Recipe
-from reports.records.plan import Footprint, Judged, Settings
+from reports.records.plan import Footprint, Settings
 from reports.records.provenance import Provenance
 from tracer.core.case import Case
-from tracer.core.protocols import Batch, Runner, Step
-from tracer.data import Dataset
+from tracer.core.protocols import Runner, Shapes, Step
 from tracer.execution.candidates import Candidate
-from tracer.execution.evaluator import BATCH_SIZE
-from tracer.metrics.outputs import Scorer
-from tracer.planning.costs import Shapes
+from tracer.execution.timing import Timer
 from tracer.planning.groups import Fix, Layer, Layout
-
-
-@dataclass(frozen=True, kw_only=True)
-class Subject:
-    """The FP32 model, with its data."""
-
-    data: Dataset
-    golden: Runner
-    scorer: Scorer
-    threads: int  # that may run batches side by side
-    state: Mapping[str, str]
-    fp32: Callable[[], Candidate]  # on the runtime of the result, to weigh and time that against
-    timing_batch: Callable[[], Batch]
-    count_weights: Callable[[], int]
-    batch_size: int = BATCH_SIZE  # unless the user gives one
 
 
 @dataclass(frozen=True)
@@ -40,59 +23,58 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class WrittenModel:
     """A plan as it was written, loaded again."""
 
     runner: Runner
-    publish: Callable[[], None]  # copies what was written to the user's output
+    files: Sequence[Path]  # temporary: the model's file or folder, and then its side files under their final names
     recipe: Recipe | None = None
     settings: Settings | None = None
     as_users_run_it: Runner | None = None  # where `runner` is stricter than the runtime
-    timed: Runner | None = None  # where the time of one run means something
+    timer: Timer | None = None  # where the time of one run means something
     footprint: Footprint = field(default_factory=lambda: Footprint(float_mac_share=0))  # its size and its kernels
     other_settings: tuple[Settings, ...] = ()
     gaps: Callable[[], tuple[str, ...]] = tuple  # what did not run as asked, once it has run
     was_tried: bool = False  # the search ran this very file
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    judged_on: str = ""  # a sentence on what was measured, if `judged` is a word of the backend's own
+    allocated_from: str | None = None  # where bits were allocated: "uniform", or the preset that it started from
 
 
 class PlanBackend(Protocol):
-    @property
-    def judged(self) -> Judged: ...
-
-    @property
-    def divisible(self) -> bool:
-        """Whether a unit's weights and activations can be changed apart."""
-
-    @property
-    def layers(self) -> Sequence[Layer]:
-        """Where it has some, a plan chooses among their widths, and its fixes are those alone."""
-        return ()
+    judged: str  # as in a PlanReport
+    divisible: bool = False  # whether a unit's weights and activations can be changed apart
+    layers: Sequence[Layer] = ()  # where it has some, a plan chooses among their widths, and has no other fixes
+    recipe: Recipe | None = None  # that describes the model as it is; without one, no plan can be saved as a recipe
 
     def obstacle(self, unit: str) -> str | None:
-        """Why a unit cannot be changed."""
+        """Returns why a unit cannot be changed, if so."""
+        return None
 
     def weight_shapes(self, step: Step) -> Shapes: ...
 
     def as_it_is(self) -> Trial: ...
 
     def footprint(self, float_mac_share: float) -> Footprint:
-        """Of the model as it is."""
+        """Returns the size and the kernels of the model as it is."""
 
     def trial(self, layout: Layout, fixes: Sequence[Fix]) -> Trial:
         """Raises CannotRun."""
 
-    def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
+    def write(self, layout: Layout, fixes: Sequence[Fix]) -> WrittenModel:
         """Writes the plan to a temporary file. Raises CannotRun."""
 
 
 @dataclass(frozen=True, eq=False)
-class Opened:
+class EditableTarget:
     """A low-precision model that is ready to be changed."""
 
     candidate: Candidate
-    case: Case
     backend: PlanBackend
     provenance: Provenance
     seen: Sequence[int] = ()  # the samples that it was made from, where they are some of the data
+
+    @property
+    def case(self) -> Case:
+        return self.candidate.case

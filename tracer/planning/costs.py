@@ -10,10 +10,8 @@ import numpy as np
 from emulators.matching import op_family
 from reports.records.plan import CostKind, Remedy
 from tracer.core.case import Case
-from tracer.core.protocols import Point, Step, Unit
+from tracer.core.protocols import Point, Shapes, Step, Unit
 from tracer.planning.groups import Fix, Layout
-
-Shapes = Sequence[tuple[int, ...]]
 
 # Bytes count a little where they were not asked for, or a 100 MB embedding would be free. So do multiplications.
 # To double an int8 file, a quarter of FP32's bytes, then weighs as much as 15% of the multiplications in float.

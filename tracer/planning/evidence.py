@@ -1,43 +1,43 @@
-"""How much each group hurts, how much of that each remedy leaves, and why."""
+"""Sensitivity by runs: how much each group of roundings hurts, how much of that each remedy leaves, and why."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from reports.records.plan import Remedy
+from reports.records.plan import Change, Remedy
 from tracer.analysis import thresholds
 from tracer.analysis.causes import Cause, mismatch_in
+from tracer.analysis.causes.runtime import Runtime
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
 from tracer.analysis.screening import on_one_scale, screen
-from tracer.analysis.shape_probe import ShapeProbe
 from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Key, Perturbation, TrialRunner
-from tracer.core.case import Case
+from tracer.core.errors import InputError
 from tracer.core.protocols import Point
 from tracer.metrics.scores import Scores
+from tracer.planning import explain
 from tracer.planning.estimates import Estimates
-from tracer.planning.groups import Fix, QuantizerGroup
+from tracer.planning.groups import Fix, Plan, QuantizerGroup, with_fixes
+from tracer.planning.pins import kept_by
 from tracer.planning.remedies import propose
+from tracer.planning.space import SearchSpace
+from tracer.planning.trials import Outcome
 
 _TRIALS_AT_ONCE = 96  # between two looks at the clock
+_WRONG_FUSION = (
+    'the target holds in strict fp16, as "before" shows, but fails in a default session, where the runtime\'s '
+    "optimizer merges this unit with a neighbour"
+)
 
 
-class Evidence:
-    def __init__(
-        self,
-        case: Case,
-        runner_for: Callable[[Case], TrialRunner],
-        shape_probe: ShapeProbe,
-        groups: Sequence[QuantizerGroup],
-        remedies: Collection[Remedy],
-        size: Callable[[Scores], float],
-    ) -> None:
-        """`size` is the error that the goals are about. `case` has the search's samples."""
-        self._runner, self._runner_for = runner_for(case), runner_for
-        self._shapes, self._groups, self._remedies = shape_probe, groups, remedies
-        self._size = size
+class RoundingSensitivity:
+    def __init__(self, space: SearchSpace) -> None:
+        case, shape_probe, groups = space.searched, space.shape_probe, space.groups
+        self._space, self._runner, self._runner_for = space, space.runner_for(case), space.runner_for
+        self._shapes, self._groups, self._remedies = shape_probe, groups, space.options.remedies
+        self._size, self.pinned = space.split.error, self._pins()
         count = min(len(case.data), thresholds.PLAN_EXACT_SAMPLES)
         self.is_cheap = shape_probe.values_per_sample * count * len(groups) <= thresholds.CHEAP_SCAN
         self._rounds: Sequence[Round] = [Round(count)] if self.is_cheap else thresholds.PLAN_ROUNDS
@@ -48,8 +48,22 @@ class Evidence:
         self.impacts: dict[QuantizerGroup, float] = {}
         self._leftovers: dict[Fix, float] = {}
 
-    def measure(self, worst_first: Sequence[int]) -> tuple[list[Fix], Estimates] | None:
-        """On the worst sample and others at random. None if the worst one has been looked at before."""
+    def _pins(self) -> Plan:
+        space, (layout, options) = self._space, (self._space.layout, self._space.options)
+        if both := [unit for unit in space.kept if unit in space.low]:
+            raise InputError(f"--keep and --keep-low both match {both[0]!r}. Make one of the patterns narrower.")
+        fixes = layout.in_float(space.kept) + (kept_by(options.saved, layout) if options.saved else [])
+        # A unit that has no rounding is in float already.
+        fixes = [fix for fix in fixes if layout.points.get(fix.group.unit, True) or fix.group.unit in options.keep]
+        for unit in (fix.group.unit for fix in fixes):
+            if (reason := space.backend.obstacle(unit)) and unit in options.keep:
+                raise InputError(f"{unit} cannot be kept in float, as {reason}. Name the units around it.")
+        return with_fixes(frozenset(), [fix for fix in fixes if not space.backend.obstacle(fix.group.unit)])
+
+    def measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
+        """Measures on the worst sample and on others at random, unless the worst one has been looked at before."""
+        places = {sample: at for at, sample in enumerate(self._space.samples)}
+        worst_first = [places[sample] for sample in outcome.worst_first]
         if worst_first[0] in self._seen:
             return None
         is_first = not self._seen
@@ -74,8 +88,13 @@ class Evidence:
             for fix in self._floats
             if fix.group in perturbations or self._runner.case.setup.points.get(fix.group.unit)
         ]
-        options = [*(floats if "float" in self._remedies else ()), *self._leftovers]
-        return options, Estimates(dict(self.impacts), dict(self._leftovers))
+        pinned, low = {fix.group for fix in self.pinned}, set(self._space.low)
+        allowed = [
+            fix
+            for fix in (*(floats if "float" in self._remedies else ()), *self._leftovers)
+            if fix.group not in pinned and low.isdisjoint({fix.group.unit, *self._space.costs.price(fix).in_float})
+        ]
+        return allowed, Estimates(dict(self.impacts), dict(self._leftovers))
 
     def _find_mismatches(self, samples: Sequence[int]) -> None:
         if self._runner.case.setup.target is not None:
@@ -141,8 +160,22 @@ class Evidence:
                 scale = self.impacts[fix.group] / before[fix.group]
                 self._leftovers[fix] = after[fix] * (scale if 0 < scale < math.inf else 1)
 
-    def reasons(self, groups: Collection[QuantizerGroup]) -> dict[QuantizerGroup, tuple[Cause, str]]:
-        """The cause and the evidence, for those that matter most."""
+    def changes(self, plan: Plan, as_it_is: Outcome, with_reasons: bool) -> Sequence[Change]:
+        space = self._space
+        culprits = {fix: self._culprit(fix) for fix in space.in_order(plan)}
+        reasons = self._reasons(culprits.values()) if with_reasons and plan else {}
+        if as_it_is.is_optimizer_fault:
+            reasons = dict.fromkeys(culprits.values(), (Runtime(), _WRONG_FUSION))
+        return explain.changes(culprits, self.pinned, space.layout, space.costs, self.impacts, reasons)
+
+    def _culprit(self, fix: Fix) -> QuantizerGroup:
+        """Returns the worst of the groups that a fix changes."""
+        groups = self._space.layout.groups[fix.group.unit] if fix.is_operation_in_float else ()
+        inputs = [group for group in groups if group.part == "input"]
+        return max([fix.group, *inputs], key=lambda group: self.impacts.get(group, 0.0))
+
+    def _reasons(self, groups: Collection[QuantizerGroup]) -> dict[QuantizerGroup, tuple[Cause, str]]:
+        """Returns the cause and its evidence, for the groups that matter most."""
         ranked = sorted((group for group in groups if self.impacts.get(group)), key=lambda group: -self.impacts[group])
         found: dict[QuantizerGroup, tuple[Cause, str]] = {}
         left = ranked[: None if self.is_cheap else thresholds.MOST_EXPLAINED]

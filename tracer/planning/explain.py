@@ -1,6 +1,5 @@
 """The parts of a plan's record that explain it: each change, the curve, and what stands in the way."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +11,7 @@ from emulators.recipes import Recipe
 from reports.records.plan import Change, CurvePoint, PartResult, PlanReport, Remedy
 from tracer.analysis.causes import Cause
 from tracer.core.tasks import Task
+from tracer.execution.judge import unbeaten
 from tracer.metrics.goals import Goal, judged_outputs, standing
 from tracer.metrics.output_scores import value_at
 from tracer.planning.costs import Costs
@@ -70,12 +70,12 @@ def curve(
     goals: Sequence[Goal],
     in_order: Callable[[Plan], Sequence[Fix]],
 ) -> tuple[CurvePoint, ...]:
-    points, least, base = [], math.inf, tried[frozenset()].size_bytes
+    points, base = [], tried[frozenset()].size_bytes
+    front = {*unbeaten(list(tried), {plan: (costs.of(plan), one.error) for plan, one in tried.items()}.__getitem__)}
     for plan in sorted(tried, key=lambda plan: (costs.of(plan), tried[plan].error)):
         outcome = tried[plan]
-        if plan and plan != chosen and not outcome.error < 0.97 * least:
+        if plan and plan != chosen and plan not in front:
             continue
-        least = min(least, outcome.error)
         points.append(
             CurvePoint(
                 cost=costs.of(plan),
@@ -121,10 +121,10 @@ class Ending:
 
 
 def obstacles(
-    ending: Ending, bench: DataSplit, search: PartResult, holdout: PartResult, layout: Layout, plan: Plan
+    ending: Ending, split: DataSplit, search: PartResult, holdout: PartResult, layout: Layout, plan: Plan
 ) -> list[str]:
-    found = beyond_fp32(bench, holdout, bench.holdout, "held-out")
-    found = found or beyond_fp32(bench, search, bench.search, "search's")
+    found = beyond_fp32(split, holdout, split.holdout, "held-out")
+    found = found or beyond_fp32(split, search, split.search, "search's")
     if found:
         return found
     if ending.stopped:
@@ -154,12 +154,12 @@ def obstacles(
     ]
 
 
-def beyond_fp32(bench: DataSplit, part: PartResult, batches: Sequence[Samples], name: str) -> list[str]:
+def beyond_fp32(split: DataSplit, part: PartResult, batches: Sequence[Samples], name: str) -> list[str]:
     """The goals that the FP32 model itself misses on this part of the data."""
     found = []
-    for goal, result in zip(bench.goals, part.goals, strict=False):
+    for goal, result in zip(split.goals, part.goals, strict=False):
         if goal.measure in ("accuracy", "metric") and not result.met:
-            scores = bench.flawless(batches)
+            scores = split.flawless(batches)
             if not goal.admits(best := ideal(goal, scores, judged_outputs(goal, scores)[0])):
                 relative = "metric_rise" if goal.sign == "<=" else f"{goal.measure}_drop"
                 found.append(

@@ -7,33 +7,33 @@ from reports.text import number
 from tracer.execution.timing import Latency
 from tracer.metrics.goals import Goal, standing, unbounded
 from tracer.metrics.scores import Scores
-from tracer.planning.backend import Delivery
+from tracer.planning.backend import WrittenModel
 from tracer.planning.margins import interval
 from tracer.planning.trials import DataSplit, Samples
 
 _RUINED = 0.3
 
 
-def judge(bench: DataSplit, batches: Sequence[Samples], scores: Scores, looks: int) -> PartResult:
+def judge(split: DataSplit, batches: Sequence[Samples], scores: Scores, looks: int) -> PartResult:
     if not batches:
         return PartResult(samples=0, met=None)
     results = []
-    for goal in bench.goals:
+    for goal in split.goals:
         after = _with_interval(goal, scores, looks)
         met = goal.admits(after.value)
         # The end of the interval that lies towards the other verdict.
         end = after.high if met == (goal.sign == "<=") else after.low
         certain = after.value is None or (end is not None and goal.admits(end) == met)
-        before = _with_interval(goal, bench.before(batches), 1)
+        before = _with_interval(goal, split.before(batches), 1)
         results.append(GoalResult(goal=str(goal), before=before, after=after, met=met, certain=certain))
     indices = tuple(sorted(scores.samples))
     metrics = tuple(
         MetricResult(
             name=goal.measure,
-            before=_with_interval(goal, bench.before(batches), 1),
+            before=_with_interval(goal, split.before(batches), 1),
             after=_with_interval(goal, scores, looks),
         )
-        for goal in map(unbounded, () if bench.goals else _main_measures(scores))
+        for goal in map(unbounded, () if split.goals else _main_measures(scores))
     )
     is_broken = bool(scores.failure) or any(one.after.missing for one in metrics)
     met = all(one.met for one in results) and not is_broken
@@ -61,12 +61,12 @@ def _with_interval(goal: Goal, scores: Scores, looks: int) -> Figure:
     return Figure(value=found.value, missing=found.missing, output=found.output, low=low, high=high)
 
 
-def misses_as_users_run_it(bench: DataSplit, delivery: Delivery) -> list[str]:
+def misses_as_users_run_it(split: DataSplit, written: WrittenModel) -> list[str]:
     """A plan that was judged in strict fp16 must hold in a default session as well."""
-    if delivery.as_users_run_it is None:
+    if written.as_users_run_it is None:
         return []
-    scores = bench.score("Proof in a default session", delivery.as_users_run_it, bench.holdout or bench.search)
-    found = [standing(goal, scores) for goal in bench.goals]
+    scores = split.score("Proof in a default session", written.as_users_run_it, split.holdout or split.search)
+    found = [standing(goal, scores) for goal in split.goals]
     return [
         f"In a default session {one.goal} is missed: {one.missing or f'it gives {one.value:.4g}'}."
         for one in found

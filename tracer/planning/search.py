@@ -25,18 +25,18 @@ _BROKEN_STEP = 8  # a broken output gives no factor by which the error must fall
 
 class Search:
     def __init__(
-        self, pinned: Plan, costs: Costs, run: Callable[[Plan], Outcome], measure: Measure, runs: int, thrifty: bool
+        self, pinned: Plan, costs: Costs, run: Callable[[Plan], Outcome], measure: Measure, runs: int, few_runs: bool
     ) -> None:
         """`measure` takes the impacts on the samples that are worst in an outcome, or finds nothing new to learn.
 
         `runs` limits the search for a cheaper plan. That for a first one goes on until one holds, or none can.
-        With `thrifty` a run is expensive, and none is spent on a plan that differs from a known one in a single fix.
+        With `few_runs` a run is expensive, and none is spent on a plan that differs from a known one in a single fix.
         """
         self.tried: dict[Plan, Outcome] = {}
         self.most_error = math.inf  # a plan with more does not hold, whatever its metrics
         self.missed: Plan | None = None  # on the held-out samples, if `most_error` is a share of its error
         self._pinned, self._costs, self._run, self._measure = pinned, costs, run, measure
-        self._runs, self._last_run, self._thrifty = runs, runs, thrifty
+        self._runs, self._last_run, self._few_runs = runs, runs, few_runs
         self._estimates, self._measurements = Estimates({}, {}), 0
         self._proposals = Proposals(pinned, [], self._estimates, costs)
 
@@ -95,7 +95,7 @@ class Search:
         if self._find_one():
             self._close_in()
             self._drop_needless(self.best)
-            if self.missed is None or not self._thrifty:  # exchanges would only lead back to the plan that missed
+            if self.missed is None or not self._few_runs:  # exchanges would only lead back to the plan that missed
                 self._exchange()
 
     def fill(self, most_bytes: int, can_shrink: bool = False) -> Plan:
@@ -201,9 +201,9 @@ class Search:
                 plan -= {*subset}
             elif len(subset) > 1:
                 subsets += [subset[len(subset) // 2 :], subset[: len(subset) // 2]]
-        # A large impact may not matter in this company, so each fix must earn its place.
+        # Drop each fix that the others make needless.
         for fix in sorted((fix for fix in own if fix in plan), key=lambda fix: self._costs.of(plan - {fix})):
-            if not self._thrifty and self._has_runs and self.holds(plan - {fix}):
+            if not self._few_runs and self._has_runs and self.holds(plan - {fix}):
                 plan -= {fix}
 
     def _exchange(self) -> None:
@@ -219,7 +219,7 @@ class Search:
                 return
             if self._expected_budget_used(plan, best) > _UNEXPLAINED:
                 return
-            if self._thrifty:
+            if self._few_runs:
                 ceiling = self._costs.of(plan)
             if self.holds(plan):
                 self._drop_needless(plan)

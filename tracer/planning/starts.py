@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tracer.execution.candidates import Candidate
-from tracer.planning.backend import Opened
+from tracer.execution.judge import unbeaten
+from tracer.planning.backend import EditableTarget
 from tracer.planning.trials import Outcome
 
 ABOUT_THE_SAME = 1.08  # two times this close are within the noise of a short measurement
@@ -16,7 +17,7 @@ _MOST_REPAIRS = 2
 class Start:
     name: str  # the recipe, or the user's target
     build: Callable[[], Candidate]  # raises BrokenModel
-    open: Callable[[Candidate], Opened]
+    open: Callable[[Candidate], EditableTarget]
 
 
 @dataclass(eq=False)
@@ -58,9 +59,6 @@ def within_budget(screened: Sequence[Screened], most_bytes: int) -> list[Screene
 
 
 def _unbeaten(screened: Sequence[Screened], by_size: bool, slack: float = ABOUT_THE_SAME) -> list[Screened]:
-    """Cheapest first, without those for which a more accurate one costs about the same."""
-
-    def is_beaten(one: Screened) -> bool:
-        return any(o.error < one.error and o.cost(by_size) <= slack * one.cost(by_size) for o in screened)
-
-    return sorted((one for one in screened if not is_beaten(one)), key=lambda one: one.cost(by_size))
+    """Returns the cheapest first, without those for which a more accurate one costs about the same."""
+    front = unbeaten(screened, lambda one: (one.cost(by_size), one.error), slack)
+    return sorted(front, key=lambda one: one.cost(by_size))

@@ -8,9 +8,8 @@ import torch
 
 import tracer
 from tests.support import hub_models
+from tests.support.commands import case_of
 from tracer.analysis import thresholds
-from tracer.core.request import Request
-from tracer.inputs import open_case
 
 FEED = hub_models.token_ids(8, 32)
 
@@ -62,7 +61,7 @@ def test_a_16_bit_model_gives_the_values_and_gradients_of_its_fp32_copy(build):
     narrow = build().bfloat16()
     found = []
     for module in (narrow, copy.deepcopy(narrow).float()):
-        case, _ = open_case(Request(module, FEED, recipe="fp8-e4m3", samples=2))
+        case = case_of(module, FEED, recipe="fp8-e4m3", samples=2)
         batch, names = case.data.load((0, 1)), [unit.name for unit in case.model.units]
         found.append({**case.model.golden(batch, lambda _: None), **case.model.gradients(batch, names, dict)})
         if module is narrow:

@@ -11,7 +11,7 @@ import pytest
 
 import tracer
 from tests.support import onnx_models as models
-from tracer.core import files
+from tracer.core.writer import Writer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, limits and unnamed files")
 
@@ -60,8 +60,10 @@ def run_with(tmp_path):
         onnx.save(proto, tmp_path / name, save_as_external_data=True, location=f"{name}.bin")
     for name in ("out", "temporary"):
         (tmp_path / name).mkdir()
-    for name, content in EARLIER.items():
-        (tmp_path / "out" / name).write_bytes(content)
+    (tmp_path / "out/report.json").write_bytes(EARLIER["report.json"])
+    (weights := tmp_path / "int8.onnx.data").write_bytes(EARLIER[weights.name])
+    writer = Writer()
+    writer.write(writer.reserve(tmp_path / "out/int8.onnx", "--keep", is_kept=True), EARLIER["int8.onnx"], [weights])
     inputs = contents(tmp_path)
 
     def run(command, place, count, fault):
@@ -84,8 +86,9 @@ def run_with(tmp_path):
     ("command", "place", "stop", "word"),
     [
         (PLAN, "tracer.planning.proof.judge", signal.SIGINT, "Interrupted"),
-        (PLAN, "tracer.planning.evidence:Evidence.measure", signal.SIGTERM, "Terminated"),
+        (PLAN, "tracer.planning.evidence:RoundingSensitivity.measure", signal.SIGTERM, "Terminated"),
         (CHECK, SCORING, signal.SIGHUP, "Hung up"),
+        (PLAN, "pathlib:Path.replace", signal.SIGTERM, "Terminated"),
         (SWEEP, SYNCING, signal.SIGINT, "Interrupted"),
         (CHECK, SCORING, signal.SIGINT, "Interrupted"),
     ],
@@ -102,25 +105,27 @@ def test_ctrl_c_in_a_plans_search_still_gives_a_model(run_with, tmp_path):
     onnx.checker.check_model(tmp_path / "out/int8.onnx")
 
 
-@pytest.mark.parametrize(("command", "count"), [(PLAN, 2), (SWEEP, 2), (CHECK, 1)])
+@pytest.mark.parametrize(("command", "count"), [(PLAN, 2), (SWEEP, 1), (CHECK, 1)])
 def test_a_kill_while_writing_leaves_no_part_of_a_file(run_with, tmp_path, command, count):
-    with files.atomic_output(tmp_path / "temporary/probe") as draft:
-        if draft.parent == tmp_path / "temporary":
-            pytest.skip("this file system has no unnamed files")
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_RDWR))
+    except OSError:
+        pytest.skip("this file system has no unnamed files")
     done, out = run_with(command, SYNCING, count, signal.SIGKILL)
     assert (done.returncode, out) == (-signal.SIGKILL, EARLIER)
 
 
 def test_a_kill_between_a_models_two_files_leaves_no_model_with_the_wrong_weights(run_with):
-    _, out = run_with(PLAN, SYNCING, 4, signal.SIGKILL)
+    _, out = run_with(PLAN, "pathlib:Path.replace", 4, signal.SIGKILL)
     assert out["int8.onnx.data"] != EARLIER["int8.onnx.data"] and "int8.onnx" not in out
+    assert set(EARLIER.values()) <= set(out.values())  # the old files lie aside
 
 
 @pytest.mark.parametrize(
     ("command", "place", "limit"),
     [
         (PLAN, "tracer.core.files.scratch_folder", 300),
-        (PLAN, "tracer.planning.evidence:Evidence.measure", 300),
+        (PLAN, "tracer.planning.evidence:RoundingSensitivity.measure", 300),
         (PLAN, "tracer.planning.proof.hidden_channels", 5000),  # room for the model, and not for its weights
         (SWEEP, "tracer.core.files.scratch_folder", 0),
         (CHECK, "tracer.core.files.scratch_folder", 300),

@@ -141,7 +141,7 @@ def test_the_nearest_goals_hold_and_paths_start_at_the_suite(folder):
     )
     suite = read_suite("ci/s.toml")
     assert [[check.goals[0].limit for check in model.checks] for model in suite.models] == [[1, 2], [4, 3]]
-    assert Path(suite.models[0].checks[0].request.data) == Path("ci/inputs.npz")
+    assert Path(suite.models[0].checks[0].keywords["data"]) == Path("ci/inputs.npz")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_bad_suite_gets_one_error_before_any_work(text, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [("--junit inputs.npz", "would overwrite"), ("--junit c.json", "both name"), ("--goal pcc>=0.9", "Put --goal in")],
+    [("--junit inputs.npz", "would overwrite"), ("--junit c.json", "both write"), ("--goal pcc>=0.9", "Put --goal in")],
 )
 def test_options_that_do_not_go_with_a_suite(options, message):
     outcome, _ = run_suite(f'{MODEL}recipes = "fp16"', *options.split())

@@ -14,15 +14,14 @@ from hypothesis import strategies as st
 import tracer
 from reports.records.sweep import SweepRow
 from tests.support import onnx_models as models
-from tests.support.commands import save_pair, tracer_command
+from tests.support.commands import request_of, save_pair, tracer_command
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer.backends.onnx.opening.file import open_onnx
 from tracer.commands.sweeping import choosing
-from tracer.core.request import Request
 from tracer.data import load_data
 from tracer.execution import timing
+from tracer.execution.judge import Judge
 from tracer.execution.profiles import slow_kernels
-from tracer.inputs import Opener
 
 SWEEP = ("sweep", "float.onnx", "--data", "inputs.npz")
 QUICK = (*SWEEP, "--recipe", "fp16", "--no-latency")
@@ -160,7 +159,7 @@ def test_latency_is_timed_at_the_batches_that_the_model_allows(fixed, lengths, a
         first.dim_value = fixed
     specs = open_onnx(model, "model").inputs
     data = load_data([{"x": np.ones((1, length))} for length in lengths] if lengths else net.data, specs)
-    feeds, _ = timing.timing_batches(data, specs, asked)
+    feeds, _ = timing.timing_batches(data, specs, asked or (1, 64), bool(asked))
     assert {size: len(batch.feed["x"]) for size, batch in feeds.items()} == {size: size for size in timed}
 
 
@@ -175,8 +174,8 @@ def test_the_profile_names_the_nodes_that_run_in_float(folder):
     model = net.model(
         net.conv(net.conv(net.input("x", net.normal(4, 32, 32, 32)), 32, 32, name="quick"), 32, 32, name="left")
     )
-    with Opener(request := Request(model, net.data, recipe="int8:keep=left")) as opener:
-        times = opener.open(request).profile(opener.reference.data.load((0, 1, 2, 3)))
+    with Judge(request := request_of(model, net.data, recipe="int8:keep=left")) as opener:
+        times = opener.maker(request).open(request).profile(opener.reference.data.load((0, 1, 2, 3)))
     assert list(times["Conv", "float"]) == ["left"] and list(times["QLinearConv", "slow"]) == ["quick"]
     even = {key: type(nodes)(dict.fromkeys(nodes, 1)) for key, nodes in times.items() if "Conv" in key[0]}
     assert [entry.kernel for entry in slow_kernels(even, {("QLinearConv", "slow"): None})] == ["Conv"]
@@ -197,7 +196,7 @@ def test_the_fastest_row_is_recommended_and_a_tie_goes_to_the_smaller_then_the_c
 
 @given(st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=1, max_size=8))
 def test_each_row_is_matched_by_an_unbeaten_one_and_those_do_not_beat_each_other(costs):
-    front = [costs[int(name)] for name in choosing.unbeaten([row(str(at), *cost) for at, cost in enumerate(costs)])]
+    front = [costs[int(name)] for name in choosing.front([row(str(at), *cost) for at, cost in enumerate(costs)])]
     assert all(any(np.all(np.less_equal(best, cost)) for best in front) for cost in costs)
     assert not any(a != b and np.all(np.less_equal(a, b)) for a in front for b in front)
 
@@ -282,7 +281,7 @@ def test_audio_is_written_in_pairs_and_other_lengths_are_not_compared(folder):
         ("--key k", "Give --json too"),
         ("--batch-size 0", "1 or more"),
         ("--json inputs.npz", "would overwrite"),
-        ("--keep inputs.npz", "Cannot make the folder"),
+        ("--keep inputs.npz", "would overwrite the input"),
         ("--labels wrong.npy", "fit the labels"),
     ],
 )
@@ -333,7 +332,7 @@ def test_a_module_is_exported_and_its_parity_is_checked():
             return x * 2 if len(x) > 8 else x + 1
 
     with pytest.raises(tracer.InputError, match="differs from PyTorch at batch 64"):
-        tracer.sweep(Fickle(), data, recipe="fp16")
+        tracer.sweep(Fickle(), data, recipe="int8")
 
 
 def test_a_missed_goal_leads_to_a_plan_that_meets_it(folder):

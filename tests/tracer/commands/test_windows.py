@@ -4,7 +4,7 @@ import pathlib
 import sys
 
 from tracer.commands.suggestions import shell_line
-from tracer.core.files import atomic_folder
+from tracer.core.writer import Writer
 
 
 def test_a_suggested_command_has_the_quotes_of_cmd(monkeypatch):
@@ -21,6 +21,6 @@ def test_a_folder_takes_the_place_of_an_empty_one(tmp_path, monkeypatch):
 
     monkeypatch.setattr(pathlib.Path, "replace", refusing)
     (tmp_path / "taps").mkdir()
-    with atomic_folder(tmp_path / "taps") as folder:
+    with Writer().folder(tmp_path / "taps") as folder:
         (folder / "one").write_text("1")
     assert (tmp_path / "taps/one").read_text() == "1"

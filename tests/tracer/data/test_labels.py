@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-import tracer.inputs  # noqa: F401  (it brings the readers of .pt and .pb files)
+import tracer.backends.tensor_files  # noqa: F401  (it brings the readers of .pt and .pb files)
 from tracer.core.errors import InputError
 from tracer.data import labels_for, load_data, load_labels
 

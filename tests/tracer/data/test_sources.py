@@ -16,7 +16,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tracer.inputs  # noqa: F401  (it brings the readers of .pt and .pb files)
+import tracer.backends.tensor_files  # noqa: F401  (it brings the readers of .pt and .pb files)
 from tracer.core.errors import InputError
 from tracer.core.protocols import InputSpec
 from tracer.data import load_data, readers, sources

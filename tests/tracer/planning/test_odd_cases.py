@@ -38,8 +38,8 @@ def test_custom_operators_reach_every_command_and_those_that_it_offers(tmp_path,
     (result,) = tracer.show("check.json").results
     assert result.error is None and result.rel_l2 > 0.02
     assert command(*shlex.split(result.trace_command)[1:], "--tolerance", 0.02, "--json", "trace.json").status == 0
-    offered = tracer.show("trace.json").findings[0].remedy.rpartition("tracer ")[2]
-    assert command(*shlex.split(offered)).status == 0 and (tmp_path / "fixed.onnx").exists()
+    offered = tracer.show("trace.json").findings[0].command
+    assert command(*shlex.split(offered)[1:]).status == 0 and (tmp_path / "fixed.onnx").exists()
 
 
 def test_an_input_that_is_an_output_too(tmp_path):

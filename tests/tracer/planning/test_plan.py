@@ -9,7 +9,6 @@ import pytest
 from onnxruntime.quantization import QuantType
 
 import tracer
-from reports.records.trace import RUN
 from tests.support import onnx_models as models
 from tests.support.cpus import on_both_kinds_of_cpu, saturates
 from tests.support.onnx_models import rel_l2, run
@@ -190,7 +189,8 @@ def test_cost_decides_between_a_small_busy_weight_and_a_large_idle_one():
     target = models.four_bit(model)
     goal = f"rel_l2<={0.95 * rel_l2(run(target, net.data)[0], run(model, net.data)[0]):.4f}"
     by_macs, by_bytes = (
-        tracer.plan(model, net.data, target=target, goal=goal, cost=cost) for cost in ("macs", "bytes")
+        tracer.plan(model, net.data, target=target, goal=goal, cost=cost, remedies="float")
+        for cost in ("macs", "bytes")
     )
     assert (by_macs.kept, by_bytes.kept) == (("large",), ("busy",))
     assert by_macs.float_mac_share == pytest.approx(256 * 16 / (256 * 16 + 64 * 16 * 16))
@@ -251,7 +251,7 @@ def test_one_unit_that_cannot_be_changed_does_not_spoil_the_others(monkeypatch):
 
     monkeypatch.setattr("tracer.backends.onnx.edit.plan_backend.edit", picky)
     model, data = models.mlp()
-    given = {"target": models.four_bit(model), "samples": 16}
+    given = {"target": models.four_bit(model), "samples": 16, "remedies": "float"}
     assert tracer.plan(model, data, goal="rel_l2<=0.1", **given).kept == ("dense1", "dense2", "head")
     assert "no such kernel" in tracer.plan(model, data, goal="rel_l2<=0.01", **given).obstacles[0]
 
@@ -313,10 +313,10 @@ def test_the_command_line(classifier, folder, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("fault", ["uneven_filters", "boxes_beside_scores_in_one_output", "square_overflows"])
-def test_the_command_that_a_finding_ends_with_mends_it(fault, folder):
+def test_the_command_that_a_finding_gives_mends_it(fault, folder):
     name, _, target, _, data = folder(*planted(fault)[:3])
     traced = tracer.trace(name, data, target=target)
-    assert status_of(*shlex.split(traced.findings[0].remedy.rpartition(RUN)[2])[1:]) == 0
+    assert status_of(*shlex.split(traced.findings[0].command)[1:]) == 0
     assert not tracer.trace(name, data, target="fixed.onnx").findings
 
 

@@ -1,17 +1,19 @@
 """The search against the optimum that trying every plan finds."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.support import onnx_models as models
-from tracer.core.request import Request
-from tracer.inputs import Opener
+from tests.support.commands import request_of
+from tracer.core.writer import Writer
+from tracer.execution.judge import Judge
 from tracer.metrics.goals import parse_goal
 from tracer.metrics.scores import Scores
-from tracer.planning.arguments import Wishes
+from tracer.planning.arguments import PlanOptions
 from tracer.planning.estimates import Estimates
 from tracer.planning.groups import Fix, QuantizerGroup
 from tracer.planning.planner import Planner
@@ -34,21 +36,21 @@ def uneven_chain(seed, layers):
 def compare(seed, layers, convert, cost):
     """For goals at several shares of the target's error: the plan's cost, and the least of any plan that holds."""
     model, data = uneven_chain(seed, layers)
-    opener = Opener(request := Request(model, data, convert(model, data)))
-    given = opener.to_edit(None, True, opener.open(request))
+    judge = Judge(request := request_of(model, data, convert(model, data)))
+    offer = judge.maker(request).offer_plan(judge, PlanOptions([], cost=cost, asked=("cost", "remedies")), Writer())
 
     def planner(limit):
-        return Planner(opener.subject(given.candidate), Wishes([parse_goal(f"rel_l2<={limit}")], cost=cost), given)
+        return Planner(judge, replace(offer, options=replace(offer.options, goals=[parse_goal(f"rel_l2<={limit}")])))
 
     every = planner(1)._choose().repair  # with a limit of 1, the budget used is the error itself, with its margin
-    fixes = [fix for fix in every.layout.in_float(every.layout.units) if fix.group.positions]
+    fixes = [fix for fix in every.space.layout.in_float(every.space.layout.units) if fix.group.positions]
     plans = [frozenset(some) for size in range(len(fixes) + 1) for some in itertools.combinations(fixes, size)]
     used = {plan: every.search.budget_used(plan) for plan in plans}
     for share in (0.8, 0.6, 0.35):
         limit = share * used[frozenset()]
-        report = planner(limit).run(None)
+        report, _ = planner(limit).run(None)
         assert report.search.met
-        optimum = min(every.costs.of(plan) for plan in plans if used[plan] <= limit)
+        optimum = min(every.space.costs.of(plan) for plan in plans if used[plan] <= limit)
         yield next(point.cost for point in report.curve if point.chosen), optimum, report.holdout_looks
 
 
@@ -83,7 +85,7 @@ def test_after_a_miss_a_safer_plan_needs_a_measured_gain_or_an_estimated_one_tha
         lambda plan: Outcome(Scores(), 0.5, errors[plan], ()),
         lambda _: ([], Estimates(impacts, {})),
         runs=10,
-        thrifty=True,
+        few_runs=True,
     )
     assert search.holds(frozenset()) and search.holds(missed) and search._learn_from(frozenset())
     search.most_error, search.missed = 0.8, missed

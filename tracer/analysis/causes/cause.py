@@ -66,7 +66,6 @@ class Cause(Protocol):
     carries_on: float = 0  # through so many units; a finding names only where it starts
     breaks_values: bool = False  # it makes infinities, so sizes say nothing, and all later units show it too
     spoils_unit: bool = False  # the unit's ranges are wrong as well, so all of its impact is this cause's
-    has_cheaper_remedies: bool = False  # a plan should try more than float
 
     def in_values(self, values: PointValues) -> Iterable[Symptom]:
         """The test on the values at a rounding point that matters."""

@@ -23,7 +23,6 @@ class Clipping(Cause):
     }
     scattered_kinds = ("activation", "mask", "weight")
     carries_on = math.inf
-    has_cheaper_remedies = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
         point, (low, high) = values.point, values.range

@@ -36,7 +36,6 @@ class Outliers(Cause):
         "samples": "One scale cannot fit both large and small samples",
     }
     scattered_kinds = ("state",)
-    has_cheaper_remedies = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
         if values.has_broken_scale:

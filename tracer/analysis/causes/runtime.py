@@ -17,7 +17,6 @@ class Runtime(Cause):
     }
     titles = {"optimizer": "The runtime's graph optimizer breaks the model"}
     blame: Blame = "runtime"
-    has_cheaper_remedies = True
 
     def in_target(self, unit: Unit, tally: Tally) -> Mismatch | None:
         if tally.kernel_mismatches <= tally.unread_mismatches:

@@ -20,7 +20,6 @@ class WeightRange(Cause):
         "weight": "Keep this constant in float; it is small.",
     }
     scattered_kinds = ("output", "input", "weight")
-    has_cheaper_remedies = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
         point, rank = values.point, values.exact.ndim

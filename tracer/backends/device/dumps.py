@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tracer.backends.device import MANIFEST
 from tracer.backends.device.calls import as_numbers
 from tracer.backends.device.codes import as_codes
 from tracer.backends.device.layouts import choose_layout, fitting_layouts, in_layout, shared_order
-from tracer.backends.device.manifest import GOLDEN, MANIFEST
+from tracer.backends.device.manifest import GOLDEN
 from tracer.backends.device.masks import with_golden_masks
 from tracer.backends.device.pairing import Pairing
 from tracer.core.errors import CannotRun, InputError, unusable_data
@@ -27,12 +28,6 @@ MAX_FILES = 5_000_000
 _MOST_PAIRS = 3
 ABSENT = "the dump has no file for it"
 _SAMPLE_FOLDER = re.compile(r"(?:(?:sample|batch)[_-]?(?=\d)|(?=\d{4}))(\d{1,9})", re.IGNORECASE)
-
-
-def is_dump(source: Any) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return False
-    return os.path.isdir(os.path.expanduser(source)) or os.fspath(source).lower().endswith(".npz")
 
 
 def is_free_running(mode: str | None) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from tracer.backends.device import MANIFEST
 from tracer.core.errors import InputError
 from tracer.core.files import require_file
 
-MANIFEST = "manifest.json"
 VERSION = 1
 MAX_BYTES = 512 * 2**20
 GOLDEN, EMULATED = "golden", "emulated"

@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from reports.records.provenance import Provenance
-from tracer.backends.device.dumps import Dump, is_dump, is_free_running
-from tracer.backends.device.manifest import EMULATED, GOLDEN, MANIFEST, CapturedUnit, Manifest, read_manifest
-from tracer.core import environment
+from emulators.recipes import Recipe
+from tracer.backends.device.dumps import Dump
+from tracer.backends.device.manifest import EMULATED, GOLDEN, CapturedUnit, Manifest, read_manifest
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays, Batch, FreeRun, Model, Point, Setup, Step, Target, Unit
+from tracer.core.files import StrPath
+from tracer.core.protocols import Arrays, Batch, FreeRun, Model, Point, Runner, Setup, Step, Target, Unit
+from tracer.data import Dataset
 from tracer.data.readers import read_file
-
-
-def is_capture(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike) and Path(os.path.expanduser(model), MANIFEST).is_file()
+from tracer.execution.backend import Reference
+from tracer.execution.candidates import Candidate
+from tracer.execution.opener import FP32
 
 
 class _StoredStep:
@@ -39,13 +40,14 @@ class _StoredStep:
 
 
 class _Stored:
-    """The data, and a model that can only show its golden run."""
+    """A model that can only show its golden run, and the store of its samples, which have no inputs."""
 
     thread_safe = can_rerun = False
+    fixed_batch = 1
 
-    def __init__(self, manifest: Manifest, folder: Path, samples: int | None) -> None:
-        self._manifest, self._folder, self._count = manifest, folder, len(manifest.samples[:samples])
-        self.label, self.ends = manifest.data, manifest.model_outputs
+    def __init__(self, manifest: Manifest, folder: Path) -> None:
+        self._manifest, self._folder = manifest, folder
+        self.count, self.ends = len(manifest.samples), manifest.model_outputs
         self.units = [
             Unit(
                 name=unit.name,
@@ -61,14 +63,8 @@ class _Stored:
             for unit in manifest.units
         ]
 
-    def __len__(self) -> int:
-        return self._count
-
-    def split(self, samples: Sequence[int], batch_size: int) -> list[tuple[int, ...]]:
-        return [(sample,) for sample in samples]
-
-    def load(self, samples: tuple[int, ...]) -> Batch:
-        return Batch(samples, {})
+    def read(self, rows: Sequence[int]) -> Arrays:
+        return {}
 
     def _steps(self, batch: Batch) -> Iterator[_StoredStep]:
         folder = self._folder / self._manifest.samples[batch.samples[0]]
@@ -90,10 +86,10 @@ class _Stored:
 class _Dumped(Target):
     """It is its own free run, of one sample at a time."""
 
-    is_under_test = True
+    is_under_test = is_recording = True
 
-    def __init__(self, dump: Dump, is_free: bool, stored: _Stored) -> None:
-        self._dump, self._is_free, self._stored = dump, is_free, stored
+    def __init__(self, dump: Dump, is_free: bool, stored: _Stored, samples: int) -> None:
+        self._dump, self._is_free, self._stored, self._samples = dump, is_free, stored, samples
         self._outputs: dict[str, np.ndarray] = {}
 
     def run_unit(self, step: Step) -> Arrays:
@@ -116,32 +112,35 @@ class _Dumped(Target):
         return self._outputs
 
     def closing_notes(self) -> Sequence[str]:
-        return [*self._dump.notes(), *self._dump.missing_samples(len(self._stored))]
+        return [*self._dump.notes(), *self._dump.missing_samples(self._samples)]
 
 
-def open_capture(capture: Any, target: Any, mode: str | None, samples: int | None) -> tuple[Case, Provenance]:
-    if not is_dump(target):
-        raise InputError("A capture can only be compared with a dump. Give that folder as --target, or the model.")
-    folder, is_free = Path(os.path.expanduser(capture)), is_free_running(mode)
-    manifest = read_manifest(folder)
-    stored = _Stored(manifest, folder, samples)
-    dump = Dump(target, cast(Model, stored), stored)
-    notes = [
-        "Captured tensors stand in for the model, so no impact was measured, and no cause but a kernel's looked for. "
-        f"Units are ranked by their {'cumulative' if is_free else 'own'} error. Give the model for the rest."
-    ]
-    if not is_free:
-        notes.append("The dump is teacher-forced, so it does not show the model's outputs.")
-    if not manifest.recipe:
-        notes.append("The capture holds no emulation, so no kernel was judged. Capture with --recipe for that.")
-    points = {unit.name: () for unit in stored.units if manifest.recipe}
-    setup = Setup(points, _Dumped(dump, is_free, stored), manifest.recipe or "none", "a dump", notes=tuple(notes))
-    provenance = environment.provenance(
-        model=os.fspath(capture),
-        data=stored.label,
-        target=dump.label,
-        target_kind="dump",
-        recipe=setup.recipe,
-        runtime=setup.runtime,
-    )
-    return Case(cast(Model, stored), setup, stored), provenance
+class CaptureReference(Reference):
+    def __init__(self, capture: StrPath, samples: int | None) -> None:
+        self._manifest = read_manifest(folder := Path(os.path.expanduser(capture)))
+        self.label, self._stored = os.fspath(capture), _Stored(self._manifest, folder)
+        self.data = Dataset(self._manifest.data, self._stored, tuple(range(self._stored.count)), None).first(samples)
+
+    def golden(self) -> Runner:
+        return partial(self._stored.golden, visit=lambda _: None)
+
+    def emulating(self, recipe: Recipe) -> tuple[Model, Setup]:
+        """A capture has the emulation that it was made with, and no other."""
+        points = {unit.name: () for unit in self._stored.units if self._manifest.recipe}
+        setup = Setup(points, None, self._manifest.recipe or "none", "a dump", has_unread=True)
+        return cast(Model, self._stored), setup
+
+    def with_dump(self, source: StrPath, is_free: bool) -> Candidate:
+        model, setup = self.emulating(FP32)
+        dump = Dump(source, model, self.data)
+        notes = [
+            "Captured tensors stand in for the model, so no impact was measured, and no cause but a kernel's looked "
+            f"for. Units are ranked by their {'cumulative' if is_free else 'own'} error. Give the model for the rest."
+        ]
+        if not is_free:
+            notes.append("The dump is teacher-forced, so it does not show the model's outputs.")
+        if not self._manifest.recipe:
+            notes.append("The capture holds no emulation, so no kernel was judged. Capture with --recipe for that.")
+        target = _Dumped(dump, is_free, self._stored, len(self.data))
+        case = Case(model, replace(setup, target=target, notes=tuple(notes)), self.data)
+        return Candidate(kind="dump", label=dump.label, runtime=setup.runtime, data=self.data, open_case=lambda: case)

@@ -3,11 +3,12 @@
 import os
 from typing import Any
 
-from tracer.core.errors import InputError
+from tracer.core.options import Option
+from tracer.core.request import Side, SourceKind
 
 
-def is_gguf(source: Any) -> bool:
-    """By its name, or else by its first bytes: Ollama and the Hub's cache name files by their hashes."""
+def _claims(source: Any, side: Side) -> bool:
+    """A file is known by its name or its first bytes, since Ollama and the Hub's cache name files by their hashes."""
     if not isinstance(source, str | os.PathLike):
         return False
     path = os.path.expanduser(source)
@@ -19,13 +20,21 @@ def is_gguf(source: Any) -> bool:
         return file.read(4) == b"GGUF"
 
 
-def require_packages() -> None:
-    try:
-        import accelerate  # noqa: F401
-        import gguf  # noqa: F401
-        import torch  # noqa: F401
-    except ImportError as error:
-        raise InputError(
-            f"GGUF files need a package that cannot be imported ({error}). "
-            "Run: pip install gguf torch transformers accelerate"
-        ) from None
+NEEDS_FLOAT_FILE = (
+    "A plan for llama.cpp starts from the model as an F32, F16 or BF16 GGUF file. Give that as the model; "
+    "llama.cpp's convert_hf_to_gguf.py makes it."
+)
+_IMATRIX = Option(
+    *("FILE", "An importance matrix of llama-imatrix, for a GGUF model."),
+    commands=["plan"],
+    is_path=True,
+    misuse="is for a plan that starts from an F32, F16 or BF16 GGUF file",
+)
+KIND = SourceKind(
+    "gguf",
+    _claims,
+    "tracer.backends.gguf.backend:GgufBackend",
+    {"imatrix": _IMATRIX},
+    packages="gguf torch transformers accelerate",
+    own_plans=(".gguf", NEEDS_FLOAT_FILE),
+)

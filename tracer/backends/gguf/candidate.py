@@ -1,8 +1,8 @@
 """A GGUF file, opened against a transformers model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +20,7 @@ from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.protocols import Arrays, Batch, Runner, Setup
 from tracer.data.raw import Processor
 from tracer.execution.candidates import Candidate
+from tracer.execution.timing import Timer
 
 RUNTIME = "llama.cpp, on ggml's CPU kernels"
 _UNITS = "Unit by unit, ggml runs the weight MatMuls. The rest is FP32, with the file's norms and metadata."
@@ -66,9 +67,8 @@ class GgufCandidate(Candidate):
             raise BrokenModel(f"{self.label} does not load: {self.failure}.", "load", self.failure)
         return super().runner()
 
-    @contextmanager
-    def timed(self) -> Iterator[Callable[[Batch], Callable[[], object]] | None]:
-        """Without the time that the logits take to leave llama.cpp's process."""
+    def timer(self) -> Timer | None:
+        """The time that the logits take to leave llama.cpp's process is not the model's."""
         llama = self.llama if self.whole else None
 
         def run(batch: Batch) -> None:
@@ -76,7 +76,7 @@ class GgufCandidate(Candidate):
             for _, _, tokens in _texts(batch):
                 llama.decode(self.file, tokens, with_logits=False)
 
-        yield None if llama is None else lambda batch: partial(run, batch)
+        return None if llama is None else lambda batch: partial(run, batch)
 
 
 def open_target(reference: TorchReference, file: GgufFile, text: Text | None, resources: ExitStack) -> GgufCandidate:
@@ -130,6 +130,7 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
         files=file.paths,
         size_bytes=file.size_bytes,
         whole=whole,
+        is_timed_singly=True,
         file=file,
         llama=llama,
         failure=failure,

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tracer.backends.hf.sources import Source, library, quietly
+from tracer.backends.hf.sources import Source, is_checkpoint, library, quietly
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays
+from tracer.core.request import Request
 from tracer.data.raw import TextModel, Tokens
 from tracer.data.text import Passage
 
@@ -19,10 +20,29 @@ _FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "preprocessor_
 _NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
 
 
-def folder_beside(model: Any) -> Path | None:
+def files_beside(model: Any) -> list[Path]:
     """Exporters put the tokenizer beside the model, and the Hub's repositories one folder up."""
-    folders = Path(os.path.abspath(os.path.expanduser(model))).parents[:2]
-    return next((folder for folder in folders if any(os.path.isfile(folder / name) for name in _FILES)), None)
+    for folder in Path(os.path.abspath(os.path.expanduser(model))).parents[:2]:
+        if found := [folder / name for name in _FILES if os.path.isfile(folder / name)]:
+            return [*found, folder / "config.json"]
+    return []
+
+
+def processor_for(request: Request, config: Any = None) -> "HubProcessor":
+    """Returns the processor that was named, or else the one that lies with the model. `config` is the model's."""
+    model = request.model.value
+    given = request.processor or (model if is_checkpoint(model) else None)
+    if given is None and config is not None and config.name_or_path:
+        # It was loaded by name, so its tokenizer may be in the cache. The user named no download.
+        return HubProcessor(Source(config.name_or_path, config.name_or_path), config)
+    if given is None and isinstance(model, str | os.PathLike):
+        given = next((file.parent for file in files_beside(model)), None)
+    if given is None:
+        raise InputError(
+            "Text and images need the model's tokenizer or image processor, and none lies with the model. "
+            "Name it with --processor FOLDER or --processor hf:NAME."
+        )
+    return HubProcessor(Source.of(given, request.trust_remote_code), config)
 
 
 class HubProcessor:

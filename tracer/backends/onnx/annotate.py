@@ -6,24 +6,22 @@ import onnx
 
 from reports.records.trace import FLAT_FIELDS, TraceReport, UnitReport, finding_numbers
 from reports.text import MISSING_WORDS, number, printable
-from tracer.backends.onnx.graph.graph import nested_nodes, stored_tensors
+from tracer.backends.onnx.graph.graph import nested_nodes
 from tracer.backends.onnx.graph.reading import read_proto
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, atomic_output, check_output, require_file
+from tracer.core.files import StrPath, require_file
 
 _PREFIX = "tracer."
 _LEAD = "precision-tracer: "
 
 
-def write_annotated(model: StrPath, report: TraceReport, output: StrPath) -> None:
+def annotated(model: StrPath, report: TraceReport) -> bytes:
     """Weights in external files are not copied: the copy refers to them as the model does.
 
     It is the proto that is changed, since onnx-ir would sort the entries, and Netron shows only the first ones.
     """
     source = require_file(model, "model")
     proto = read_proto(source, "model")
-    entries = (entry for tensor in stored_tensors(proto.graph) for entry in tensor.external_data)
-    check_output(output, {source, *(source.parent / entry.value for entry in entries if entry.key == "location")})
 
     by_tensor = {tensor: unit for unit in report.units for tensor in unit.tensors}
     by_both = {(node, tensor): unit for unit in report.units for node in unit.nodes for tensor in unit.tensors}
@@ -42,8 +40,7 @@ def write_annotated(model: StrPath, report: TraceReport, output: StrPath) -> Non
             f"{os.fspath(model)} has only {len(reached)} of the report's {len(report.units)} units. "
             "Give the FP32 model that was traced."
         )
-    with atomic_output(output) as temporary:
-        temporary.write_bytes(proto.SerializeToString())
+    return proto.SerializeToString()
 
 
 def _attach(node: onnx.NodeProto, unit: UnitReport, report: TraceReport, place: int | None) -> None:

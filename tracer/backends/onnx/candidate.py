@@ -1,7 +1,6 @@
 """An ONNX file as a candidate: a target that the user gave, one that was built, or the FP32 model on a runtime."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -10,11 +9,12 @@ from tracer.backends.onnx.align.fallbacks import fallback_gaps
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.align.whole import load_whole
 from tracer.backends.onnx.opening.file import OnnxFile
-from tracer.backends.onnx.runtimes.protocols import Placement, Runtime
-from tracer.core.errors import BrokenModel
+from tracer.backends.onnx.runtimes.protocols import Placement, Runtime, Session
+from tracer.core.errors import BrokenModel, CannotRun
 from tracer.core.protocols import Batch, Runner
 from tracer.execution.candidates import Candidate
 from tracer.execution.profiles import Profile
+from tracer.execution.timing import Timer
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,6 +31,10 @@ class OnnxCandidate(Candidate):
         return self.pair()
 
     @property
+    def runs_whole(self) -> bool:
+        return True
+
+    @property
     def gaps(self) -> tuple[str, ...]:
         return (*super().gaps, *(fallback_gaps(self._placement, self.file.graph) if self._placement.on_cpu else ()))
 
@@ -45,14 +49,21 @@ class OnnxCandidate(Candidate):
         run = strict_run(self.file.graph) if self.hides_fp16 else None
         return None if run is None else partial(self.boundary.run, run)
 
-    @contextmanager
-    def timed(self) -> Iterator[Callable[[Batch], Callable[[], object]]]:
-        try:
-            session = self.runs_on.load(self.file.runnable, folder=self.file.folder, deployed=True)
-            yield lambda batch: partial(session.run, self.boundary.feed(batch))
-        finally:
-            self.runs_on.release_memory()
+    def timer(self) -> Timer:
+        if self.runs_on.is_simulated:
+            raise CannotRun("a simulator's time says nothing of the device")
+        return session_timer(
+            self.runs_on.load(self.file.runnable, folder=self.file.folder, deployed=True), self.boundary
+        )
+
+    def release_memory(self) -> None:
+        self.runs_on.release_memory()
 
     def profile(self, batch: Batch) -> Profile:
         names = {**self.model.writers, **{name: name for name in self.model.writers.values()}}
         return self.runs_on.profile(self.file.runnable, self.file.folder, self.boundary.feed(batch), names)
+
+
+def session_timer(session: Session, boundary: Boundary) -> Timer:
+    """The time that it takes to quantize a feed for a model with integer inputs is not the model's."""
+    return lambda batch: partial(session.run, boundary.feed(batch))

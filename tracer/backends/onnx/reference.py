@@ -1,8 +1,7 @@
-"""The FP32 side of a comparison, and the ONNX model as one."""
+"""An ONNX model as the FP32 side of a comparison, and what any other model needs to take an ONNX target."""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import onnx
 
 from emulators.recipes import Recipe
-from reports.records.provenance import TargetKind
 from tracer.backends.onnx.align.aligning import node_by_node, with_target
 from tracer.backends.onnx.align.boundary import Boundary, pair_boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
@@ -22,9 +20,10 @@ from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, advice_on_loadin
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import require_file
-from tracer.core.protocols import Model, Runner, Setup
+from tracer.core.protocols import Model, Runner, Setup, Shapes, Step
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
+from tracer.execution.backend import Reference
 from tracer.execution.candidates import Candidate
 
 _NOISE = "The model has random nodes. Every run, the target's too, got the same fixed noise in their place."
@@ -45,48 +44,18 @@ def open_model_file(source: Any, what: str) -> OnnxFile:
         raise BrokenModel(str(error)) from None
 
 
-class Reference(ABC):
-    """An FP32 model with its data, in any framework. Every one can take an ONNX target."""
+def constant_shapes(model: Model, step: Step) -> Shapes:
+    assert isinstance(model, OnnxModel)
+    holder = [one for one in model.with_bodies() if step.unit.name in one.positions][-1]
+    graph, nodes = holder.graph, holder.parts[holder.positions[step.unit.name]].nodes
+    if step.unit.name in holder.bodies:
+        return []
+    names = dict.fromkeys(name for node in nodes for name in node.reads)
+    return [graph.constants[name].shape for name in names if name in graph.constants and graph.is_float(name)]
 
-    kind: TargetKind
-    label: str
-    data: Dataset
-    notes: tuple[str, ...] = ()
 
-    @abstractmethod
-    def golden(self) -> Runner:
-        """Runs it whole. Raises BrokenModel."""
-
-    @abstractmethod
-    def structure(self) -> Structure: ...
-
-    @abstractmethod
-    def count_weights(self) -> int: ...
-
-    @abstractmethod
-    def names(self) -> list[tuple[str, str]]:
-        """The names and operations that a recipe's rules can match."""
-
-    @abstractmethod
-    def emulating(self, recipe: Recipe) -> tuple[Model, Setup]: ...
-
-    def with_blocks(self, patterns: Sequence[str]) -> "Reference":
-        """The same model, with each block that matches as one unit."""
-        raise InputError(
-            "Only a PyTorch module offers a callback whole blocks. Leave tracer_blocks out for this model."
-        )
-
-    def is_cast(self, recipe: Recipe) -> bool:
-        """Whether the framework itself runs this recipe."""
-        return False
-
-    def natively(self, recipe: Recipe | None) -> Candidate:
-        """In its own framework: cast to the recipe, or as it is. Raises CannotRun."""
-        raise CannotRun("it has no casts of its own")
-
-    def with_module(self, given: Any, scratch: Path, trusts_code: bool = False) -> Candidate:
-        """A PyTorch module, or what gives one, as the target."""
-        raise InputError("The target is a PyTorch module, and the model is ONNX. Give the module that it came from.")
+class ExportableReference(Reference):
+    """An FP32 model that has an ONNX form, and so can take an ONNX target."""
 
     @abstractmethod
     def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
@@ -124,9 +93,7 @@ class Reference(ABC):
         return candidate
 
 
-class OnnxReference(Reference):
-    kind = "onnx"
-
+class OnnxReference(ExportableReference):
     def __init__(self, file: OnnxFile, data: Dataset, opens_loops: bool = True) -> None:
         """With `opens_loops`, an emulation has the units in the bodies of Loop and Scan."""
         self.label, self.data, self.file = file.label, data, file
@@ -151,6 +118,12 @@ class OnnxReference(Reference):
     def count_weights(self) -> int:
         graph = self.file.graph
         return sum(graph.constants[name].size for name in graph.constants if graph.is_float(name))
+
+    def weight_shapes(self, model: Model, step: Step) -> Shapes:
+        return constant_shapes(model, step)
+
+    def as_candidate(self) -> Candidate:
+        return self.with_onnx(self.file, OnnxRuntime())
 
     def names(self) -> list[tuple[str, str]]:
         graphs = [model.graph for model in self._node_by_node.with_bodies()]

@@ -13,6 +13,7 @@ from emulators.recipes import ROLES, Recipe
 from tracer.backends.torch import operations
 from tracer.backends.torch.intercept import Call, Layout, intercepting, leaf_name
 from tracer.backends.torch.loading import copy_of, own_tensors
+from tracer.backends.torch.pretrained import fp32_tensors
 from tracer.backends.torch.rounding import DTYPE_OF_ROUNDER, is_mask_value, narrowed
 from tracer.backends.torch.structure import Arguments, is_float, tensors_in
 from tracer.core.errors import InputError
@@ -53,7 +54,10 @@ def apply_recipe(module: nn.Module, recipe: Recipe) -> nn.Module:
     kept = {path for path in source.leaves if _keeps_leaf(recipe, source.modules[path], path)}
     if "" in kept:
         return copy_of(module)
-    cast = copy_of(module, lambda tensor: tensor.to(dtype, copy=True) if is_float(tensor) else tensor.clone())
+    types = dict.fromkeys(fp32_tensors(module, dtype), torch.float32)
+    cast = copy_of(
+        module, lambda one: one.to(types.get(one.data_ptr(), dtype) if is_float(one) else one.dtype, copy=True)
+    )
     if len(recipe.rules) == 1 or "" in source.leaves:
         cast.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
         return cast

@@ -10,8 +10,7 @@ from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.widths.weights import is_weight_only, with_rounded_weights
 from tracer.core.errors import InputError
-from tracer.core.protocols import Model, Runner, Step
-from tracer.planning.costs import Shapes
+from tracer.core.protocols import Model, Runner, Shapes, Step
 
 
 def weight_shapes(step: Step) -> Shapes:

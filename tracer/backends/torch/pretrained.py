@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 from tracer.backends.hf.sources import Source, library, quietly
@@ -55,3 +56,20 @@ def config_of(module: nn.Module) -> Any:
 
 def is_pretrained(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)  # without importing transformers
+
+
+def is_language_model(module: Any) -> bool:
+    return is_pretrained(module) and bool(module.can_generate())
+
+
+def fp32_tensors(module: nn.Module, dtype: torch.dtype) -> set[int]:
+    """Returns the addresses of the tensors that `from_pretrained` leaves in FP32 when it loads a model in this type."""
+    kept: list[torch.Tensor] = []
+    for model in filter(is_pretrained, module.modules()):
+        names = {*(vars(model).get("_keep_in_fp32_modules_strict") or ())}
+        names |= {*(vars(model).get("_keep_in_fp32_modules") or ())} if dtype == torch.float16 else set()
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        kept += [tensor for path, tensor in tensors.items() if any(f".{name}." in f".{path}." for name in names)]
+        # RoPE's frequencies are computed in FP32 as the model is built, and no checkpoint holds them.
+        kept += [tensor for path, tensor in model.named_buffers() if "inv_freq" in path]
+    return {tensor.data_ptr() for tensor in kept}

@@ -15,27 +15,27 @@ from tracer.backends.hf.sources import is_checkpoint
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.opening.file import OnnxFile
-from tracer.backends.onnx.reference import OnnxReference, Reference
+from tracer.backends.onnx.reference import ExportableReference, OnnxReference
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.backends.torch.binding import bind, unused_arrays
-from tracer.backends.torch.casting import cast_dtype
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.heads import structure_of
 from tracer.backends.torch.libraries.compressed_layers import unread_settings
 from tracer.backends.torch.loading import LoadedModule, load_target, own_tensors
 from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
 from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
 from tracer.backends.torch.targets.pairing import inner_module
 from tracer.backends.torch.targets.rewritten import Unfused, exported, is_rewritten, with_own_outputs
-from tracer.backends.torch.widths.plan_backend import Order, WidthsBackend
+from tracer.backends.torch.widths.plan_backend import AllocationRequest, WidthsBackend
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
-from tracer.core.protocols import Arrays, Batch, Model, Point, Runner, Setup
+from tracer.core.protocols import Arrays, Batch, Model, Point, Runner, Setup, Shapes, Step
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
@@ -44,9 +44,7 @@ from tracer.planning.backend import PlanBackend
 _AUTOCAST = "The module's own torch.autocast was switched off, so that golden is FP32 and only the recipe rounds."
 
 
-class TorchReference(Reference):
-    kind = "module"
-
+class TorchReference(ExportableReference):
     def __init__(
         self, source: LoadedModule, data: Dataset, batch_size: int | None, blocks: Collection[str] = ()
     ) -> None:
@@ -120,9 +118,6 @@ class TorchReference(Reference):
         setup = Setup(points, None, recipe.name, "none: emulated only", notes=self._run_notes, not_checked=missed)
         return self.model, setup
 
-    def is_cast(self, recipe: Recipe) -> bool:
-        return cast_dtype(recipe) is not None
-
     @property
     def _runtime(self) -> str:
         device = self._source.device
@@ -182,7 +177,14 @@ class TorchReference(Reference):
     def count_weights(self) -> int:
         return sum(weight.numel() for weight in self._source.module.parameters())
 
-    def natively(self, recipe: Recipe | None) -> Candidate:
+    def weight_shapes(self, model: Model, step: Step) -> Shapes:
+        return weight_shapes(step)
+
+    def as_candidate(self) -> Candidate:
+        return self.cast_to(None)
+
+    def cast_to(self, recipe: Recipe | None) -> Candidate:
+        """Raises CannotRun if the cast module does not run."""
         runtime = self._runtime
         target = None if recipe is None else cast_target(self.model, recipe, self.data)
         name = "fp32" if recipe is None else recipe.name
@@ -201,11 +203,11 @@ class TorchReference(Reference):
             whole=self._runner.outputs if target is None else target.run_end_to_end,
         )
 
-    def allocating(self, order: Order) -> tuple[Candidate, PlanBackend]:
-        """With every layer at its fewest bits, and the backend that gives some more."""
-        backend = WidthsBackend(self.model, self.data.first_batch(), order)
+    def allocating(self, request: AllocationRequest) -> tuple[Candidate, PlanBackend]:
+        """Returns the model with every layer at its fewest bits, and the backend that gives some layers more."""
+        backend = WidthsBackend(self.model, self.data.first_batch(), request)
         points = {unit: own for layer in backend.layers for unit, own in layer.widths[0].points.items()}
-        case = Case(self.model, Setup(points, None, order.recipe.name, self._runtime), self.data)
+        case = Case(self.model, Setup(points, None, request.recipe.name, self._runtime), self.data)
         candidate = Candidate(
             kind=None,
             label=None,

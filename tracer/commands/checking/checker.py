@@ -1,29 +1,28 @@
 """Judges pairs of a model and a target or recipe."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
 from reports.layouts.closeness import faults, goal_line
 from reports.records.check import CheckResult, Status
-from reports.records.trace import Finding
-from tracer.analysis.tracing import Options, run_traces
-from tracer.commands.closeness import evaluate, failure_fields, latency_result, require_whole_run
+from reports.records.trace import TraceReport
+from reports.records.verdict import Verdict
+from tracer.analysis.tracing import TraceOptions, run_traces
+from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
+from tracer.commands.resolving import Keywords, resolve
 from tracer.commands.suggestions import command_line
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
-from tracer.core.progress import Progress, silent
+from tracer.core.progress import Progress
 from tracer.core.request import Request
-from tracer.execution.candidates import Candidate
-from tracer.execution.evaluator import BATCH_SIZE
-from tracer.execution.timing import latencies
+from tracer.execution.candidates import Candidate, timer_if_any
+from tracer.execution.judge import Judge
 from tracer.execution.workers import Threads
-from tracer.inputs import Opener, target_kind
 from tracer.metrics.goals import Goal, require_means, split_latency
 from tracer.metrics.scores import Scores
-from tracer.metrics.verdict import default_faults, default_goals
 
 _TRACED_SAMPLES = 32
 
@@ -33,10 +32,10 @@ class Check:
     """One low-precision form of a model, and what is asked of it."""
 
     name: str
-    request: Request
+    keywords: Keywords
     goals: Sequence[Goal] = ()  # none: the defaults
     known_limit: str | None = None
-    strict_fp16: bool = True
+    shared: Collection[str] = ()  # the options that it has from its suite, and need not use
 
 
 class Checker(ExitStack):
@@ -45,7 +44,7 @@ class Checker(ExitStack):
     def __init__(self, model_name: str, progress: Progress | None, explain: bool) -> None:
         super().__init__()
         self._model_name, self._progress, self._explain = model_name, progress, explain
-        self._openers: dict[object, Opener] = {}
+        self._judges: list[Judge] = []
 
     def run_all(self, checks: Sequence[Check]) -> Iterator[CheckResult]:
         for check in checks:
@@ -56,94 +55,98 @@ class Checker(ExitStack):
 
     def run(self, check: Check) -> CheckResult:
         """Raises InputError where the check itself is at fault, and not a model."""
-        started, request = time.perf_counter(), check.request
+        started, request = time.perf_counter(), resolve("check", check.keywords)
         require_means(check.goals, has_labels=request.labels is not None, has_metric=request.metric is not None)
         result = CheckResult(model=self._model_name, name=check.name, status="FAIL", known_limit=check.known_limit)
         try:
-            result = self._judged(check, result)
+            result = self._judged(check, request, result)
         except BrokenModel as failure:
             result = replace(result, **failure_fields(failure))
             result = replace(result, reasons=tuple(faults(result)))
         return replace(result, seconds=time.perf_counter() - started)
 
-    def _opener(self, request: Request) -> Opener:
-        # A dump sets how the data is cut.
-        key = request.device, request.target if target_kind(request.target) == "dump" else None
-        if key not in self._openers:
-            self._openers[key] = self.enter_context(Opener(request, progress=self._progress))
-        return self._openers[key]
+    def _judge(self, request: Request) -> Judge:
+        """Checks with the same options share one, unless a device sets how the model and the data are cut."""
 
-    def _judged(self, check: Check, result: CheckResult) -> CheckResult:
-        opener = self._opener(check.request)
-        opener.check([check.request], with_calibration=False)
-        require_whole_run(check.request)
-        opener.evaluator(opener.reference.data)
-        candidate = opener.open(check.request)
+        def key(one: Request) -> object:
+            device = one.target if one.target and one.target.kind.is_device else None
+            return one.backend_options, one.strict_fp16, device
 
-        goals, latency_goal = split_latency(check.goals)
+        judge = next((one for one in self._judges if key(one.request) == key(request)), None)
+        if judge is None:
+            self._judges.append(judge := self.enter_context(Judge(request, progress=self._progress)))
+        return judge
 
-        def goals_for(scores: Scores) -> Sequence[Goal]:
-            return goals or default_goals(scores)
-
-        evaluation = evaluate(opener, candidate, check.name, goals_for, check.strict_fp16)
-        scores = evaluation.scores
+    def _judged(self, check: Check, request: Request, result: CheckResult) -> CheckResult:
+        judge, (goals, latency_goal) = self._judge(request), split_latency(check.goals)
+        judge.check([request], check.shared, is_whole=True)
+        judge.evaluator(judge.reference.data)
+        candidate = judge.maker(request).open(request)
+        evaluation = judge.evaluate(candidate, check.name, goals)
+        scores, assessment = evaluation.scores, evaluation.assessment
         result = replace(
             result,
             samples=len(candidate.data),
-            notes=(*opener.notes, *candidate.notes, *evaluation.notes),
+            notes=(*judge.notes, *candidate.notes, *evaluation.notes),
             not_checked=candidate.gaps,
             emulated=candidate.kind is None,
             runtime=candidate.runtime,
-            **evaluation.fields(goals_for(scores)),
+            **closeness_fields(evaluation, assessment.goals),
         )
         if latency_goal is not None:
-            timed = latency_result(latency_goal, self._latency_ratio(opener, candidate))
+            timed = latency_result(latency_goal, _ratio(judge, request, candidate))
             result = replace(result, goals=(*result.goals, timed))
-        reasons = [*faults(result), *(goal_line(g) for g in result.goals if not g.met and not result.is_broken)]
-        reasons += () if goals else default_faults(scores)
-        if scores.golden_nan_count:
-            reasons.append(f"FP32 itself gives {scores.golden_nan_count:,} NaN values")
+        missed = [goal_line(one) for one in result.goals if not one.met and not result.is_broken]
+        is_lost = assessment.verdict == "lost" or result.is_broken or bool(latency_goal and not result.goals[-1].met)
+        reasons = [*faults(result), *(missed if check.goals else ()), *(() if result.is_broken else assessment.reasons)]
         has_strays = bool(result.nan_count or result.inf_count or scores.golden_nan_count)
-        result = replace(result, reasons=tuple(reasons), status=_status(bool(reasons), has_strays, check.known_limit))
-        if result.status != "FAIL":
+        # A device can have a fault that these outputs do not show, and only a trace finds that.
+        is_device = not goals and request.target is not None and request.target.kind.is_device
+        wants_finding = is_lost and self._explain and (check.known_limit is None or has_strays)
+        traced, note = self._trace(judge, candidate, scores) if is_device or wants_finding else (None, None)
+        reasons += traced.faults if traced and not is_lost else ()
+        verdict: Verdict = "lost" if is_lost or (traced and traced.faults) else assessment.verdict
+        if is_device and traced is None and verdict == "ok":
+            verdict, reasons = "incomplete", [str(note)]
+        status = _status(verdict, has_strays, check.known_limit)
+        result = replace(result, verdict=verdict, reasons=tuple(reasons), status=status)
+        if status != "FAIL":
             return result
-        finding, note = self._top_finding(opener, candidate, scores) if self._explain else (None, None)
-        notes = (*result.notes, *filter(None, [note]))
-        return replace(result, trace_command=command_line("trace", check.request), finding=finding, notes=notes)
+        finding, notes = next(iter(traced.findings if traced else ()), None), (*result.notes, *filter(None, [note]))
+        return replace(result, trace_command=command_line(judge, "trace", request), finding=finding, notes=notes)
 
-    def _latency_ratio(self, opener: Opener, candidate: Candidate) -> float | None:
-        if (runner := candidate.timed_runner()) is None:
-            return None
-        fp32 = opener.baseline(opener.request, in_onnx=candidate.kind == "onnx")
-        batch = opener.timing_batch(candidate.data, fp32)
-        _, latency = latencies([fp32.timed_runner(), runner], batch, self._progress or silent)
-        return latency.ratio if latency else None
-
-    def _top_finding(self, opener: Opener, candidate: Candidate, scores: Scores) -> tuple[Finding | None, str | None]:
-        # A dump holds its samples by position, and a step needs those before it.
-        is_cut = len(candidate.data) > _TRACED_SAMPLES and candidate.kind != "dump" and not opener.state
+    def _trace(self, judge: Judge, candidate: Candidate, scores: Scores) -> tuple[TraceReport | None, str | None]:
         try:
-            case = opener.case(candidate)
-            data = candidate.data.subset(_worst_samples(opener, case, scores)) if is_cut else candidate.data
-            traced = replace(case, data=data), opener.provenance(candidate)
-            options = Options(opener.request.batch_size)
-            (report,) = run_traces([traced], options, partial(Threads, progress=self._progress))
-        except Exception as error:  # the verdict stands without a finding, and the other checks must still run
+            case = judge.case(candidate)
+            # A recording holds its samples by position, and a step needs those before it.
+            is_ordered = judge.state or (case.setup.target and case.setup.target.is_recording)
+            is_cut = len(candidate.data) > _TRACED_SAMPLES and not is_ordered
+            data = candidate.data.subset(_worst_samples(case, scores)) if is_cut else candidate.data
+            traced = replace(case, data=data), judge.provenance(candidate)
+            (report,) = run_traces([traced], TraceOptions(), partial(Threads, progress=self._progress))
+        except Exception as error:  # The verdict stands without a finding, and the other checks must still run.
             return None, f"It could not be traced: {error}"
         if not report.findings:
-            return None, "A trace found no unit that stands out as the cause."
-        note = f"The finding is from a trace of the {len(data)} samples with most error."
-        return report.findings[0], note if is_cut else None
+            return report, "A trace found no unit that stands out as the cause."
+        return report, f"The finding is from a trace of the {len(data)} samples with most error." if is_cut else None
 
 
-def _worst_samples(opener: Opener, case: Case, scores: Scores) -> list[int]:
+def _ratio(judge: Judge, request: Request, candidate: Candidate) -> float | None:
+    if (timer := timer_if_any(candidate)) is None:
+        return None
+    fp32 = judge.baseline([request])
+    _, latency = judge.latencies(fp32, candidate, [timer_if_any(fp32), timer])
+    return latency.ratio if latency else None
+
+
+def _worst_samples(case: Case, scores: Scores) -> list[int]:
     """Where samples share scales, each comes with its batch."""
-    size = (opener.request.batch_size or BATCH_SIZE) if case.setup.depends_on_batch else 1
+    size = (case.setup.depends_on_batch and case.batch_size) or 1
     batches = list(dict.fromkeys(sample // size for sample in scores.worst_first()))[: max(1, _TRACED_SAMPLES // size)]
     return sorted(sample for at in batches for sample in range(at * size, min((at + 1) * size, len(case.data))))
 
 
-def _status(fails: bool, has_strays: bool, known_limit: str | None) -> Status:
-    if known_limit is None or has_strays:
-        return "FAIL" if fails else "PASS"
-    return "XFAIL" if fails else "XPASS"
+def _status(verdict: Verdict, has_strays: bool, known_limit: str | None) -> Status:
+    if verdict == "lost":
+        return "FAIL" if known_limit is None or has_strays else "XFAIL"
+    return "INCOMPLETE" if verdict == "incomplete" else "PASS" if known_limit is None else "XPASS"

@@ -1,23 +1,24 @@
 """Reads a suite: models by recipes, each pair with its own goals."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from emulators.options import Options, parse_toml, quoted
 from tracer.commands.checking.checker import Check
+from tracer.commands.keywords import FORMS, backend_options, options_of
+from tracer.commands.resolving import Keywords
 from tracer.core.errors import InputError, as_input_errors
 from tracer.core.files import StrPath, is_hub_name, require_file
-from tracer.core.request import Request
-from tracer.inputs import read_recipe
+from tracer.core.options import Option
+from tracer.core.recipes import read_recipe
 from tracer.metrics.goals import Goal, parse_goals, require_means
 
 VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20
 MAX_CHECKS = 10_000
-_PLACEMENT = ("dump_mode", "provider", "device", "runtime", "precision_hint")
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,12 @@ class Suite:
     models: tuple[SuiteModel, ...]
     strict: bool
 
-    @property
-    def paths(self) -> list[str]:
-        return [os.fspath(path) for model in self.models for check in model.checks for path in check.request.paths]
-
 
 def is_suite(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".toml"
 
 
-def read_suite(path: StrPath, custom_ops: Sequence[StrPath] = (), strict_fp16: bool = True) -> Suite:
+def read_suite(path: StrPath, common: Keywords | None = None) -> Suite:
     """All that can be known without running a model is checked here, before the first one runs."""
     file, where = require_file(path, "suite"), f"Suite {os.fspath(path)!r}"
     if file.stat().st_size > MAX_FILE_BYTES:
@@ -51,14 +48,13 @@ def read_suite(path: StrPath, custom_ops: Sequence[StrPath] = (), strict_fp16: b
         raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
     with as_input_errors():
         table = parse_toml(text, where, VERSION, "A suite needs only [[models]] and their checks.")
-        return _Reader(file.parent, Request(None, None, custom_ops=custom_ops), strict_fp16).suite(table)
+        return _Reader(file.parent, common or {}).suite(table)
 
 
 @dataclass(frozen=True)
 class _Reader:
     folder: Path  # paths in a suite start from its own folder
-    common: Request
-    strict_fp16: bool
+    common: Keywords  # what the command line gives every check
 
     def suite(self, table: Options) -> Suite:
         goals, strict, shared = _goals(table), table.flag("strict"), self._checks(table, "[[checks]]")
@@ -73,11 +69,7 @@ class _Reader:
         return Suite(models, strict)
 
     def _model(self, table: Options, goals: tuple[Goal, ...], shared: list[Check]) -> SuiteModel:
-        paths: dict[str, Any] = {key: self._path(table, key) for key in ("model", "data", "metric", "calibration_data")}
-        paths["processor"] = self._path(table, "processor")
-        paths["labels"] = self._labels(table)
-        counts = {key: table.whole(key, 0, 1, 10**9) or None for key in ("samples", "batch_size", "context")}
-        judging = {"task": table.texts("task") or None, "mask": table.text("mask") or None}
+        paths = {"model": self._path(table, "model"), "data": self._path(table, "data"), **self._options(table, False)}
         name, own_goals, limit = table.text("name").strip() or table.text("model"), _goals(table), _known_limit(table)
         own = self._checks(table, "[[models.checks]]")
         table.finish()
@@ -95,36 +87,51 @@ class _Reader:
             raise table.error('it has nothing to check. Add recipes = ["int8"], or a [[models.checks]] table.')
         try:
             asked = (goal for check in checks for goal in check.goals)
-            require_means(asked, has_labels=bool(paths["labels"]), has_metric=bool(paths["metric"]))
+            require_means(asked, has_labels="labels" in paths, has_metric="metric" in paths)
         except InputError as error:
             raise table.error(str(error).replace("--", "")) from None
-        given: dict[str, Any] = paths | counts | judging
-        return SuiteModel(name, tuple(replace(check, request=replace(check.request, **given)) for check in checks))
+        common = {*paths, *self.common}
+        return SuiteModel(
+            name, tuple(replace(one, keywords={**paths, **one.keywords}, shared=common) for one in checks)
+        )
+
+    def _options(self, table: Options, is_check: bool) -> dict[str, Any]:
+        """A check says where its target runs. Its model says all else."""
+        own = {*backend_options(), "strict_fp16"}
+        known = {key: one for key, one in options_of("check").items() if key not in FORMS and (key in own) == is_check}
+        return {key: self._value(table, key, option) for key, option in known.items() if table.has(key)}
+
+    def _value(self, table: Options, key: str, option: Option) -> object:
+        if key == "labels":
+            return self._labels(table)
+        if option.is_path or key == "processor":
+            return list(map(self._beside, table.texts(key))) if option.type is list else self._path(table, key)
+        if option.type in (int, float):
+            return table.whole(key, 0, 1, 10**9) if option.type is int else table.number(key, 0)
+        readers: dict[type, Any] = {bool: table.flag, list: table.texts, dict: partial(_entries, table)}
+        return readers[option.type](key) if option.type in readers else table.text(key) or None
 
     def _checks(self, table: Options, header: str) -> list[Check]:
         checks = [self._recipe_check(text, table) for text in table.texts("recipes")]
         for entry in _tables(table, "checks", header, "check"):
             recipe, target, name = entry.text("recipe"), self._path(entry, "target"), entry.text("name")
             goals, limit = _goals(entry), _known_limit(entry)
-            strict_fp16 = entry.flag("strict_fp16", self.strict_fp16)
-            placement: dict[str, Any] = {key: entry.text(key) or None for key in _PLACEMENT}
-            placement |= {key: _entries(entry, key) for key in ("provider_options", "session_options")}
+            own = self._options(entry, True)
             entry.finish()
             if not recipe and not target:
-                raise entry.error('add recipe = "int8" or target = "int8.onnx".')
-            check = self._recipe_check(recipe, entry) if recipe else Check(name="", request=self.common)
+                raise entry.error('add recipe = "int8" or target = "PATH".')
+            check = self._recipe_check(recipe, entry) if recipe else Check(name="", keywords=self.common)
             name = name or entry.text("target") or check.name
-            request = replace(check.request, target=target, **placement)
-            checks.append(Check(name=name, request=request, goals=goals, known_limit=limit, strict_fp16=strict_fp16))
+            checks.append(
+                Check(name=name, keywords={**check.keywords, **own, "target": target}, goals=goals, known_limit=limit)
+            )
         _refuse_twins([check.name for check in checks], table, "checks")
         return checks
 
     def _recipe_check(self, text: str, table: Options) -> Check:
         source = self._beside(text) if text.strip().lower().endswith(".toml") else text
         try:
-            return Check(
-                name=read_recipe(source).name, request=replace(self.common, recipe=source), strict_fp16=self.strict_fp16
-            )
+            return Check(name=read_recipe(source).name, keywords={**self.common, "recipe": source})
         except InputError as error:
             raise table.error(str(error)) from None
 

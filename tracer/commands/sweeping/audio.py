@@ -1,5 +1,6 @@
 """A model's audio as WAV files, with metrics for each sample."""
 
+import io
 import math
 import wave
 from dataclasses import dataclass, replace
@@ -10,8 +11,8 @@ import numpy as np
 
 from reports.records.sweep import Clip
 from tracer.core.errors import InputError
-from tracer.core.files import atomic_output
 from tracer.core.protocols import Arrays, Batch
+from tracer.core.writer import Writer
 
 _FRAME = 1024
 _FLOOR = 1e-8  # of the spectrum's peak: 80 dB under it, nothing is heard
@@ -20,8 +21,12 @@ _FULL_SCALE = 2**15 - 1
 
 @dataclass(frozen=True)
 class Recorder:
+    writer: Writer
     folder: Path
     sample_rate: int
+
+    def path(self, sample: int, stem: str) -> Path:
+        return self.folder / f"{sample:03d}-{stem}.wav"
 
     def record(self, stem: str, clips: list[Clip], batch: Batch, golden: Arrays, got: Arrays) -> None:
         """Writes each sample's file, and adds its metrics to `clips`."""
@@ -29,16 +34,17 @@ class Recorder:
         name = _audio_output(golden, len(samples))
         wanted, sounds = (_sounds(side.get(name), len(samples)) or [] for side in (golden, got))
         for sample, expected, sound in zip(samples, wanted, sounds, strict=False):
-            path = self.folder / f"{sample:03d}-{stem}.wav"
+            path = self.path(sample, stem)
             # Both sides get FP32's gain, so that a louder target sounds louder.
             self._write(path, sound / max(1.0, float(np.abs(expected[np.isfinite(expected)]).max(initial=0))))
             clips.append(_clip(sample, path, expected, sound))
 
     def _write(self, path: Path, sound: np.ndarray) -> None:
         codes = np.rint(np.clip(np.nan_to_num(sound), -1, 1) * _FULL_SCALE).astype(np.int16)
-        with atomic_output(path) as temporary, wave.open(str(temporary), "wb") as file:
+        with wave.open(content := io.BytesIO(), "wb") as file:
             file.setparams((codes.shape[1], 2, self.sample_rate, 0, "NONE", ""))
             file.writeframes(codes.tobytes())
+        self.writer.write(path, content.getvalue())
 
 
 def _audio_output(outputs: Arrays, count: int) -> str:

@@ -3,29 +3,24 @@
 from collections.abc import Sequence
 
 from reports.records.sweep import TIMING_NOISE, SweepRow
+from tracer.execution.judge import unbeaten
 
 _SAME_SIZE = 0.05
 
 
-def unbeaten(rows: Sequence[SweepRow]) -> set[str]:
-    """A row is beaten by one that is no larger, no slower and no less accurate, and better in one of these."""
+def front(rows: Sequence[SweepRow]) -> set[str]:
+    """Returns the rows that no other beats in size, time and accuracy at once."""
     whole = [row for row in rows if _is_whole(row)]
     by_accuracy = all(row.accuracy is not None for row in whole)
-    costs = {
-        row.name: (_size(row), _latency(row), -(row.accuracy or 0) if by_accuracy else _error(row)) for row in whole
-    }
-    return {
-        name
-        for name, ours in costs.items()
-        if not any(
-            theirs != ours and all(a <= b for a, b in zip(theirs, ours, strict=True)) for theirs in costs.values()
-        )
-    }
+    best = unbeaten(
+        whole, lambda row: (_size(row), _latency(row), -(row.accuracy or 0) if by_accuracy else _error(row))
+    )
+    return {row.name for row in best}
 
 
 def recommend(rows: Sequence[SweepRow]) -> str | None:
-    """The fastest low-precision row that meets the goals. Among those as fast, the smallest, then the closest."""
-    able = [row for row in rows if row.meets_goal and row.source != "model" and _is_whole(row)]
+    """Returns the fastest low-precision row that meets the goals. A tie goes to size, and then to error."""
+    able = [row for row in rows if row.meets_goal and not row.not_checked and row.source != "model" and _is_whole(row)]
     if not able:
         return None
     fastest = min(map(_latency, able))

@@ -1,29 +1,30 @@
 """A sweep from start to end: each row is opened and scored, then all are timed together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from reports.records.sweep import Clip, SweepReport, SweepRow
-from tracer.commands.closeness import Evaluation, evaluate, failure_fields, latency_result
+from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
 from tracer.commands.suggestions import command_line, plan_command
 from tracer.commands.sweeping import choosing
 from tracer.commands.sweeping.audio import Recorder
 from tracer.commands.sweeping.latency import with_latencies
 from tracer.core import environment
 from tracer.core.errors import BrokenModel
-from tracer.core.files import copy_model
-from tracer.core.progress import Progress
+from tracer.core.files import file_stem
 from tracer.core.request import Request, label_of
+from tracer.core.writer import Writer
 from tracer.execution.candidates import Candidate
-from tracer.inputs import Opener, check_model_output, file_stem, read_recipe, target_kind
+from tracer.execution.judge import Evaluation, Judge
 from tracer.metrics.goals import Goal
+from tracer.metrics.verdict import Assessment
 
 
 @dataclass(frozen=True)
-class Entry:
+class RowRequest:
     """One row to make."""
 
     name: str
@@ -34,71 +35,83 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Sweeper:
-    opener: Opener
+    judge: Judge
+    writer: Writer
     goals: Sequence[Goal]  # on the outputs
     latency_goal: Goal | None
-    latency_batches: Sequence[int] | None  # None: nothing is timed
+    latency_batches: Sequence[int] | None  # empty for the usual ones, and None to time nothing
     keep: Path | None
     recorder: Recorder | None
-    strict_fp16: bool
-    progress: Progress
 
-    def run(self, requests: Sequence[Request]) -> SweepReport:
-        opener, entries = self.opener, _entries(self.opener.request, requests)
-        built = [entry for entry in entries[1:] if opener.is_built(entry.request)]
-        for entry in (*entries[: opener.reference.kind != "onnx"], *built) if self.keep else ():
-            check_model_output(Path(self.keep or "", f"{entry.stem}.onnx"), opener.request.paths)
-        # FP32 is weighed and timed as ONNX wherever a row could be deployed so.
-        in_onnx = self.keep is not None or any(
-            target_kind(one.target) == "onnx" or opener.is_built(replace(one, runtime="onnxruntime"))
-            for one in requests
-        )
-        baseline = opener.baseline(opener.request, in_onnx)
-        evaluator, notes = opener.evaluator(opener.reference.data), list[str]()
+    def run(self, requests: Sequence[Request]) -> tuple[SweepReport, list[Callable[[], None]]]:
+        """Returns the report, and the steps that save the models which are kept."""
+        judge, entries = self.judge, _entries(self.judge.request, requests)
+        baseline, evaluator, notes = judge.baseline(requests), judge.evaluator(judge.reference.data), list[str]()
+        self._reserve(entries, baseline, len(evaluator.data))
         made = [self._row(entries[0], notes, baseline), *(self._row(entry, notes) for entry in entries[1:])]
-        rows = [row for row, _ in made]
-        if self.latency_batches is not None:
-            candidates = [candidate for _, candidate in made]
-            rows = with_latencies(rows, candidates, self.latency_batches, notes, self.progress)
+        rows, candidates = [row for row, _ in made], [candidate for _, candidate in made]
+        if (asked := self.latency_batches) is not None:
+            sizes = asked or judge.timed_sizes(list(filter(None, candidates)), is_survey=self.latency_goal is None)
+            rows = with_latencies(rows, candidates, sizes, bool(asked or self.latency_goal), notes, judge.progress)
         if self.latency_goal is not None:
             rows = [_held_to_time(row, self.latency_goal) for row in rows]
-        front, fp32_size = choosing.unbeaten(rows), baseline.size_bytes or 0
+        front, fp32_size = choosing.front(rows), baseline.size_bytes or 0
         rows = [
             replace(row, unbeaten=row.name in front, compression=fp32_size / row.size_bytes if row.size_bytes else None)
             for row in rows
         ]
-        recipes = dict.fromkeys(read_recipe(one.recipe).name for one in requests if one.recipe is not None)
-        return SweepReport(
+        recipes = dict.fromkeys(one.recipe.name for one in requests if one.recipe is not None)
+        report = SweepReport(
             samples=len(evaluator.data),
-            batch_size=len(evaluator.batches(opener.request.batch_size)[0]),
+            batch_size=len(evaluator.batches(judge.batch_size())[0]),
             rows=tuple(rows),
             goals=tuple(str(goal) for goal in (*self.goals, self.latency_goal) if goal),
             recommended=choosing.recommend(rows),
             sample_rate=self.recorder.sample_rate if self.recorder else None,
-            notes=tuple(dict.fromkeys([*opener.notes, *notes])),
+            notes=tuple(dict.fromkeys([*judge.notes, *notes])),
             provenance=environment.provenance(
-                model=opener.reference.label,
+                model=judge.reference.label,
                 data=evaluator.data.label,
                 recipe="; ".join(recipes),
                 runtime=baseline.runtime,
             ),
         )
+        kept = (one.files for one in candidates if one and one.is_built)
+        return report, [
+            partial(self.writer.write, self.keep / model.name, model, sides) for model, *sides in kept if self.keep
+        ]
 
-    def _row(self, entry: Entry, notes: list[str], fp32: Candidate | None = None) -> tuple[SweepRow, Candidate | None]:
+    def _reserve(self, entries: Sequence[RowRequest], baseline: Candidate, samples: int) -> None:
+        for entry in entries:
+            names = [file.name for file in baseline.files if baseline.is_built]
+            if entry.source != "model":
+                names = list(self.judge.maker(entry.request).kept_files(entry.request, entry.stem))
+            if self.keep and names:
+                self.writer.reserve(
+                    self.keep / names[0], "--keep", [self.keep / name for name in names[1:]], is_kept=True
+                )
+            if self.recorder:
+                for sample in range(samples):
+                    self.writer.reserve(self.recorder.path(sample, entry.stem), "--wav", is_kept=True)
+
+    def _row(
+        self, entry: RowRequest, notes: list[str], fp32: Candidate | None = None
+    ) -> tuple[SweepRow, Candidate | None]:
         """Adds to `notes` what concerns the whole sweep."""
-        opener, request = self.opener, entry.request
+        judge, request = self.judge, entry.request
         clips: list[Clip] = []
         watch = partial(self.recorder.record, entry.stem, clips) if self.recorder else None
         row = SweepRow(name=entry.name, source=entry.source, meets_goal=False if self.goals else None)
-        row = row if fp32 else replace(row, trace_command=command_line("trace", request))
+        row = row if fp32 else replace(row, trace_command=command_line(judge, "trace", request))
         try:
-            candidate = fp32 or opener.open(request, entry.stem)
+            candidate = fp32 or judge.maker(request).open(request, entry.stem)
             row = replace(row, size_bytes=candidate.size_bytes, path=self._lasting_path(candidate))
             if fp32:
-                evaluator = opener.evaluator(opener.reference.data)
-                evaluation = Evaluation(evaluator.score("Running FP32", evaluator.golden, request.batch_size, watch))
+                evaluator = judge.evaluator(judge.reference.data)
+                scores = evaluator.score("Running FP32", evaluator.golden, judge.batch_size(), watch)
+                evaluation = Evaluation(scores, Assessment("ok", (), ()))
             else:
-                evaluation = evaluate(opener, candidate, entry.name, lambda _: self.goals, self.strict_fp16, watch)
+                evaluation = judge.evaluate(candidate, entry.name, self.goals, watch)
         except BrokenModel as failure:
             return replace(row, **failure_fields(failure)), None
         if nan_count := evaluation.scores.golden_nan_count:
@@ -112,21 +125,20 @@ class Sweeper:
             notes=(
                 *(() if candidate.is_built else candidate.notes),
                 *evaluation.notes,
+                *(f"Lost, since {fault}." for fault in candidate.faults),
                 *(f"Not checked: {gap}" for gap in candidate.gaps),
             ),
-            **evaluation.fields(self.goals),
+            **closeness_fields(evaluation, self.goals),
         )
-        is_met = all(goal.met for goal in row.goals)
+        is_met = all(goal.met for goal in row.goals) and not candidate.faults
         if not is_met and not fp32 and candidate.kind is not None:
-            judging = {"labels": request.labels, "metric": request.metric}
-            row = replace(row, plan_command=plan_command(request, candidate, list(map(str, self.goals)), **judging))
+            row = replace(row, plan_command=plan_command(judge, request, candidate, goal=list(map(str, self.goals))))
         return replace(row, meets_goal=is_met and not row.is_broken if self.goals else None), candidate
 
     def _lasting_path(self, candidate: Candidate) -> str | None:
         if not candidate.files or (candidate.is_built and self.keep is None):
             return None
-        model, *weights = candidate.files
-        return str(copy_model(model, weights, self.keep) if self.keep and candidate.is_built else model)
+        return str(self.keep / candidate.files[0].name if self.keep and candidate.is_built else candidate.files[0])
 
 
 def _held_to_time(row: SweepRow, goal: Goal) -> SweepRow:
@@ -136,21 +148,23 @@ def _held_to_time(row: SweepRow, goal: Goal) -> SweepRow:
     return replace(row, goals=(*row.goals, timed), meets_goal=is_met)
 
 
-def _entries(model: Request, requests: Sequence[Request]) -> list[Entry]:
+def _entries(model: Request, requests: Sequence[Request]) -> list[RowRequest]:
     """No two share a name, nor a file's name in any letter case."""
     labels = {label_of(one.target, "target") for one in requests if one.target is not None}
     is_short = len({Path(label).name for label in labels}) == len(labels)
     has_recipes = len([one for one in requests if one.target is not None and one.recipe is not None]) > 1
-    entries, stems = [Entry("fp32", "model", model)], set[str]()
+    entries, stems = [RowRequest("fp32", "model", model)], set[str]()
     for request in requests:
-        if request.target is None:
-            entries.append(Entry(read_recipe(request.recipe).name, "recipe", request))
+        if request.target is None and request.recipe is not None:
+            entries.append(RowRequest(request.recipe.name, "recipe", request))
         else:
             label = label_of(request.target, "target")
-            held_to = f", held to {read_recipe(request.recipe).name}" if has_recipes and request.recipe else ""
-            entries.append(Entry((Path(label).name if is_short else label) + held_to, "target", request))
+            held_to = f", held to {request.recipe.name}" if has_recipes and request.recipe else ""
+            entries.append(RowRequest((Path(label).name if is_short else label) + held_to, "target", request))
     for index, entry in enumerate(entries):
-        first = stem = file_stem(entry.name.removesuffix(".onnx"))
+        first = stem = file_stem(
+            Path(entry.name).stem if entry.source == "target" and "," not in entry.name else entry.name
+        )
         count = 1
         while stem.lower() in stems:
             count += 1

@@ -5,8 +5,7 @@ import onnx.parser
 import pytest
 
 import tracer
-from tracer.core.request import Request
-from tracer.inputs import open_case
+from tests.support.commands import case_of
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((4, 3, 6, 6), np.float32)
@@ -76,7 +75,7 @@ def test_a_quantized_reference_is_compared_by_its_codes(tmp_path, names, dtype):
 
 def test_only_units_whose_error_cannot_reach_the_outputs_count_as_not_checked(tmp_path):
     def not_checked(target, mode="free-running"):
-        return " ".join(open_case(Request(network(False), X, target=target, dump_mode=mode))[0].setup.not_checked)
+        return " ".join(case_of(network(False), X, target=target, dump_mode=mode).setup.not_checked)
 
     arrays = device(np.float32)
     assert not_checked(saved(tmp_path, ["conv2"], arrays[2:])) == ""

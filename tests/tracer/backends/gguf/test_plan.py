@@ -60,7 +60,8 @@ def test_a_plan_takes_the_users_importance_matrix_and_pins(folder, tmp_path):
     report = plan(folder, budget="9bit", imatrix=matrix, keep="*k_proj", output=tmp_path / "better.gguf", samples=2)
     written = open_gguf(tmp_path / "better.gguf", "model")
     assert report.met and written.tensors["blk.0.attn_k.weight"].type.name == "BF16"
-    assert written.metadata["quantize.imatrix.file"] == str(matrix) and not (tmp_path / "better.imatrix").exists()
+    assert not (tmp_path / "better.imatrix").exists()
+    assert str(tmp_path).encode() not in written.paths[0].read_bytes()
 
 
 def test_an_importance_matrix_in_the_older_format_is_read_and_a_foreign_one_refused(folder, tmp_path):

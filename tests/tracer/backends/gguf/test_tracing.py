@@ -73,8 +73,9 @@ def test_the_kl_of_second_halves_is_llama_perplexitys(llama, text, tmp_path):
     target = models.quantize(model, tmp_path / "q.gguf", "Q4_0")
     tool = ["llama-perplexity", "-c", "64", "-b", "64", "-t", "1", "--kl-divergence-base", tmp_path / "base"]
     subprocess.run([*tool, "-m", model, "-f", text, "--chunks", "4"], capture_output=True, check=True)
-    printed = subprocess.run([*tool, "-m", target, "--kl-divergence"], capture_output=True, text=True)
-    theirs = float(re.search(r"Mean +KLD: +(\S+)", printed.stdout + printed.stderr)[1])
+    # On a busy machine it can exit before its last lines are written, so it runs until they are.
+    runs = (subprocess.run([*tool, "-m", target, "--kl-divergence"], capture_output=True, text=True) for _ in range(50))
+    theirs = float(next(filter(None, (re.search(r"Mean +KLD: +(\S+) ", one.stdout + one.stderr) for one in runs)))[1])
     report = tracer.trace(model, text, target=target, context=64, samples=4)
     (note,) = (note for note in report.notes if "llama-perplexity" in note)
     assert float(note.split()[-1].rstrip(".")) == pytest.approx(theirs, rel=0.03)

@@ -11,14 +11,13 @@ from PIL import Image
 
 import tracer
 from tests.support import hub_models as hub
-from tests.support.commands import tracer_command
+from tests.support.commands import request_of, tracer_command
 from tests.support.onnx_models import Net
 from tracer.backends.hf.processor import HubProcessor
 from tracer.backends.hf.sources import Source
 from tracer.core.protocols import InputSpec
-from tracer.core.request import Request
 from tracer.data import load_data
-from tracer.inputs import Opener
+from tracer.execution.judge import Judge
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +104,7 @@ def test_images_go_through_the_processor_one_folder_above_an_onnx_model(tmp_path
     Image.new("L", (9, 7), 255).save(folder / "10.PNG")
     Image.new("RGBA", (5, 5), (255, 0, 51, 255)).save(folder / "2.png")
     (folder / "._2.png").write_bytes(b"not an image")
-    with Opener(Request(tmp_path / "onnx/model.onnx", tmp_path / "images")) as opener:
+    with Judge(request_of(tmp_path / "onnx/model.onnx", tmp_path / "images")) as opener:
         pixels = opener.reference.data.load((0, 1)).feed["x"]
     np.testing.assert_allclose(pixels.mean((2, 3)), [[1, -1, -0.6], [1, 1, 1]], atol=1e-6)
     (folder / "3.jpg").write_bytes(b"not an image")

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import tracer
+from tests.support.commands import case_of
 from tests.support.onnx_models import Net, dynamic, rel_l2, run, scrambled
-from tracer.core.request import Request
-from tracer.inputs import open_case
 
 MICROSOFT = {"domain": "com.microsoft"}
 SPELLINGS = {
@@ -37,7 +36,7 @@ def fused(op):
 
 
 def not_checked(model, data, **options):
-    return " ".join(open_case(Request(model=model, data=data, **options))[0].setup.not_checked)
+    return " ".join(case_of(model=model, data=data, **options).setup.not_checked)
 
 
 def product(report):

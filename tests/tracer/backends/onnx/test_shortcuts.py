@@ -5,12 +5,11 @@ import pytest
 from onnxruntime.quantization import QuantType
 
 import tracer
+from tests.support.commands import case_of
 from tests.support.onnx_models import Net, convnet, mlp, node_named, static
 from tracer.backends.onnx.align.cutouts import Cutout
 from tracer.backends.onnx.golden import model as onnx_model
 from tracer.backends.onnx.golden.segments import RowSegment
-from tracer.core.request import Request
-from tracer.inputs import open_case
 
 FIGURES = ("rel_l2_emu", "rel_l2_target", "rel_l2_target_vs_emu", "pcc_emu", "rel_l2_cumulative", "impact")
 
@@ -25,7 +24,7 @@ def signed(model, data):
 
 
 def run_once(model, data, target):
-    case, _ = open_case(Request(model, data, target))
+    case = case_of(model, data, target)
     return [unit.name for unit in case.model.units if case.setup.target.describe(unit).is_emulation]
 
 
@@ -76,7 +75,7 @@ def test_rows_that_are_never_read_are_left_out(axis, index, mixer, is_cut, monke
         y = net.op("Mul", y, net.normal(5, 8))
     outputs = [net.op("Tanh", net.op("Gather", y, np.array(index), axis=axis))]
     model = net.model(*outputs, *([net.op("Neg", y)] if mixer == "second reader" else []))
-    case, _ = open_case(Request(model, net.data, recipe="bf16"))
+    case = case_of(model, net.data, recipe="bf16")
     assert any(isinstance(segment, RowSegment) for segment in case.model._segments) == is_cut
     quick = tracer.trace(model, net.data, recipe="bf16")
     monkeypatch.setattr(onnx_model, "plan_segments", lambda *_: [])

@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 import tracer
 from emulators.recipes import NAMED_RECIPES
+from tests.support.commands import case_of
 from tracer.analysis.measure import MeasureJob, measure_batch
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.core.errors import InputError
-from tracer.core.request import Request
-from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -58,7 +57,7 @@ def layers():
 
 @pytest.mark.parametrize("recipe", FORMATS)
 def test_pytorchs_own_kernels_do_not_depart_from_the_emulation(recipe):
-    case, _ = open_case(Request(seeded(layers), normal(2, 16, 8, 8), recipe=recipe))
+    case = case_of(seeded(layers), normal(2, 16, 8, 8), recipe=recipe)
     tallies = measure_batch(case, MeasureJob((0, 1), ShapeProbe(2, {}), True)).units
     assert len(tallies) > 50
     assert [

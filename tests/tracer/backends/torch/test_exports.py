@@ -7,10 +7,9 @@ import pytest
 import tracer
 from emulators.arithmetic import Arithmetic
 from emulators.summing import Summing
+from tests.support.commands import case_of
 from tracer.core.errors import InputError
 from tracer.core.protocols import Point
-from tracer.core.request import Request
-from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -18,7 +17,8 @@ from torch import nn  # noqa: E402
 from tests.support import torch_models as zoo  # noqa: E402
 from tests.support.torch_models import Function, by_name, causes, normal, seeded  # noqa: E402
 from tracer.backends.onnx.opening.file import open_onnx  # noqa: E402
-from tracer.backends.onnx.quantize import Builder, read_recipe  # noqa: E402
+from tracer.backends.onnx.quantize import Builder  # noqa: E402
+from tracer.core.recipes import read_recipe  # noqa: E402
 from tracer.data import load_data  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -131,7 +131,7 @@ def test_a_last_clamp_that_the_quantizer_folds_is_no_fault(bounds):
 def test_an_accumulator_is_emulated_on_the_exports_nodes():
     net = seeded(nn.Sequential, nn.Linear(2, 1, bias=False))
     net[0].weight.data.fill_(1)
-    case, _ = open_case(Request(net, np.float32([[1, 1], [0, 0]]), recipe="int8"))
+    case = case_of(net, np.float32([[1, 1], [0, 0]]), recipe="int8")
     saturating = Point("0", "accumulator", Summing(Arithmetic(saturate_pairs=True)))
     seen = []
     case.model.golden(

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import tracer
+from tests.support.commands import case_of
 from tracer.core.errors import InputError
-from tracer.core.request import Request
-from tracer.inputs import open_case
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -16,7 +15,7 @@ from tests.support.torch_models import Awkward, Function, by_name, normal, padde
 
 
 def opened(module, data, recipe="bf16"):
-    case, _ = open_case(Request(module, data, recipe=recipe, emulate=True))
+    case = case_of(module, data, recipe=recipe, emulate=True)
     return case, case.data.load(tuple(range(len(case.data))))
 
 

@@ -6,8 +6,7 @@ import pytest
 import tracer
 from emulators.blocks import Microscaled
 from emulators.floats import E2M1, FloatRounder
-from tracer.core.request import Request
-from tracer.inputs import open_case
+from tests.support.commands import case_of
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -26,7 +25,7 @@ def with_weight(body, weight=W):
 
 def emulated(model, x, recipe="mxfp4"):
     """The first output, and what was not checked."""
-    case, _ = open_case(Request(model, x, recipe=recipe, emulate=True))
+    case = case_of(model, x, recipe=recipe, emulate=True)
     batch = case.data.load(tuple(range(len(x))))
     outputs = case.model.follow(batch, lambda step: step.emulate(case.setup.points[step.unit.name])).outputs()
     return next(iter(outputs.values())), case.setup.not_checked

@@ -6,8 +6,7 @@ import pytest
 import tracer
 from emulators.blocks import BlockFloat, Microscaled
 from emulators.floats import BF16, E2M1, FloatRounder
-from tracer.core.request import Request
-from tracer.inputs import open_case
+from tests.support.commands import case_of
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -29,7 +28,7 @@ def model_of(request, tmp_path):
 
 
 def emulated(model, x, recipe):
-    case, _ = open_case(Request(model, x, recipe=recipe, emulate=True))
+    case = case_of(model, x, recipe=recipe, emulate=True)
     batch = case.data.load(tuple(range(len(x))))
     return case.model.follow(batch, lambda step: step.emulate(case.setup.points[step.unit.name])).outputs()["output"]
 

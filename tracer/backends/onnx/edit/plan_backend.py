@@ -8,27 +8,27 @@ from pathlib import Path
 
 from emulators.floats import FloatRounder
 from emulators.recipes import Recipe
-from reports.records.plan import Footprint, Judged
+from reports.records.plan import Footprint
 from tracer.backends.onnx.align.fallbacks import fallback_gaps
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.align.target import OnnxTarget, cpu_saturates
 from tracer.backends.onnx.align.whole import load_whole
-from tracer.backends.onnx.candidate import OnnxCandidate
+from tracer.backends.onnx.candidate import OnnxCandidate, session_timer
 from tracer.backends.onnx.edit import kernels
 from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.edit.exporting import exceptions, family_of, nearest_recipe, settings_for
 from tracer.backends.onnx.edit.portable import store_unsigned
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
-from tracer.backends.onnx.quantize import read_recipe
 from tracer.backends.onnx.quantize.storing import save_lazy
+from tracer.backends.onnx.reference import constant_shapes
 from tracer.backends.onnx.runtimes.protocols import Session
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.errors import BrokenModel, CannotRun, InputError
-from tracer.core.files import copy_model
-from tracer.core.protocols import Model, Runner, Step
-from tracer.planning.backend import Delivery, Trial
-from tracer.planning.costs import Shapes, loses_its_kernel
+from tracer.core.protocols import Runner, Shapes, Step
+from tracer.core.recipes import read_recipe
+from tracer.planning.backend import PlanBackend, Trial, WrittenModel
+from tracer.planning.costs import loses_its_kernel
 from tracer.planning.groups import Fix, Layout, Revision
 from tracer.planning.recipes import as_recipe
 
@@ -46,31 +46,19 @@ _MADE_PORTABLE = (
 )
 
 
-def constant_shapes(model: Model, step: Step) -> Shapes:
-    assert isinstance(model, OnnxModel)
-    holder = [one for one in model.with_bodies() if step.unit.name in one.positions][-1]
-    graph, nodes = holder.graph, holder.parts[holder.positions[step.unit.name]].nodes
-    if step.unit.name in holder.bodies:
-        return []
-    names = dict.fromkeys(name for node in nodes for name in node.reads)
-    return [graph.constants[name].shape for name in names if name in graph.constants and graph.is_float(name)]
-
-
-class OnnxPlanBackend:
-    divisible, layers = True, ()
+class OnnxPlanBackend(PlanBackend):
+    divisible = True
 
     def __init__(self, candidate: OnnxCandidate, scratch: Path, output: Path | None, portable: bool = True) -> None:
-        case, runtime, base = candidate.case, candidate.runs_on, candidate.recipe
+        case, runtime = candidate.case, candidate.runs_on
         assert isinstance(case.model, OnnxModel) and isinstance(case.setup.target, OnnxTarget)
         self._target, self._runtime, self._scratch, self._output = case.setup.target, runtime, scratch, output
         self.original = candidate.file
         self._pairing = Pairing(case.model, self._target, case.setup.points, self.original.random_nodes)
-        self.obstacle = self._pairing.obstacle
-        self.weight_shapes = partial(constant_shapes, case.model)
-        self._base = base
+        self._model, self.recipe = case.model, candidate.recipe or self._nearest_recipe()
         rounders = [point.rounder for points in case.setup.points.values() for point in points]
         hides = runtime.widens_fp16 and any(isinstance(rounder, FloatRounder) for rounder in rounders)
-        self.judged: Judged = "forced_rounding" if hides and not self._target.lifted.opaque else "default_session"
+        self.judged = "forced_rounding" if hides and not self._target.lifted.opaque else "default_session"
         self._notes = [_FORCED] if self.judged == "forced_rounding" else []
         if hides and not self._notes:
             self._notes.append("This runtime can hide fp16 faults, and this graph cannot be run in strict fp16.")
@@ -79,6 +67,12 @@ class OnnxPlanBackend:
         self._stores_unsigned = needs_vnni and portable
         if needs_vnni:
             self._notes.append(_MADE_PORTABLE if portable else _MAY_SATURATE)
+
+    def obstacle(self, unit: str) -> str | None:
+        return self._pairing.obstacle(unit)
+
+    def weight_shapes(self, step: Step) -> Shapes:
+        return constant_shapes(self._model, step)
 
     def _write(self, revision: Revision, folder: str, name: str = "model.onnx") -> tuple[Path, list[Path]]:
         """The model's file and those of its weights, in place of what the folder held."""
@@ -137,7 +131,7 @@ class OnnxPlanBackend:
         file = open_onnx(self._write(layout.revise(fixes), "candidate")[0], "edited model")
         return self._trial(file, self._runner(file))
 
-    def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
+    def write(self, layout: Layout, fixes: Sequence[Fix]) -> WrittenModel:
         revision = layout.revise(fixes)
         path, weights = self._write(revision, "fixed", "fixed.onnx" if self._output is None else self._output.name)
         file = open_onnx(path, "written model")
@@ -151,29 +145,24 @@ class OnnxPlanBackend:
             if loses_its_kernel(layout.units[unit], layout.points[unit], points)
         }
         is_forced = self.judged == "forced_rounding"
-        return Delivery(
+        return WrittenModel(
             runner=self._strict_runner(file) if is_forced else after,
-            publish=partial(self._publish, path, weights),
+            files=[path, *weights],
             as_users_run_it=after if is_forced else None,
-            recipe=self._recipe(layout, fixes),
+            recipe=self.recipe and as_recipe(self.recipe, layout, fixes),
             settings=settings_for(self._pairing, fixes, revision),
-            timed=after,
+            timer=None if self._runtime.is_simulated else session_timer(session, self._target.boundary),
             gaps=lambda: fallback_gaps(session.placement, file.graph) if session.placement.on_cpu else (),
             footprint=self._footprint(file, now),
             warnings=tuple(kernels.surprises(self._pairing, was, now, revision.in_float, paid)),
             notes=(*self._notes, *(kernels.unfused(self._pairing, was) if was else ())),
         )
 
-    def _publish(self, path: Path, weights: Sequence[Path]) -> None:
-        if self._output is not None:
-            copy_model(path, weights, self._output.parent)
-
-    def _recipe(self, layout: Layout, fixes: Sequence[Fix]) -> Recipe | None:
-        base = self._base
-        if base is None and (name := nearest_recipe(self._pairing)):
-            try:
-                base = read_recipe(name)
-            except InputError:  # a mix of types that no builder makes
-                base = read_recipe(name.partition(":")[0])
-            base = replace(base, rules=(*exceptions(self._pairing, base), *base.rules))
-        return None if base is None else as_recipe(base, layout, fixes)
+    def _nearest_recipe(self) -> Recipe | None:
+        if (name := nearest_recipe(self._pairing)) is None:
+            return None
+        try:
+            base = read_recipe(name)
+        except InputError:  # No builder makes this mix of types.
+            base = read_recipe(name.partition(":")[0])
+        return replace(base, rules=(*exceptions(self._pairing, base), *base.rules))

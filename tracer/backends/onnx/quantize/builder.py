@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +19,6 @@ from tracer.data import Dataset
 
 _BATCH_SIZE = 8
 _MANY_VALUES = 2**22
-
-
-def file_stem(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:100] or "model"
 
 
 class Builder:

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from emulators.affine import INT8, UINT8
 from tracer.backends.onnx.graph.writing import GraphWriter, float_weight, shape_of, tidy
 from tracer.backends.onnx.quantize.ranges import Ranges
-from tracer.backends.onnx.quantize.recipes import REDUCED
 from tracer.backends.onnx.quantize.selecting import Selection
+from tracer.core.recipes import REDUCED
 
 _PEAK_CODES = {REDUCED: 64, INT8: 127, UINT8: 127.5}  # where ONNX Runtime's quantizer puts the largest weight
 _MOST_INPUTS = 1280  # of one output; time and memory grow with its square, and wide layers average their errors out

@@ -9,11 +9,11 @@ from tracer.backends.onnx.quantize.half import convert_to_half
 from tracer.backends.onnx.quantize.omissions import unrounded_products
 from tracer.backends.onnx.quantize.preparing import prepare
 from tracer.backends.onnx.quantize.ranges import Ranges
-from tracer.backends.onnx.quantize.recipes import Settings, settings_of
 from tracer.backends.onnx.quantize.selecting import Selection, check_rules
 from tracer.backends.onnx.quantize.smoothing import smooth
 from tracer.backends.onnx.quantize.weights import quantize_weights
 from tracer.core.errors import BrokenModel, CannotRun, InputError
+from tracer.core.recipes import BuildSettings, settings_of
 
 
 def converted(model: ir.Model, recipe: Recipe, calibration: Ranges) -> tuple[ir.Model, tuple[str, ...]]:
@@ -49,7 +49,7 @@ def _convert(model: ir.Model, recipe: Recipe, calibration: Ranges) -> tuple[ir.M
     return model, unrounded_products(model, selection, is_static=settings.family == "int8")
 
 
-def _quantized(model: ir.Model, selection: Selection, settings: Settings, calibration: Ranges) -> ir.Model:
+def _quantized(model: ir.Model, selection: Selection, settings: BuildSettings, calibration: Ranges) -> ir.Model:
     if settings.family.endswith("-weights"):
         return quantize_weights(model, selection, settings.accuracy_level)
     if settings.smooth:

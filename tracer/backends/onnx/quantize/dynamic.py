@@ -10,9 +10,9 @@ from tracer.backends.onnx.graph.editable import from_proto, to_proto
 from tracer.backends.onnx.graph.writing import MICROSOFT, GraphWriter, tidy
 from tracer.backends.onnx.internals import quantize_integer_ops
 from tracer.backends.onnx.quantize import preparing
-from tracer.backends.onnx.quantize.recipes import DYNAMIC_OPS, REDUCED
 from tracer.backends.onnx.quantize.selecting import Selection, weight_slot
 from tracer.backends.onnx.quantize.static import quant_type
+from tracer.core.recipes import DYNAMIC_OPS, REDUCED
 
 _OPSET = 11  # of DynamicQuantizeLinear
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from emulators.calibration import Calibrator, Method
-from tracer.backends.onnx.graph.graph import names_read
+from tracer.backends.onnx.graph.graph import Node, names_read
 from tracer.backends.onnx.graph.noise import pin_noise
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session, make_model
 from tracer.core.errors import CannotRun
@@ -146,8 +146,8 @@ class _Stages:
         key = index, *(np.ndim(value) for value in inputs.values() if isinstance(value, np.ndarray))
         with self._lock:
             if key not in self._sessions:
-                part = make_model([], {}, inputs, outputs, self._opsets)
-                part.graph.node.extend(stage)
+                nodes = [Node(n.name, n.op_type, (*n.input,), (*n.output,), (*n.attribute,), n.domain) for n in stage]
+                part = make_model(nodes, {}, inputs, outputs, self._opsets)
                 for name in self._reads[index]:
                     if name in self._weights and name not in self._fed:
                         part.graph.initializer.append(onnx.numpy_helper.from_array(self._weights[name].numpy(), name))

@@ -16,9 +16,9 @@ from tracer.backends.onnx.internals import quantize_qdq
 from tracer.backends.onnx.quantize import preparing
 from tracer.backends.onnx.quantize.compensating import compensate
 from tracer.backends.onnx.quantize.ranges import Ranges, Wanted
-from tracer.backends.onnx.quantize.recipes import REDUCED, Settings
 from tracer.backends.onnx.quantize.selecting import Selection, weight_slot
 from tracer.core.errors import CannotRun
+from tracer.core.recipes import REDUCED, BuildSettings
 
 _PER_CHANNEL_OPSET = 13
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
@@ -31,7 +31,7 @@ def quant_type(format: IntFormat) -> QuantType:
     return QuantType[f"Q{'Int' if format.signed else 'UInt'}{format.bits}"]
 
 
-def quantize_static(model: ir.Model, selection: Selection, settings: Settings, calibration: Ranges) -> ir.Model:
+def quantize_static(model: ir.Model, selection: Selection, settings: BuildSettings, calibration: Ranges) -> ir.Model:
     if any(node.op_type == "QuantizeLinear" for node in model.graph):
         raise CannotRun("the model is quantized already. Give the FP32 model, and this one as --target")
     preparing.upgrade(model, _PER_CHANNEL_OPSET)
@@ -188,7 +188,7 @@ def _activation_formats(nodes: list[ir.Node], selection: Selection) -> dict[ir.V
     return formats
 
 
-def _wanted(value: ir.Value, format: DynamicAffine, settings: Settings) -> Wanted:
+def _wanted(value: ir.Value, format: DynamicAffine, settings: BuildSettings) -> Wanted:
     if settings.method == "minmax":  # the same for every format, so that a sweep measures it once
         format = DynamicAffine(UINT8)
     return Wanted(f"{value.name}", settings.method, settings.percentile, format.format.bits, format.symmetric)

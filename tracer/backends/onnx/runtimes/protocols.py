@@ -76,6 +76,11 @@ class Runtime:
         """Whether each new shape of the inputs costs a compilation."""
         return False
 
+    @property
+    def is_simulated(self) -> bool:
+        """Whether it only imitates a device, so that its time says nothing."""
+        return False
+
     def load(self, model: Runnable, **how: Unpack[Loading]) -> Session:
         """Raises CannotRun."""
         raise NotImplementedError

@@ -181,6 +181,10 @@ class OnnxRuntime(Runtime):
     def compiles(self) -> bool:
         return self._provider.compiles
 
+    @property
+    def is_simulated(self) -> bool:
+        return self._provider.is_simulated
+
     def _options(self, model: Runnable, folder: Path | None = None, deployed: bool = False) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY

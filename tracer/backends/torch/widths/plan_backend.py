@@ -1,10 +1,10 @@
 """Bit allocation for a module. The result is a recipe, or a compressed-tensors checkpoint."""
 
+import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 from emulators.affine import DynamicAffine
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe, Rule
-from reports.records.plan import Footprint, Judged
+from reports.records.plan import Footprint
 from tracer.backends.hf.sources import Source
 from tracer.backends.torch.loading import widened
 from tracer.backends.torch.model import TorchModel
@@ -30,27 +30,35 @@ from tracer.backends.torch.widths.checkpoint import Checkpoint, Matrix
 from tracer.backends.torch.widths.layers import Fused, formats_for, fused_layers
 from tracer.backends.torch.widths.weights import is_transposed, rounded, with_rounded_weights
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.files import atomic_folder, write_text
 from tracer.core.protocols import Batch, Point, Runner
-from tracer.planning.backend import Delivery, PlanBackend, Trial
+from tracer.core.request import listed
+from tracer.planning.backend import PlanBackend, Trial, WrittenModel
 from tracer.planning.groups import Fix, Layer, Layout, Width
 
 Formats = Mapping[Matrix, DynamicAffine]
 
+_JUDGED_ON = "Measured on the written folder, as transformers loads it, with activations in FP32."
 
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """What the user asks of an allocation."""
 
+@dataclass(frozen=True)
+class AllocationRequest:
     recipe: Recipe
-    bits: Sequence[int] | None
-    most_bytes: int | None
-    output: Path | None
-    is_folder: bool
-    counts_whole_folder: bool  # as a budget in bytes does; one in bits is for the weights
     scratch: Path
     trusts_code: bool
-    save_tokenizer: Callable[[Path], bool]  # False where the model has none
+    save_tokenizer: Callable[[Path], bool]  # it returns False if the model has none
+    bits: Sequence[int] | None = None
+    most_bytes: int | None = None
+    is_folder: bool = False
+    counts_whole_folder: bool = False  # as a budget in bytes does; one in bits is for the weights
+
+
+def read_bits(given: str | int | Iterable[int] | None) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    names = set(re.split(r"[,\s]+", given.strip()) if isinstance(given, str) else map(str, listed(given)))
+    if not names - {"16"} or not names <= {*"2345678", "16"}:
+        raise InputError(f"The widths are {given}. Give some of 2 to 8, and 16 if you like, such as 4,8,16.")
+    return tuple(sorted(map(int, names)))
 
 
 def _folder_bytes(folder: Path) -> int:
@@ -58,17 +66,16 @@ def _folder_bytes(folder: Path) -> int:
 
 
 class WidthsBackend(PlanBackend):
-    divisible = False
     weight_shapes = staticmethod(weight_shapes)
 
-    def __init__(self, model: TorchModel, batch: Batch, order: Order) -> None:
-        self._model, self._batch, self._order, module = model, batch, order, model.source.module
-        self._judged: Judged = "checkpoint" if order.is_folder else "emulated"
-        base = order.recipe.rules[-1].rounders.get("weight")
+    def __init__(self, model: TorchModel, batch: Batch, request: AllocationRequest) -> None:
+        self._model, self._batch, self._request, module = model, batch, request, model.source.module
+        self.recipe, self.judged = request.recipe, "checkpoint" if request.is_folder else "emulated"
+        base = request.recipe.rules[-1].rounders.get("weight")
         assert isinstance(base, DynamicAffine)
-        if order.is_folder and not is_pretrained(module):
+        if request.is_folder and not is_pretrained(module):
             raise InputError("A checkpoint is for a Hugging Face model. Give --output plan.toml for this module.")
-        if base.axis is None or (order.is_folder and not base.symmetric):
+        if base.axis is None or (request.is_folder and not base.symmetric):
             raise InputError(
                 "Bits are allocated per channel or in groups, and symmetric for a checkpoint. Change that."
             )
@@ -79,34 +86,26 @@ class WidthsBackend(PlanBackend):
         ):
             self._half = torch.bfloat16
         self._checkpoint = Checkpoint(module, self._half)
-        self._bits = sorted(order.bits or {base.format.bits, 8, 16})
+        self._bits = sorted(request.bits or {base.format.bits, 8, 16})
         self.notes: list[str] = []
-        self._other_bytes = self._beside_the_weights() if order.counts_whole_folder else 0
-        fused = fused_layers(model, order.recipe, self._checkpoint.can_hold if order.is_folder else lambda _: True)
+        self._other_bytes = self._beside_the_weights() if request.counts_whole_folder else 0
+        fused = fused_layers(model, request.recipe, self._checkpoint.can_hold if request.is_folder else lambda _: True)
         self._choices = self._offer(fused, base)
         if not self._choices:
             raise InputError("The model has no Linear layer that the recipe quantizes. Plan with another --recipe.")
         self._formats: dict[Width, Formats] = {}
-        self._layers = [self._layer(one, formats) for one, formats in self._choices.items()]
+        self.layers = [self._layer(one, formats) for one, formats in self._choices.items()]
         self._base_bytes = self._smallest(self._choices)
 
-    @property
-    def judged(self) -> Judged:
-        return self._judged
-
-    @property
-    def layers(self) -> Sequence[Layer]:
-        return self._layers
-
     def _beside_the_weights(self) -> int:
-        (folder := self._order.scratch / "tokenizer").mkdir()
-        self._order.save_tokenizer(folder)
+        (folder := self._request.scratch / "tokenizer").mkdir()
+        self._request.save_tokenizer(folder)
         # A width may come in two group sizes.
         return _folder_bytes(folder) + self._checkpoint.config_bytes(2 * len(self._bits))
 
     def _offer(self, fused: Sequence[Fused], base: DynamicAffine) -> dict[Fused, list[DynamicAffine]]:
         """The embedding and the head stay in 16 bits, as servers expect, unless the budget cannot be met so."""
-        inner, is_folder = [one for one in fused if not one.is_table], self._order.is_folder
+        inner, is_folder = [one for one in fused if not one.is_table], self._request.is_folder
         transposed = [one for one in inner if all(is_transposed(matrix.owner) for matrix in one.matrices)]
         if is_folder and transposed:
             return self._offer_one_format(transposed, base, "Conv1D layers")
@@ -120,7 +119,7 @@ class WidthsBackend(PlanBackend):
         return choices if is_all or self._fits(choices) else self._offer_one_format(fused, base, "an embedding")
 
     def _fits(self, choices: Mapping[Fused, Sequence[DynamicAffine]]) -> bool:
-        return self._order.most_bytes is None or self._smallest(choices) <= self._order.most_bytes
+        return self._request.most_bytes is None or self._smallest(choices) <= self._request.most_bytes
 
     def _offer_one_format(
         self, layers: Sequence[Fused], base: DynamicAffine, what: str
@@ -130,7 +129,7 @@ class WidthsBackend(PlanBackend):
             raise InputError(f"A checkpoint with {what} quantized needs groups. Give the recipe a group_size.")
         offered = {one: formats_for(one, base, self._bits, True) for one in layers}
         offered = {one: formats for one, formats in offered.items() if formats[0].block_size == base.block_size}
-        count = sum(bits <= 8 for bits in self._bits) if self._order.most_bytes else 1
+        count = sum(bits <= 8 for bits in self._bits) if self._request.most_bytes else 1
         ways = [{one: formats[at : at + 1] for one, formats in offered.items()} for at in range(count)]
         self.notes.append(
             f"With {what} quantized, transformers takes only one integer format, and unpacks the weights as it loads "
@@ -155,7 +154,7 @@ class WidthsBackend(PlanBackend):
             widths.append(Width(rounder.label, self._bytes(layer, rounder), dict(points)))
             self._formats[widths[-1]] = dict.fromkeys(layer.matrices, rounder)
         # In a quantized checkpoint, transformers takes every stacked expert to be packed.
-        is_packed = self._order.is_folder and any(matrix.is_stacked for matrix in layer.matrices)
+        is_packed = self._request.is_folder and any(matrix.is_stacked for matrix in layer.matrices)
         if 16 in self._bits and not is_packed:
             widths.append(Width(ROUNDER_OF_DTYPE[self._half].label, self._bytes(layer, None), {}))
         return Layer(layer.units, tuple(widths))
@@ -169,11 +168,8 @@ class WidthsBackend(PlanBackend):
             use.name, "weight", use.laid(rounder), channel_axis=use.axes[0], site=site, spares_masks=False, own=own
         )
 
-    def obstacle(self, unit: str) -> str | None:
-        return None
-
     def _chosen(self, fixes: Sequence[Fix]) -> Formats:
-        widths = {layer: layer.widths[0] for layer in self._layers} | {
+        widths = {layer: layer.widths[0] for layer in self.layers} | {
             f.layer: f.width for f in fixes if f.layer and f.width
         }
         return {matrix: one for width in widths.values() for matrix, one in self._formats.get(width, {}).items()}
@@ -209,50 +205,41 @@ class WidthsBackend(PlanBackend):
         module = with_rounded_weights(self._model.source.module, self._recipe(self._chosen(fixes)))
         return Trial(self._runner(module), self._size(fixes))
 
-    def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
-        order, formats = self._order, self._chosen(fixes)
+    def write(self, layout: Layout, fixes: Sequence[Fix]) -> WrittenModel:
+        request, formats = self._request, self._chosen(fixes)
         recipe, notes = self._recipe(formats), list(self.notes)
-        uniform = ", ".join(dict.fromkeys(layer.widths[0].name for layer in self._layers))
+        uniform = ", ".join(dict.fromkeys(layer.widths[0].name for layer in self.layers))
         notes.append(f'"Before" is uniform quantization: {uniform}.')
-        if order.is_folder:
-            shutil.rmtree(draft := order.scratch / "checkpoint", ignore_errors=True)
+        if request.is_folder:
+            shutil.rmtree(draft := request.scratch / "checkpoint", ignore_errors=True)
             draft.mkdir()
             size, runner = self._checkpoint.write(draft, formats), self._reloaded(draft)
-            notes += [] if order.save_tokenizer(draft) else ["The model has no tokenizer, so the folder has none."]
-            size = _folder_bytes(draft) if order.counts_whole_folder else size
-            publish = partial(self._publish_folder, draft)
+            notes += [] if request.save_tokenizer(draft) else ["The model has no tokenizer, so the folder has none."]
+            size = _folder_bytes(draft) if request.counts_whole_folder else size
         else:
             size, runner = self._size(fixes), self.trial(layout, fixes).runner
-            publish = partial(self._publish_recipe, recipe)
+            (draft := request.scratch / "plan.toml").write_bytes(recipe_to_toml(recipe).encode())
             notes.append("The size is that of the packed weights. tracer.apply_plan gives their values, as floats.")
-        return Delivery(
+        return WrittenModel(
             runner,
-            publish,
+            [draft],
             recipe,
             settings.for_torchao(formats),
             other_settings=(settings.for_llm_compressor(formats, self._checkpoint.settings(formats)),)
-            if order.is_folder
+            if request.is_folder
             else (),
             footprint=Footprint(float_mac_share=1, size_bytes=size),
             notes=tuple(notes),
+            judged_on=_JUDGED_ON if request.is_folder else "",
+            allocated_from="uniform",
         )
 
     def _reloaded(self, folder: Path) -> Runner:
         """With the weights that transformers unpacks, and FP32 arithmetic as in golden."""
-        source, device = Source(str(folder), str(folder), False, self._order.trusts_code), self._model.source.device
+        source, device = Source(str(folder), str(folder), False, self._request.trusts_code), self._model.source.device
         try:
             module = load_pretrained(source, device_map=str(device))
         except InputError as error:
             raise CannotRun(str(error).rstrip(".")) from None
         deployed_runner(module, self._model.runner, self._batch, None)  # its first run unpacks it
         return self._runner(widened(module, device))
-
-    def _publish_folder(self, draft: Path) -> None:
-        assert self._order.output is not None
-        with atomic_folder(self._order.output) as folder:
-            for file in draft.iterdir():
-                shutil.copyfile(file, folder / file.name)
-
-    def _publish_recipe(self, recipe: Recipe) -> None:
-        if self._order.output is not None:
-            write_text(self._order.output, recipe_to_toml(recipe))

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from tests.support import onnx_models as models
+from tests.support.commands import case_of
 from tests.support.onnx_models import Net, rel_l2, run
 from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.edit.editor import Pairing, edit
 from tracer.backends.onnx.opening.file import open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
-from tracer.core.request import Request
-from tracer.inputs import open_case
 from tracer.planning.arguments import REMEDIES
 from tracer.planning.groups import Layout, with_fixes
 from tracer.planning.remedies import propose
@@ -91,7 +90,7 @@ FORMS = {
 class Subject:
     def __init__(self, model, data, target):
         self.model, self.data, self.target = model, data, target
-        self.case, _ = open_case(Request(model, data, target))
+        self.case = case_of(model, data, target)
         self.layout = Layout(self.case.model.units, self.case.setup.points, divisible=True)
         self.pairing = Pairing(self.case.model, self.case.setup.target, self.case.setup.points)
         self.floats = self.layout.in_float(unit for unit in self.layout.units if not self.pairing.obstacle(unit))
@@ -200,7 +199,7 @@ def test_a_float_product_keeps_its_small_weight_and_does_not_decode_it_on_every_
     def weight(points):
         return next(point for point in points["dense1"] if point.role == "weight")
 
-    before, after = weight(one.case.setup.points), weight(open_case(Request(model, data, edited))[0].setup.points)
+    before, after = weight(one.case.setup.points), weight(case_of(model, data, edited).setup.points)
     assert after.rounder.label == before.rounder.label
     assert np.array_equal(after.stored(), before.stored())
 

@@ -16,7 +16,8 @@ from tests.support import onnx_models as models
 from tests.support.onnx_models import Net, convnet, mlp, rel_l2
 from tracer import InputError
 from tracer.backends.onnx.opening.file import open_onnx
-from tracer.backends.onnx.quantize import Builder, is_buildable, read_recipe, storing
+from tracer.backends.onnx.quantize import Builder, is_buildable, storing
+from tracer.core.recipes import read_recipe
 from tracer.data import load_data
 
 EXACT_INT8 = "int8:weights=uint8"  # no CPU saturates on it

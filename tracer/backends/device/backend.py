@@ -1,60 +1,119 @@
-"""Puts a callback or a dump together with the recipe that it is judged by."""
+"""What the commands ask of callbacks, dumps and captures. A device is judged by the recipe that it is held to."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
 from emulators.floats import BF16, FP16, FloatRounder
-from emulators.recipes import NAMED_RECIPES, ROLES, Recipe, Rule
-from reports.records.provenance import TargetKind
+from emulators.recipes import NAMED_RECIPES, Recipe
+from reports.records.provenance import Provenance
+from tracer.backends.device import CAPTURE, DUMP
 from tracer.backends.device.callback import CallbackTarget
+from tracer.backends.device.capturing import write_capture
 from tracer.backends.device.dump_target import DumpTarget
-from tracer.backends.device.dumps import Dump, is_dump, is_free_running
+from tracer.backends.device.dumps import Dump, is_free_running, samples_in, singly
+from tracer.backends.device.stored import CaptureReference
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError, Skipped
-from tracer.core.protocols import Arrays, Batch, Model, Setup, Step
+from tracer.core.protocols import Arrays, Batch, Model, Step
+from tracer.core.request import Given, Request
+from tracer.core.writer import Writer
 from tracer.data import Dataset
+from tracer.execution.backend import Backend
 from tracer.execution.candidates import Candidate
+from tracer.execution.judge import Judge
+from tracer.execution.opener import FP32, Opener
+from tracer.planning.arguments import PlanOptions
+from tracer.planning.offers import PlanningBackend
 
-FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
 _MOST_REASONS = 4
 _FEWEST_VALUES = 8  # fewer may lie on a grid by chance
 
 
-def open_device(
-    source: Any,
-    dump_mode: str | None,
-    recipe: Recipe | None,
-    emulating: Callable[[Recipe, tuple[str, ...]], tuple[Model, Setup]],
-    data: Dataset,
-) -> Candidate:
+class CallbackBackend(Backend):
+    def open(self, request: Request, stem: str | None = None) -> Candidate:
+        return _open_device(self.opener, request)
+
+
+class DumpBackend(PlanningBackend):
+    def check(self, request: Request, is_whole: bool) -> Collection[str]:
+        if not is_free_running(request.backend_options.get("dump_mode")) and is_whole:
+            raise InputError(
+                "A teacher-forced dump holds no result of the whole model to judge. "
+                "Give a free-running one, or examine this one with `tracer trace`."
+            )
+        if is_whole and request.model.kind is CAPTURE:
+            raise InputError("A capture runs nothing. Compare the dump with the model itself, or use `tracer trace`.")
+        return ["dump_mode"]
+
+    def fit(self, data: Dataset, target: Given) -> Dataset:
+        """A sample that a dump lacks would count as one without error."""
+        return singly(data).first(samples_in(target.value))
+
+    def open(self, request: Request, stem: str | None = None) -> Candidate:
+        if request.target and isinstance(reference := self.opener.reference, CaptureReference):
+            return reference.with_dump(request.target.value, is_free_running(request.backend_options.get("dump_mode")))
+        return _open_device(self.opener, request)
+
+    def advise_plan(self, request: Request, candidate: Candidate) -> None:
+        return None
+
+    def offer_plan(self, judge: Judge, options: PlanOptions, writer: Writer) -> NoReturn:
+        raise InputError("A dump cannot be run again with other units in float. Plan with a callback, or a --recipe.")
+
+
+class CaptureBackend(Backend):
+    def open_reference(self) -> CaptureReference:
+        request = self.opener.request
+        if request.data is not None or request.recipe is not None:
+            raise InputError("A capture holds its own data and emulation. Leave --data and --recipe out.")
+        if not self.opener.targets or any(target.kind is not DUMP for target in self.opener.targets):
+            raise InputError("A capture can only be compared with a dump. Give that folder as --target, or the model.")
+        for name in request.settings.keys() & {"mask", "random", "batch_size"}:
+            raise InputError(
+                f"A capture runs nothing, so {request.option(name).flag_for(name)} cannot apply. Leave it out."
+            )
+        return CaptureReference(request.model.value, request.samples)
+
+    def fit(self, data: Dataset, target: Given) -> Dataset:
+        return singly(data)
+
+    def save(self, case: Case, provenance: Provenance, is_emulated: bool, folder: Path) -> None:
+        write_capture(case, provenance, is_emulated, folder, self.opener.progress)
+
+
+def _open_device(opener: Opener, request: Request) -> Candidate:
     """A callback or a dump says nothing of its formats. Without a recipe, it is held to the one that it writes."""
-    callback = None if is_dump(source) else CallbackTarget(source)
+    assert request.target is not None
+    source, kind, recipe, data = request.target.value, request.target.kind.name, request.recipe, opener.reference.data
+    callback = None if request.target.kind is DUMP else CallbackTarget(source)
     blocks = callback.blocks if callback else ()
-    model, setup = emulating(recipe or FP32, blocks)
+    model, setup = opener.emulating(recipe or FP32, blocks)
     device = callback or Dump(source, model, data)
     look = FirstLook(
         model, data.first_batch(), device.taps if isinstance(device, Dump) else device.run_unit, device.label
     )
     notes = []
     if recipe is None:
-        model, setup = emulating(recipe := look.recipe, blocks)
+        model, setup = opener.emulating(recipe := look.recipe, blocks)
         notes.append(
             f"No recipe was given. The target's results are {recipe.name} values, so it is held to "
             f"{recipe.name}. Say what the device should compute with --recipe."
         )
-    kind: TargetKind = "dump" if isinstance(device, Dump) else "callback"
     if isinstance(device, Dump):
-        target = DumpTarget(device, is_free_running(dump_mode), model, setup.points, data)
+        target = DumpTarget(
+            device, is_free_running(request.backend_options.get("dump_mode")), model, setup.points, data
+        )
         notes += [*look.failures(), *target.notes]
         setup = replace(setup, target=target, not_checked=(*setup.not_checked, *target.not_checked))
     else:
         setup = replace(setup, target=device, not_checked=(*setup.not_checked, *look.skips(), *look.failures()))
     case = Case(model, replace(setup, runtime=f"a {kind}"), data)
-    return Candidate(
+    candidate = Candidate(
         kind=kind,
         label=device.label,
         runtime=case.setup.runtime,
@@ -63,6 +122,7 @@ def open_device(
         recipe=recipe,
         notes=tuple(notes),
     )
+    return opener.held_to(candidate, request.recipe)
 
 
 class FirstLook:

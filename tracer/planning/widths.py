@@ -1,4 +1,4 @@
-"""Bit allocation: the same search, where a fix gives a layer's weights another width that its backend offers."""
+"""Sensitivity for bit allocation, where a fix gives a layer's weights another width that its backend offers."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,54 +8,55 @@ from functools import partial
 from reports.records.plan import Change
 from tracer.analysis import thresholds
 from tracer.analysis.estimates import Option, estimate_kl, token_output
-from tracer.analysis.shape_probe import ShapeProbe
-from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.analysis.trials import Perturbation
 from tracer.core.case import Case
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays, Point, Step
 from tracer.metrics.output_scores import size_at
 from tracer.planning.estimates import Estimates
 from tracer.planning.groups import Fix, Layer, Plan, QuantizerGroup, Width
-from tracer.planning.pins import matching_units
-from tracer.planning.repair import Repair
+from tracer.planning.space import SearchSpace
 from tracer.planning.trials import Outcome
 
 
-class Allocation(Repair):
+class WidthSensitivity:
+    """It comes from gradients for a language model, and from a run of each width for any other."""
+
+    def __init__(self, space: SearchSpace) -> None:
+        self._space, self._layers, self._runner = space, space.backend.layers, space.runner_for(space.searched)
+        self._sizes, self._is_estimated, self.pinned = dict[Width, float](), False, self._pins()
+
     def _group(self, layer: Layer) -> QuantizerGroup:
-        return self.layout.groups[layer.units[0]][0]
+        return self._space.layout.groups[layer.units[0]][0]
 
     def _fix(self, layer: Layer, width: Width) -> Fix:
         return Fix(self._group(layer), "bits", layer=layer, width=width)
 
     def _pins(self) -> Plan:
         """A layer that is kept gets its widest form."""
-        kept = set(matching_units(self._case.model.units, self._wishes.keep, "--keep"))
-        layers = [layer for layer in self._backend.layers if not kept.isdisjoint(layer.units)]
-        if both := [unit for layer in layers for unit in layer.units if unit in self._low]:
+        kept = set(self._space.kept)
+        layers = [layer for layer in self._layers if not kept.isdisjoint(layer.units)]
+        if both := [unit for layer in layers for unit in layer.units if unit in self._space.low]:
             raise InputError(f"--keep and --keep-low both match {both[0]!r}, or layers that share its width.")
         widest = {layer: max(layer.widths, key=lambda width: width.size_bytes) for layer in layers}
         return frozenset(self._fix(layer, width) for layer, width in widest.items() if width is not layer.widths[0])
 
-    def _gather(self, runner: TrialRunner, shape_probe: ShapeProbe) -> None:
-        self._runner, self._sizes, self._is_estimated = runner, dict[Width, float](), False
-
     @property
-    def _impacts(self) -> dict[QuantizerGroup, float]:
-        return {self._group(layer): self._sizes.get(layer.widths[0], 0.0) for layer in self._backend.layers}
+    def impacts(self) -> dict[QuantizerGroup, float]:
+        return {self._group(layer): self._sizes.get(layer.widths[0], 0.0) for layer in self._layers}
 
-    def _measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
+    def measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
         if self._sizes:
             return None
-        widths = [width for layer in self._backend.layers for width in layer.widths]
+        widths = [width for layer in self._layers for width in layer.widths]
         self._sizes = self._by_gradients(widths, outcome)
         self._is_estimated = bool(self._sizes)
         self._sizes |= self._by_runs([width for width in widths if width not in self._sizes])
-        settled = {*self._low, *(fix.group.unit for fix in self._pinned)}
-        free = [layer for layer in self._backend.layers if settled.isdisjoint(layer.units)]
+        settled = {*self._space.low, *(fix.group.unit for fix in self.pinned)}
+        free = [layer for layer in self._layers if settled.isdisjoint(layer.units)]
         fixes = [self._fix(layer, width) for layer in free for width in layer.widths[1:]]
-        leftovers = {fix: self._sizes[fix.width] for fix in (*fixes, *self._pinned) if fix.width}
-        return fixes, Estimates(self._impacts, leftovers)
+        leftovers = {fix: self._sizes[fix.width] for fix in (*fixes, *self.pinned) if fix.width}
+        return fixes, Estimates(self.impacts, leftovers)
 
     def _by_gradients(self, widths: Sequence[Width], outcome: Outcome) -> dict[Width, float]:
         case = self._runner.case
@@ -89,15 +90,15 @@ class Allocation(Repair):
                 trials[width] = (*trials.get(width, ()), Perturbation(unit, tuple(range(start, len(points[unit])))))
         case = replace(self._runner.case, setup=replace(self._runner.case.setup, points=points))
         samples = range(min(thresholds.ALLOCATION_SAMPLES, len(case.data)))
-        scored = self._runner_for(case).run("Impact of each width", trials, samples)
-        return {width: self._split.error(scored[width]) if width in scored else 0.0 for width in widths}
+        scored = self._space.runner_for(case).run("Impact of each width", trials, samples)
+        return {width: self._space.split.error(scored[width]) if width in scored else 0.0 for width in widths}
 
-    def changes(self, plan: Plan, with_reasons: bool) -> Sequence[Change]:
-        return [self._change(fix, fix in self._pinned) for fix in self.in_order(plan)]
+    def changes(self, plan: Plan, as_it_is: Outcome, with_reasons: bool) -> Sequence[Change]:
+        return [self._change(fix, fix in self.pinned) for fix in self._space.in_order(plan)]
 
     def _change(self, fix: Fix, is_pinned: bool) -> Change:
         assert fix.layer is not None and fix.width is not None
-        unit, others = self.layout.units[fix.group.unit], fix.layer.units[1:]
+        unit, others = self._space.layout.units[fix.group.unit], fix.layer.units[1:]
         return Change(
             unit=unit.name,
             op=unit.op,
@@ -110,7 +111,7 @@ class Allocation(Repair):
             impact=self._sizes.get(fix.layer.widths[0]),
             impact_estimated=self._is_estimated,
             mac_share=0.0,
-            added_bytes=self.costs.price(fix).added_bytes,
+            added_bytes=self._space.costs.price(fix).added_bytes,
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ import gguf
 from gguf import GGMLQuantizationType as Type
 from gguf import Keys
 
-from reports.records.plan import Footprint, Judged, Settings
+from reports.records.plan import Footprint, Settings
 from tracer.analysis.estimates import token_output
 from tracer.backends.gguf.candidate import RUNTIME, run_file, start_llama
 from tracer.backends.gguf.file import GgufFile, Tensor, bytes_in
@@ -30,12 +29,12 @@ from tracer.backends.torch.pretrained import config_of
 from tracer.backends.torch.targets.weight_uses import WeightUse, weight_uses
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.files import StrPath, atomic_output, check_output
+from tracer.core.files import StrPath
 from tracer.core.progress import Progress
 from tracer.core.protocols import Arrays, Batch, Setup
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
-from tracer.planning.backend import Delivery, PlanBackend, Trial
+from tracer.planning.backend import PlanBackend, Trial, WrittenModel
 from tracer.planning.groups import Fix, Layer, Layout, Width
 
 _TYPES = (
@@ -47,64 +46,65 @@ _LATTICE_TYPES, _SMALL_BUDGET_BITS = (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Typ
 _SMALLEST_USUAL_PRESET = "Q2_K"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """What the user asks of a plan."""
-
-    most_bytes: int | None
+@dataclass(frozen=True)
+class TypesRequest:
     imatrix: StrPath | None
     output: Path | None
-    inputs: Sequence[StrPath]  # that no output may replace
     scratch: Path
     progress: Progress
+    most_bytes: int | None = None
+
+    @property
+    def side_files(self) -> list[Path]:
+        """The tensors' types, and the importance matrix unless the user gave one."""
+        return [self.beside(".tensor-types.txt"), *([] if self.imatrix else [self.beside(".imatrix")])]
 
     def beside(self, suffix: str) -> Path:
         return (self.output or Path("plan.gguf")).with_suffix(suffix)
 
 
 class TypesBackend(PlanBackend):
-    divisible = False
+    judged = "gguf"
     weight_shapes = staticmethod(weight_shapes)
 
-    def __init__(self, model: GgufFile, case: Case, llama: LlamaCpp, order: Order, resources: ExitStack) -> None:
+    def __init__(
+        self, model: GgufFile, case: Case, llama: LlamaCpp, request: TypesRequest, resources: ExitStack
+    ) -> None:
         """`case` is the model alone. `llama` quantizes rows for the estimates."""
         self._is_rationed = llama.is_rationed(model)
-        self._model, self._case, self._order, self._resources = model, case, order, resources
-        self._type_file, self._own_imatrix = order.beside(".tensor-types.txt"), order.beside(".imatrix")
+        self._model, self._case, self._request, self._resources = model, case, request, resources
+        self._type_file, self._own_imatrix = request.beside(".tensor-types.txt"), request.beside(".imatrix")
         self._running: tuple[GgufFile, LlamaCpp] | None = None
         self._latest: tuple[Mapping[str, Type], GgufFile] | None = None
-        if order.output is not None:
-            for path in (order.output, self._type_file, *([] if order.imatrix else [self._own_imatrix])):
-                check_output(path, (*order.inputs, *model.paths))
-        given = None if order.imatrix is None else read_importance(order.imatrix, model)
+        given = None if request.imatrix is None else read_importance(request.imatrix, model)
         matrices = {name: Sensitivity(uses) for name, uses in _matrices(model, case).items()}
         offered = {name: self._offer(model.tensors[name], given is None or name in given) for name in matrices}
         self._check_budget(offered)
-        imatrix = Path(self._own_imatrix.name) if order.imatrix is None else Path(order.imatrix).expanduser().absolute()
-        self._quantizer = Quantizer(model, order.scratch, imatrix)
+        self._quantizer = Quantizer(model, request.scratch, Path(self._own_imatrix.name))
         try:
-            self.preset = self._quantizer.nearest_preset(self._bits) if order.most_bytes else _SMALLEST_USUAL_PRESET
-            self.samples = measure(case, matrices, order.progress)
+            self.preset = self._quantizer.nearest_preset(self._bits) if request.most_bytes else _SMALLEST_USUAL_PRESET
+            self.samples = measure(case, matrices, request.progress)
             if broken := [name for name, matrix in matrices.items() if not matrix.is_finite]:
                 raise CannotRun(f"the gradient at {broken[0]} is not finite")
-            importance = given or self._own_importance(matrices, case)
-            order.progress(f"Quantizing to {self.preset}", 0, 1)
+            importance = self._write_importance(given, matrices, case)
+            request.progress(f"Quantizing to {self.preset}", 0, 1)
             self._start = self._quantizer.write("preset.gguf", self.preset, {})
-            self._layers: dict[Layer, str] = {}
+            self._tensors: dict[Layer, str] = {}
             for name, matrix in matrices.items():
-                order.progress("Judging the types", len(self._layers), len(matrices))
+                request.progress("Judging the types", len(self._tensors), len(matrices))
                 kl = partial(matrix.kl, importance=importance.get(name), quantize=llama.quantize)
                 units = tuple(use.entry.unit.name for use in matrix.uses)
-                self._layers[Layer(units, self._widths(self._start.tensors[name], offered[name], kl))] = name
+                self._tensors[Layer(units, self._widths(self._start.tensors[name], offered[name], kl))] = name
+            self.layers = list(self._tensors)
         except CannotRun as error:
             raise InputError(f"No plan can be made for {model.label}: {error}. Check the file and llama.cpp.") from None
 
     @property
     def _bits(self) -> float:
-        """That the budget leaves for each weight."""
+        """The bits per weight that the budget allows."""
         tensors = self._model.tensors.values()
         metadata = self._model.size_bytes - sum(tensor.nbytes for tensor in tensors)
-        return 8 * ((self._order.most_bytes or math.inf) - metadata) / sum(math.prod(one.shape) for one in tensors)
+        return 8 * ((self._request.most_bytes or math.inf) - metadata) / sum(math.prod(one.shape) for one in tensors)
 
     def _offer(self, tensor: Tensor, has_importance: bool) -> list[Type]:
         kinds = (*(_LATTICE_TYPES if has_importance and self._bits < _SMALL_BUDGET_BITS else ()), *_TYPES, tensor.type)
@@ -115,7 +115,7 @@ class TypesBackend(PlanBackend):
         return size + -size % self._model.metadata.get(Keys.General.ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
 
     def _check_budget(self, offered: Mapping[str, Sequence[Type]]) -> None:
-        tensors, most = self._model.tensors, self._order.most_bytes
+        tensors, most = self._model.tensors, self._request.most_bytes
         saved = sum(tensors[name].nbytes - self._bytes(tensors[name], kinds[0]) for name, kinds in offered.items())
         if most is not None and most < (least := self._model.size_bytes - saved):
             raise InputError(
@@ -123,15 +123,20 @@ class TypesBackend(PlanBackend):
                 f"give {least / 1e6:.4g} MB. Give a larger --budget."
             )
 
-    def _own_importance(self, matrices: Mapping[str, Sensitivity], case: Case) -> Importance:
-        importance = {name: matrix.importance() for name, matrix in matrices.items()}
-        path, tokens = self._order.scratch / self._own_imatrix.name, next(iter(matrices.values())).tokens
-        write_importance(path, importance, Path(case.data.label).name, len(self.samples), tokens)
+    def _write_importance(
+        self, given: Importance | None, matrices: Mapping[str, Sensitivity], case: Case
+    ) -> Importance:
+        """llama-quantize stores the paths of the matrix and of its data, so a given one is written without them."""
+        importance = given or {name: matrix.importance() for name, matrix in matrices.items()}
+        path, tokens = self._request.scratch / self._own_imatrix.name, next(iter(matrices.values())).tokens
+        write_importance(
+            path, importance, Path(self._request.imatrix or case.data.label).name, len(self.samples), tokens
+        )
         return importance
 
     def _widths(self, tensor: Tensor, offered: Sequence[Type], kl: Callable[[Type], float]) -> tuple[Width, ...]:
         """The preset's, then each that loses less than all smaller ones. For a goal, none is under the preset's."""
-        kinds = (kind for kind in offered if self._order.most_bytes or bits_of(kind) >= bits_of(tensor.type))
+        kinds = (kind for kind in offered if self._request.most_bytes or bits_of(kind) >= bits_of(tensor.type))
         first, *others = (
             Width(kind.name, self._bytes(tensor, kind), {}, kl(kind)) for kind in dict.fromkeys((tensor.type, *kinds))
         )
@@ -154,23 +159,12 @@ class TypesBackend(PlanBackend):
             size_bytes=self._start.size_bytes,
         )
 
-    @property
-    def judged(self) -> Judged:
-        return "gguf"
-
-    @property
-    def layers(self) -> Sequence[Layer]:
-        return list(self._layers)
-
-    def obstacle(self, unit: str) -> str | None:
-        return None
-
     def footprint(self, float_mac_share: float) -> Footprint:
         return Footprint(float_mac_share=0, size_bytes=self._start.size_bytes)
 
     def _types(self, fixes: Sequence[Fix]) -> dict[str, Type]:
         chosen = {fix.layer: fix.width for fix in fixes if fix.width}
-        return {name: Type[chosen.get(layer, layer.widths[0]).name] for layer, name in self._layers.items()}
+        return {name: Type[chosen.get(layer, layer.widths[0]).name] for layer, name in self._tensors.items()}
 
     def _file(self, fixes: Sequence[Fix]) -> GgufFile:
         """Only the preset and the latest plan are kept on the disk."""
@@ -202,35 +196,28 @@ class TypesBackend(PlanBackend):
         file = self._file(fixes)
         return Trial(partial(self._run, file), file.size_bytes)
 
-    def deliver(self, layout: Layout, fixes: Sequence[Fix]) -> Delivery:
-        file, types, order = self._file(fixes), type_file(self._types(fixes)), self._order
-        command = [QUANTIZER, "--imatrix", order.imatrix or self._own_imatrix, "--tensor-type-file", self._type_file]
-        command += [self._model.label, order.beside(".gguf"), self.preset]
+    def write(self, layout: Layout, fixes: Sequence[Fix]) -> WrittenModel:
+        file, types, request = self._file(fixes), type_file(self._types(fixes)), self._request
+        command = [QUANTIZER, "--imatrix", request.imatrix or self._own_imatrix, "--tensor-type-file", self._type_file]
+        command += [self._model.label, request.beside(".gguf"), self.preset]
         line = shlex.join(map(str, command))
         notes = [f'"Before" is the preset {self.preset}, with the same importance matrix.']
         notes += [RATIONED] if self._is_rationed else []
-        if order.imatrix is None:
+        if request.imatrix is None:
             notes.append("That matrix is from the search's samples, with each token weighted by its gradient.")
         else:
-            notes.append(f"If {order.imatrix} was made from this data, the held-out samples are not new to it.")
-        return Delivery(
+            notes.append(f"If {request.imatrix} was made from this data, the held-out samples are not new to it.")
+        (request.scratch / self._type_file.name).write_bytes(types.encode())
+        return WrittenModel(
             partial(self._run, file),
-            partial(self._publish, file, types),
+            [file.paths[0], *(request.scratch / side.name for side in request.side_files)],
+            judged_on="Measured on the written file, in llama.cpp.",
+            allocated_from=self.preset,
             settings=Settings(tool=f"{QUANTIZER} --tensor-type-file", code=types.strip(), tried=True),
             footprint=Footprint(float_mac_share=0, size_bytes=file.size_bytes),
             was_tried=True,
-            notes=(*notes, *([f"llama.cpp makes it again with: {line}"] if order.output else [])),
+            notes=(*notes, *([f"llama.cpp makes it again with: {line}"] if request.output else [])),
         )
-
-    def _publish(self, file: GgufFile, types: str) -> None:
-        if (output := self._order.output) is None:
-            return
-        with ExitStack() as stack:  # all of them, or none
-            shutil.copyfile(file.paths[0], stack.enter_context(atomic_output(output)))
-            stack.enter_context(atomic_output(self._type_file)).write_text(types, "utf-8")
-            if self._order.imatrix is None:
-                draft = self._order.scratch / self._own_imatrix.name
-                shutil.copyfile(draft, stack.enter_context(atomic_output(self._own_imatrix)))
 
 
 def _takes(tensor: Tensor, kind: Type) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from reports.records.record import Report
 from reports.stored import is_report
 from tracer.core.errors import InputError
-from tracer.core.files import StrPath, write_text
+from tracer.core.files import StrPath
 
 _MOST_BYTES = 512 << 20
 
@@ -31,9 +31,8 @@ def check_merge(path: StrPath, key: str) -> dict[str, Any]:
     return entries
 
 
-def merge_report(report: Report, path: StrPath, key: str) -> None:
-    entries = check_merge(path, key) | {key: json.loads(report.to_json())}
-    write_text(path, json.dumps(entries, indent=1) + "\n")
+def merged(report: Report, path: StrPath, key: str) -> str:
+    return json.dumps(check_merge(path, key) | {key: json.loads(report.to_json())}, indent=1) + "\n"
 
 
 def _read(path: StrPath) -> dict[str, Any]:

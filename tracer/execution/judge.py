@@ -1,0 +1,198 @@
+"""The policies that every command shares: tasks, batch size, tolerance, strict fp16, what is timed, and the verdict."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from reports.records.verdict import Verdict, runtime_hides_fault
+from tracer.core.case import Case
+from tracer.core.errors import InputError
+from tracer.core.progress import Progress
+from tracer.core.protocols import Arrays, Batch, Runner
+from tracer.core.request import Given, Request, labels_by_output
+from tracer.core.tasks import Tasks
+from tracer.data import Dataset, labels_for
+from tracer.execution.candidates import Candidate, golden_outputs
+from tracer.execution.evaluator import BATCH_SIZE, Evaluator
+from tracer.execution.opener import Opener
+from tracer.execution.state import fed_back
+from tracer.execution.timing import Latency, Timer, latencies, timing_batches
+from tracer.metrics import limits
+from tracer.metrics.goals import Goal, standing
+from tracer.metrics.inferring import infer_tasks, read_tasks
+from tracer.metrics.outputs import Scorer
+from tracer.metrics.scores import Scores
+from tracer.metrics.user_metric import load_metric
+from tracer.metrics.verdict import Assessment, assess
+
+Entry = TypeVar("Entry")
+Watch = Callable[[Batch, Arrays, Arrays], None]  # it sees a batch, its golden outputs and the run's
+
+# The output rel-L2 that counts as ordinary noise with more than 8 significant bits, and where nothing is rounded.
+_FINE_TOLERANCE, _EXACT_TOLERANCE = 0.01, 0.001
+_MOST_OUTPUT_VALUES = 2**25  # in one batch; a language model's logits for eight samples can be gigabytes
+_LARGE_BATCH = 64
+_WIDENS = "This runtime computes most fp16 nodes in FP32, and so hides faults that a GPU shows."
+_STRICT = (
+    f"{_WIDENS} Where strict fp16, with every node's result rounded, misses a goal or is much worse, its metrics are "
+    "shown. --no-strict-fp16 judges a model only as this runtime runs it."
+)
+_HOLDS_STRICTLY = "fp16 was judged strictly too, with every node's result rounded as on a GPU."
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One candidate, run end to end and judged."""
+
+    scores: Scores  # those that decide
+    assessment: Assessment
+    strict: Scores | None = None  # in strict fp16, where that was run too
+    notes: tuple[str, ...] = ()
+
+
+class Judge(Opener):
+    """One model with its data, and the one place that decides how its candidates are run and judged."""
+
+    def __init__(self, request: Request, targets: Sequence[Given] = (), progress: Progress | None = None) -> None:
+        super().__init__(request, targets, progress)
+        self._asked_tasks = read_tasks(request.task)
+        self._tasks: Tasks | None = None
+        self._most_samples: int | None = None
+        self._evaluators: dict[Dataset, Evaluator] = {}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The notes on the model and the data."""
+        notes = (*self.reference.data.notes, *self.reference.notes)
+        if self._tasks is None or (padding := self._tasks.padding) is None:
+            return notes
+        return (*notes, f"Positions that {padding.input} marks as padding are left out. --mask none counts them.")
+
+    def tasks(self, golden: Runner | None = None) -> Tasks:
+        """A caller that has a way to run the FP32 model offers it, which saves loading the model again."""
+        if self._tasks is None:
+            reference, mask = self.reference, self.request.mask
+            golden = golden or reference.golden()
+            self._tasks = infer_tasks(reference.data, golden, reference.structure(), self._asked_tasks, mask)
+        return self._tasks
+
+    def batch_size(self, golden: Runner | None = None, usual: int = BATCH_SIZE) -> int:
+        """Returns the user's batch size, or else the usual one as far as the outputs of a batch stay small."""
+        if self.request.batch_size is None and self._most_samples is None:
+            batch = self.reference.data.first_batch()
+            values = sum(map(np.size, (golden or self.reference.golden())(batch).values())) / len(batch.samples)
+            self._most_samples = max(1, int(_MOST_OUTPUT_VALUES / max(values, 1)))
+        return self.request.batch_size or min(usual, self._most_samples or 1)
+
+    def tolerance(self, candidate: Candidate | None) -> float:
+        """Returns the output rel-L2 that ordinary noise stays under, by the coarsest format in use."""
+        if self.request.tolerance is not None or candidate is None:
+            return self.request.tolerance or limits.TOLERANCE
+        with suppress(InputError):  # A target that cannot be paired with the model has formats that are not known.
+            if (bits := candidate.significant_bits) is not None and bits > 8:
+                return _EXACT_TOLERANCE if bits == np.inf else _FINE_TOLERANCE
+        return limits.TOLERANCE
+
+    def scorer(self, data: Dataset) -> Scorer:
+        given, tasks = self.request.labels, self.tasks()
+        is_by_output = isinstance(given, Mapping) and bool(given) and given.keys() <= tasks.outputs.keys()
+        sources = given if is_by_output and isinstance(given, Mapping) else labels_by_output(given)
+        if unknown := [name for name in sources if name is not None and name not in tasks.outputs]:
+            raise InputError(
+                f"--labels names {unknown[0]!r}, which is no output. The model has: {', '.join(tasks.outputs)}."
+            )
+        labels = {name: labels_for(data, source) for name, source in sources.items()}
+        return Scorer(tasks, labels, load_metric(self.request.metric), for_any_goal=True)
+
+    def evaluator(self, data: Dataset) -> Evaluator:
+        """A fault of the model or of its data shows here, so that it is never taken for a target's."""
+        if data not in self._evaluators:
+            evaluator = Evaluator(data, self.reference.golden(), self.scorer(data), self.progress)
+            evaluator.golden(data.load(evaluator.batches(self.batch_size())[0]))
+            self._evaluators[data] = evaluator
+        return self._evaluators[data]
+
+    def case(self, candidate: Candidate) -> Case:
+        """Returns the candidate cut into units, with its tasks, its limits and every note."""
+        case, golden = candidate.case, partial(golden_outputs, candidate.case)
+        tasks = self.tasks(golden)
+        notes = dict.fromkeys((*candidate.data.notes, *self.notes, *case.setup.notes, *candidate.notes))
+        gaps = dict.fromkeys((*case.setup.not_checked, *candidate.not_checked))
+        return replace(
+            case,
+            setup=replace(case.setup, notes=tuple(notes), not_checked=tuple(gaps)),
+            tasks=tasks,
+            state=self.state,
+            tolerance=self.tolerance(candidate),
+            batch_size=self.batch_size(golden) if case.setup.depends_on_batch else self.request.batch_size,
+        )
+
+    def evaluate(
+        self, candidate: Candidate, name: str, goals: Sequence[Goal], watch: Watch | None = None
+    ) -> Evaluation:
+        """The goals, or else the default limits, must hold on the runtime and in strict fp16. Raises BrokenModel."""
+        evaluator = self.evaluator(candidate.data)
+
+        def run(runner: Runner, stage: str, watch: Watch | None = None) -> tuple[Scores, Assessment]:
+            scores = evaluator.score(stage, fed_back(runner, candidate.data, self.state), self.batch_size(), watch)
+            return scores, self._assess(candidate, scores, goals)
+
+        scores, assessment = run(candidate.runner(), f"Running {name}", watch)
+        if (runner := candidate.strict_runner() if self.request.strict_fp16 else None) is None:
+            notes = (f"{_WIDENS} Strict fp16 was not checked.",) if candidate.hides_fp16 else ()
+            return Evaluation(scores, assessment, notes=notes)
+        strict, strictly = run(runner, f"Running {name} in strict fp16")
+        is_hidden = runtime_hides_fault(scores.size, strict.size, _FINE_TOLERANCE)
+        if is_hidden or _SEVERITY[strictly.verdict] > _SEVERITY[assessment.verdict]:
+            return Evaluation(strict, strictly, strict, (_STRICT,))
+        return Evaluation(scores, assessment, strict, (_HOLDS_STRICTLY,))
+
+    def _assess(self, candidate: Candidate, scores: Scores, goals: Sequence[Goal]) -> Assessment:
+        if goals:
+            is_met = all(standing(goal, scores).met for goal in goals)
+            found = Assessment("ok" if is_met else "lost", tuple(goals), ())
+        else:
+            found = assess(scores, self.tolerance(candidate))
+        strays = [f"FP32 itself gives {scores.golden_nan_count:,} NaN values"] if scores.golden_nan_count else []
+        if faults := (*candidate.faults, *strays):
+            return replace(found, verdict="lost", reasons=(*found.reasons, *faults))
+        return replace(found, verdict="incomplete") if found.verdict == "ok" and candidate.gaps else found
+
+    def baseline(self, requests: Sequence[Request]) -> Candidate:
+        """Returns the FP32 model to weigh and time these against: on their own runtime, where it runs there."""
+        found = (self.maker(request).baseline(request) for request in requests)
+        return next(filter(None, found), None) or self.reference.as_candidate()
+
+    def timed_sizes(self, candidates: Sequence[Candidate], is_survey: bool = False) -> list[int]:
+        """Returns the batch sizes to time. A goal on latency has one in every command; a survey shows two ends."""
+        if self.request.batch_size is None and any(one.is_timed_singly for one in candidates):
+            return [1]
+        large = self.batch_size(usual=_LARGE_BATCH) if self.request.batch_size is None else _LARGE_BATCH
+        return sorted({1, large}) if is_survey else [self.batch_size()]
+
+    def latencies(
+        self, fp32: Candidate, like: Candidate, timers: Sequence[Timer | None], seconds_each: float = 1.0
+    ) -> list[Latency | None]:
+        """Returns the latency of each timer. The first is FP32's, and `like` is one of the candidates."""
+        batches, _ = timing_batches(like.data, fp32.inputs, self.timed_sizes([like]))
+        batch = next(iter(batches.values()), None) or like.data.first_batch()
+        return [
+            one if isinstance(one, Latency) else None for one in latencies(timers, batch, self.progress, seconds_each)
+        ]
+
+
+_SEVERITY: Mapping[Verdict, int] = {"ok": 0, "incomplete": 1, "lost": 2}
+
+
+def unbeaten(entries: Sequence[Entry], costs: Callable[[Entry], Sequence[float]], slack: float = 1) -> list[Entry]:
+    """Returns the Pareto front. The last cost is the error, and a lower one is worth `slack` times the others."""
+
+    def beats(theirs: Sequence[float], ours: Sequence[float]) -> bool:
+        allowed = [(slack if theirs[-1] < ours[-1] else 1) * cost for cost in ours[:-1]]
+        return theirs != ours and all(a <= b for a, b in zip(theirs, (*allowed, ours[-1]), strict=True))
+
+    return [one for one in entries if not any(beats(costs(other), costs(one)) for other in entries)]

@@ -1,0 +1,174 @@
+"""Opens one FP32 model with its data, and its candidates, each through the backend that claimed it."""
+
+import pkgutil
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from emulators.recipes import KV_CACHE, ROLES, Recipe, Rule
+from reports.records.provenance import Provenance
+from tracer.core import environment
+from tracer.core.case import Case
+from tracer.core.errors import InputError
+from tracer.core.files import scratch_folder
+from tracer.core.options import Option
+from tracer.core.progress import Progress, silent
+from tracer.core.protocols import InputSpec, Model, Setup
+from tracer.core.recipes import not_emulated
+from tracer.core.request import Given, Request, SourceKind, listed
+from tracer.data import Dataset, load_data, parse_shapes, random_data
+from tracer.data.raw import Processor
+from tracer.data.sources import is_raw, is_text
+from tracer.execution.backend import Backend, Reference
+from tracer.execution.candidates import Candidate
+
+FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
+
+
+def backend_class(kind: SourceKind) -> type[Backend]:
+    try:
+        return pkgutil.resolve_name(kind.backend) if isinstance(kind.backend, str) else kind.backend
+    except ImportError as error:
+        raise InputError(
+            f"This {kind.name} needs a package that cannot be imported ({error}). Run: pip install {kind.packages}"
+        ) from None
+
+
+class Opener(ExitStack):
+    """Its candidates share golden outputs, calibration and emulations. Closing it removes their temporary files."""
+
+    def __init__(self, request: Request, targets: Sequence[Given] = (), progress: Progress | None = None) -> None:
+        """`targets` are all that will be opened, if there are more than the request's."""
+        super().__init__()
+        self.request, self.progress = request, progress or silent
+        self.targets: Sequence[Given] = targets or listed(request.target)
+        self.state: Mapping[str, str] = {}  # the input that each output feeds
+        self._backends: dict[type[Backend], Backend] = {}
+        self._emulations: dict[tuple[str, ...], tuple[Recipe, Model, Setup]] = {}
+
+    def backend(self, kind: SourceKind) -> Backend:
+        if (found := backend_class(kind)) not in self._backends:
+            self._backends[found] = self.enter_context(found(self))
+        return self._backends[found]
+
+    @property
+    def model_backend(self) -> Backend:
+        return self.backend(self.request.model.kind)
+
+    def maker(self, request: Request) -> Backend:
+        """Returns the backend that opens the request's target or recipe."""
+        return self.model_backend.maker(request) if request.target is None else self.backend(request.target.kind)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    @cached_property
+    def _scratch(self) -> Path:
+        return self.enter_context(scratch_folder())
+
+    @cached_property
+    def reference(self) -> Reference:
+        return self.model_backend.open_reference()
+
+    @cached_property
+    def processor(self) -> Processor:
+        return self.model_backend.processor()
+
+    def read(self, source: object, specs: Sequence[InputSpec], samples: int | None = None) -> Dataset:
+        return load_data(source, specs, samples=samples, processor=lambda: self.processor, context=self.request.context)
+
+    def read_data(self, specs: Sequence[InputSpec]) -> Dataset:
+        """Reads the request's data for a model with these inputs. `specs` is empty if it declares none."""
+        request = self.request
+        if request.random:
+            shapes = parse_shapes(listed(request.shape))
+            return self.fitted(random_data(specs, shapes, request.samples, request.seed or 0))
+        if request.data is None:
+            raise InputError("There is no data. Give real inputs with --data inputs.npz, or use --random.")
+        return self.fitted(self.read(request.data, specs, request.samples))
+
+    def fitted(self, data: Dataset) -> Dataset:
+        for target in self.targets:
+            data = self.backend(target.kind).fit(data, target)
+        return data
+
+    def check(self, requests: Sequence[Request], used: Collection[str] = (), is_whole: bool = False) -> None:
+        """Refuses a pair that means nothing, and any option that neither the pairs use nor the caller has `used`."""
+        used = {
+            *used,
+            *self.model_backend.model_options,
+            *(["emulate"] if any(not one.target for one in requests) else []),
+        }
+        for request in requests:
+            if request.target is None and request.recipe is None:
+                raise InputError(
+                    "There is nothing to compare the model with. Give a low-precision model with --target, "
+                    "or a format to emulate with --recipe, such as --recipe fp16."
+                )
+            if request.target is not None and request.recipe is not None and not request.target.kind.is_device:
+                raise InputError("This target carries its own formats. Give --target or --recipe, not both.")
+            used |= self.used(request, is_whole)
+        for name, option in self.unused(self.request, used).items():
+            raise InputError(f"{option.flag_for(name)} {option.misuse}. Leave it out.")
+
+    def used(self, request: Request, is_whole: bool = False) -> set[str]:
+        return {*self.model_backend.model_options, *self.maker(request).check(request, is_whole)}
+
+    @staticmethod
+    def unused(request: Request, used: Collection[str]) -> dict[str, Option]:
+        """Returns the options that were given and would have no effect."""
+        sources, is_read = (request.data, request.calibration_data), isinstance(request.data, Dataset)
+        used = {*used, *(["context"] if is_read or any(map(is_text, sources)) else [])}
+        used |= {"processor"} if is_read or any(map(is_raw, sources)) else set()
+        given = {name: request.option(name) for name in request.settings}
+        return {name: option for name, option in given.items() if option.misuse and name not in used}
+
+    def provenance(self, candidate: Candidate) -> Provenance:
+        return environment.provenance(
+            model=self.reference.label,
+            data=self.reference.data.label,
+            target=candidate.label,
+            target_kind=candidate.kind,
+            recipe=candidate.recipe.name if candidate.recipe else candidate.case.setup.recipe,
+            runtime=candidate.runtime,
+        )
+
+    def emulating(self, recipe: Recipe, blocks: tuple[str, ...] = ()) -> tuple[Model, Setup]:
+        """The same recipe gets the same points, so that its emulation can be shared."""
+        known = self._emulations.get(key := (recipe.name, *blocks))
+        if known is None or known[0] != recipe:
+            reference = self.reference.with_blocks(blocks) if blocks else self.reference
+            known = self._emulations[key] = recipe, *reference.emulating(recipe)
+        return known[1:]
+
+    def emulated(self, recipe: Recipe | None, why: str | None = None) -> Candidate:
+        """`why` tells why no target runs, where one was tried."""
+        case, note = Case(*self.emulating(recipe or FP32), self.reference.data), why
+        if why is None and recipe is not None and recipe.base.partition(":")[0] == "int8":
+            note = f"{recipe.name} is only emulated, with scales from the values of each batch, not calibrated ones."
+        candidate = Candidate(
+            kind=None,
+            label=None,
+            runtime=case.setup.runtime,
+            data=self.reference.data,
+            open_case=lambda: case,
+            notes=(note,) if note else (),
+            not_checked=(*case.setup.not_checked, *not_emulated(recipe or FP32)),
+            why_emulated=why,
+        )
+        return self.held_to(candidate, recipe)
+
+    def held_to(self, candidate: Candidate, recipe: Recipe | None) -> Candidate:
+        """Returns the candidate with its recipe, and with a note on each rule that has no effect."""
+        if recipe is None:
+            return candidate
+        notes = [f"The recipe {recipe.name} was {recipe.notice}."] if recipe.notice else []
+        for rule in recipe.unmatched(self.reference.names()):
+            notes.append(f"The recipe's rule for {rule} matches no unit. Check its spelling.")
+        gaps = candidate.not_checked
+        if recipe.rounds_cache and all(op != KV_CACHE for _, op in self.reference.names()):
+            gaps += ("No KV cache was rounded: that needs a module that calls scaled_dot_product_attention.",)
+        return replace(candidate, recipe=recipe, notes=(*candidate.notes, *notes), not_checked=gaps)
