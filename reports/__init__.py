@@ -30,6 +30,6 @@ FORMS.update(
     rows=lambda report: kind_of(report).rows(report),
     csv=lambda report: to_csv(report.to_records()),
     text=lambda report: plain_text(document_of(report, View())),
-    markdown=lambda report: to_markdown(document_of(report, MARKDOWN)),
-    html=lambda report: to_html(document_of(report, PAGE)),
+    markdown=lambda report: to_markdown(document_of(report.for_saving(), MARKDOWN)),
+    html=lambda report: to_html(document_of(report.for_saving(), PAGE)),
 )

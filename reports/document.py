@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from reports.records.examples import Answer
 from reports.records.measures import Bin
 
 Level = Literal["good", "warn", "bad"]
@@ -140,6 +141,15 @@ class Histogram:
 
 
 @dataclass(frozen=True)
+class Pictures:
+    """One image, with each titled answer drawn on it. On a page only."""
+
+    image: str | None  # a PNG in base64
+    aspect: float  # its height over its width
+    answers: Sequence[tuple[str, Answer]]
+
+
+@dataclass(frozen=True)
 class Headline:
     """The verdict. A page draws it as one card with its lines and its blocks."""
 
@@ -179,7 +189,19 @@ class Details:
 
 # None is a block that a report turned out not to need.
 Block: TypeAlias = (
-    Paragraph | Bullets | Facts | Code | Table | Chart | Histogram | Headline | Section | Card | Details | None
+    Paragraph
+    | Bullets
+    | Facts
+    | Code
+    | Table
+    | Chart
+    | Histogram
+    | Pictures
+    | Headline
+    | Section
+    | Card
+    | Details
+    | None
 )
 
 

@@ -10,8 +10,8 @@ LATENCY = "latency_ratio"  # a model's time over FP32's: the one goal that is no
 class Measure(NamedTuple):
     label: str  # as a column's heading
     sign: Literal["<=", ">="]  # that a goal on it has
-    # Its range. An error is 0 or more, a share from 0 to 1, and a correlation at most 1.
-    range: Literal["error", "share", "correlation", "decibels", "number"]
+    # Its range. An error or a rate is 0 or more, a share from 0 to 1, and a correlation at most 1.
+    range: Literal["error", "rate", "share", "correlation", "decibels", "number"]
     task: TaskKind | None = None  # that an output must have for it
     standing: str = ""  # says in a sentence how an output stands, with {} for the value
     is_goal: bool = True
@@ -29,6 +29,19 @@ MEASURES = {
     "perplexity_ratio": Measure("perplexity ratio", "<=", "number", "tokens"),
     "pooled_cosine": Measure("pooled cosine", ">=", "correlation", "embedding", "has a pooled cosine of {}"),
     "matched": Measure("matched", ">=", "share", "detections", "matches {} of FP32's detections"),
+    "box_iou": Measure("box IoU", ">=", "share", "detections", "has boxes that overlap FP32's by an IoU of {}"),
+    "box_extras_rel_l2": Measure(
+        "extras' rel-L2", "<=", "error", "detections", "is off by rel-L2 {} in what its boxes carry"
+    ),
+    "neighbours": Measure("neighbours kept", ">=", "share", "embedding", "keeps {} of FP32's nearest neighbours"),
+    "best_kept": Measure("best kept", ">=", "share", "ranking", "keeps FP32's best candidate first in {} of cases"),
+    "order_kept": Measure("order kept", ">=", "share", "ranking", "keeps {} of pairs in FP32's order"),
+    "label_f1": Measure("label F1", ">=", "share", "multilabel", "has an F1 of {} against FP32's labels"),
+    "r2": Measure("R2", ">=", "correlation", "regression", "has an R2 of {} against FP32 in its worst column"),
+    "wer": Measure("WER", "<=", "rate", "transcript", "has a word error rate of {} against FP32's text"),
+    "mean_iou": Measure("mask IoU", ">=", "share", "segmentation", "has masks that overlap FP32's by an IoU of {}"),
+    "peaks_kept": Measure("peaks kept", ">=", "share", "keypoints", "keeps {} of FP32's keypoints in place"),
+    "worst_class": Measure("worst class", ">=", "share", "segmentation", "has a class that overlaps FP32's by only {}"),
     "sample_rel_l2": Measure("sample rel-L2", "<=", "error", None, "is off by rel-L2 {} when each sample counts alike"),
     "worst_rel_l2": Measure("worst rel-L2", "<=", "error", None, "is off by rel-L2 {} in its worst sample"),
     "channel_rel_l2": Measure("channel rel-L2", "<=", "error", None, "is off by rel-L2 {} in a small channel"),

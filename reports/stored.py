@@ -23,7 +23,7 @@ _MAKE_ONE = "Reports are written by --json, as in `tracer trace ... --json repor
 
 
 def to_json(report: Report) -> str:
-    document = {"schema": SCHEMA, "kind": kind_of(report).name, **_plain(report)}
+    document = {"schema": SCHEMA, "kind": kind_of(report).name, **_plain(report.for_saving())}
     return msgspec.json.format(msgspec.json.encode(document), indent=1).decode() + "\n"
 
 

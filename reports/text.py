@@ -67,7 +67,13 @@ def percent(share: float) -> str:
 
 
 def figure(value: float, measure: str) -> str:
-    writers = {"error": error, "share": percent, "correlation": correlation, "decibels": "{:.1f}".format}
+    writers = {
+        "error": error,
+        "share": percent,
+        "rate": percent,
+        "correlation": correlation,
+        "decibels": "{:.1f}".format,
+    }
     return writers.get(MEASURES[measure].range, lambda value: number(value, 4))(value)
 
 
@@ -94,6 +100,12 @@ MEASURE_NAMES: dict[ImpactMeasure, str] = {
     "kl": "KL divergence",
     "cosine_distance": "cosine distance",
     "unmatched": "unmatched share",
+    "box_error": "box error",
+    "label_error": "probability error",
+    "mask_error": "mask error",
+    "peak_error": "heatmap error",
+    "spread_error": "error over spread",
+    "wer": "word error rate",
 }
 
 

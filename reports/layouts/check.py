@@ -7,8 +7,10 @@ from typing import get_args
 
 from reports.document import Block, Card, Code, Column, Document, Facts, Headline, Inline, Level, Name, Span, Table
 from reports.layouts.closeness import goal_line, metric_columns
+from reports.layouts.criteria import deciding, ground, own_score
 from reports.layouts.findings import finding_facts, finding_tags
 from reports.layouts.parts import bullets, document, legend, made_from, more, section, task_metrics
+from reports.measures import LATENCY
 from reports.records.check import CheckReport, CheckResult, Status
 from reports.text import count
 from reports.view import View
@@ -74,7 +76,12 @@ def _explanation(result: CheckResult, view: View, titled: bool) -> Block:
 def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
     """Labelled lines that say why a result is what it is."""
     lines: list[tuple[Inline, Inline]] = [("Reason", reason) for reason in result.reasons]
-    lines += [("Goal", goal_line(goal)) for goal in result.goals if goal.met and not result.is_broken]
+    grounds = {one.name: found for one in result.outputs if (found := deciding(one.criteria)) and not result.is_broken}
+    worst_first = sorted(grounds.items(), key=lambda entry: (entry[1].met, not entry[1].is_open))
+    lines += [("Ground", f"{name}: {ground(one, result.samples)}") for name, one in worst_first[: view.most(3)]]
+    shown = (goal for goal in result.goals if not grounds or goal.goal.startswith(LATENCY))
+    lines += [("Goal", goal_line(goal)) for goal in shown if goal.met and not result.is_broken]
+    lines += [("Score", own_score(one)) for one in result.own_scores]
     lines += [("Not checked", gap) for gap in result.not_checked]
     if result.known_limit is not None:
         but = {"XPASS": " It now passes: remove xfail.", "FAIL": " That excuses no NaN, infinity or failure to run."}

@@ -2,8 +2,23 @@
 
 from dataclasses import replace
 
-from reports.document import Block, Column, Document, Headline, Level, Name, Paragraph, Section, Span, Table, Value
+from reports.document import (
+    Block,
+    Column,
+    Document,
+    Facts,
+    Headline,
+    Level,
+    Name,
+    Paragraph,
+    Section,
+    Span,
+    Table,
+    Value,
+)
 from reports.layouts import trace
+from reports.layouts.criteria import own_score
+from reports.layouts.examples import examples
 from reports.layouts.findings import finding_cards, fix_commands
 from reports.layouts.parts import (
     bullets,
@@ -45,7 +60,8 @@ def layout(report: SideBySideReport, view: View) -> Document:
     shared = replace(report.configurations[0].trace.provenance, target=None, recipe="", runtime="", versions={})
     title = f"{count(len(traces), 'configuration')} side by side"
     return document(
-        Headline(level, title, "", shared.model, blocks=[_summary(report)]),
+        Headline(level, title, "", shared.model, blocks=[_summary(report), _grounds(traces)]),
+        *(section(titles[letter], examples(one.examples, view)) for letter, one in traces.items()),
         *(findings or [Paragraph("No findings.")]),
         section("Blocks" if view.blocks else "Units", _units(traces, view), terse=True),
         bullets("Notes", _notes(traces), view),
@@ -70,6 +86,17 @@ def _summary(report: SideBySideReport) -> Table:
         for name in (*task_metrics(list(filter(None, worst))), "rel_l2", "pcc", "max_abs")
     )
     return Table([*columns(["", "configuration", "verdict"], rows, words=3), *metrics])
+
+
+def _grounds(traces: dict[str, TraceReport]) -> Block:
+    """Says what each verdict rests on."""
+    lines = []
+    for letter, one in traces.items():
+        verdict = verdict_of(one)
+        ground = f"{verdict.ground}." if verdict.ground else verdict.summary
+        gaps = (f"Not checked: {gap}" for gap in one.not_checked)
+        lines.append((letter, sentences(ground, *verdict.doubts, *map(own_score, one.own_scores), *gaps)))
+    return Facts(lines)
 
 
 def _notes(traces: dict[str, TraceReport]) -> list[str]:

@@ -91,6 +91,8 @@ def worst_tokens(report: TraceReport, view: View) -> Block:
         Column("FP32 predicts", [f'"{token.expected}"' for token in tokens], words=True),
         Column("target", [f'"{token.chosen}"' for token in tokens], words=True),
     ]
+    if not any(token.context for token in tokens):
+        return section("Worst tokens", Table(columns[:2], "Their text is saved only with --examples N."))
     return section("Worst tokens", Table(columns))
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 from reports.document import Block, Column, Document, Headline, Inline, Name, Paragraph, Table
+from reports.layouts.criteria import own_score
+from reports.layouts.examples import examples
 from reports.layouts.findings import finding_cards, fix_commands, overview
 from reports.layouts.parts import (
     bullets,
@@ -42,7 +44,12 @@ def layout(report: TraceReport, view: View) -> Document:
         verdict.title,
         verdict.summary,
         subject_of(report.provenance),
-        lines=[Paragraph(verdict.source), Paragraph(verdict.hidden or "", "warn"), *not_checked(report.not_checked)],
+        lines=[
+            Paragraph(sentences(verdict.source, verdict.ground and f"Ground: {verdict.ground}.")),
+            *(Paragraph(line, "warn") for line in (verdict.hidden or "", *verdict.doubts)),
+            *(Paragraph(own_score(one)) for one in report.own_scores),
+            *not_checked(report.not_checked),
+        ],
         blocks=[_outputs(report, view)],
     )
     lacking = ": no unit was found to be the cause. See the ranking and the notes" if verdict.level == "bad" else ""
@@ -53,7 +60,7 @@ def layout(report: TraceReport, view: View) -> Document:
     language = [part(report, view) for part in (sensitivity_map, worst_tokens, massive_activations)]
     if view.is_page:
         headline = replace(headline, blocks=[*headline.blocks, fixes])
-        body = [findings, warnings, *language, *trace_charts(report), units]
+        body = [examples(report.examples, view), findings, warnings, *language, *trace_charts(report), units]
     elif view.form == "terminal" and len(report.findings) > 1:
         # Several findings in full would push the ranking off the screen, so they get a line each before it.
         body = [section("", *overview(report, view)), units, findings, fixes, warnings]
@@ -62,7 +69,7 @@ def layout(report: TraceReport, view: View) -> Document:
     whole = document(
         headline,
         *body,
-        *([] if view.is_page else language),
+        *([] if view.is_page else [examples(report.examples, view), *language]),
         _steps(report, view.most(8, page=64)),
         bullets("Notes", report.notes, view),
         bullets("Not aligned", [_unaligned(entry, view.most(3, markdown=3)) for entry in report.unaligned], view, 8),

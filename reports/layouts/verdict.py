@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reports.document import Level
-from reports.measures import MEASURES
+from reports.layouts.criteria import against_limit, deciding, doubt_about, ground, standing
 from reports.records.measures import Criterion, severity
 from reports.records.trace import OutputReport, TraceReport
 from reports.records.verdict import is_lost
-from reports.text import count, error, figure, not_finite_values, number, percent
+from reports.text import count, error, not_finite_values, number, percent
 
 # How the outputs came about, as a sentence's start and as a title's end.
 _SOURCES = {
@@ -27,6 +27,8 @@ class Verdict:
     summary: str
     source: str  # how the metrics came about
     hidden: str | None = None  # a fault that this runtime hides
+    ground: str = ""  # the measure that decided, with its interval and limits
+    doubts: tuple[str, ...] = ()  # what would settle an incomplete verdict
 
 
 def verdict_of(report: TraceReport) -> Verdict:
@@ -57,9 +59,16 @@ def verdict_of(report: TraceReport) -> Verdict:
         summary += f" But that norm hides {dead.name}'s {small_channel(dead)}."
     else:
         level = "good" if report.verdict == "ok" and not report.findings else "warn"
-        title = f"Within tolerance{basis}" if not report.not_checked else f"Incomplete{basis}"
+        title = f"Within tolerance{basis}" if report.verdict == "ok" else f"Incomplete{basis}"
         title += f", with {findings}" if report.findings else ""
-    return Verdict(level, title, summary, source, _hidden(report))
+    doubts = [doubt_about(output) for output in judged if output.verdict == "incomplete" and level != "bad"]
+    return Verdict(level, title, summary, source, _hidden(report), ground_of(worst), tuple(doubts[:3]))
+
+
+def ground_of(output: OutputReport) -> str:
+    """Returns nothing for a report from before there were intervals."""
+    one = deciding(output.criteria)
+    return "" if one is None or one.value is None or not output.samples else ground(one, output.samples)
 
 
 def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
@@ -69,30 +78,15 @@ def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
         return f"{lead} {_damage(worst)}.{_changed_answers(worst)}"
     plain = Criterion(measure="rel_l2", value=worst.rel_l2, limit=tolerance, met=not is_lost(worst, tolerance))
     main, *guards = worst.criteria or [plain]
-    summary = f"{lead} {_standing(main) if main.value is not None else _damage(worst)}, {_limit(main)}."
+    summary = f"{lead} {standing(main) if main.value is not None else _damage(worst)}, {against_limit(main)}."
     for guard in [guard for guard in guards if main.met and not guard.met][:1]:
         if guard.measure == "channel_rel_l2":
             summary += f" But that norm hides {worst.name}'s {small_channel(worst)}."
         else:
-            summary += f" But it {_standing(guard)}, {_limit(guard)}."
+            summary += f" But it {standing(guard)}, {against_limit(guard)}."
     if worst.perplexity_ratio is not None:
         summary += f" Perplexity is {number(worst.perplexity_ratio, 4)} times FP32's."
     return summary + ("" if main.measure == "agreement" else _changed_answers(worst))
-
-
-def _standing(criterion: Criterion) -> str:
-    value = math.nan if criterion.value is None else criterion.value
-    return MEASURES[criterion.measure].standing.format(figure(value, criterion.measure))
-
-
-def _limit(criterion: Criterion) -> str:
-    if criterion.measure in ("agreement", "matched"):
-        margin = ", allowing for sampling error" if criterion.measure == "agreement" else ""
-        return f"where at least {percent(criterion.limit)} is needed{margin}"
-    if MEASURES[criterion.measure].sign == ">=":
-        return f"where at least {number(criterion.limit, 4)} is needed"
-    noun = "tolerance" if criterion.measure == "rel_l2" else "limit"
-    return f"{'within' if criterion.met else 'past'} the {noun} of {number(criterion.limit, 4)}"
 
 
 def small_channel(output: OutputReport) -> str:
@@ -109,7 +103,7 @@ def _damage(output: OutputReport) -> str:
     if strays := not_finite_values(output.nan_count, output.inf_count):
         return f"has {strays}"
     if missed := next((one for one in output.criteria if not one.met and one.value is not None), None):
-        return _standing(missed)
+        return standing(missed)
     if output.rel_l2 is not None:
         return f"is off by rel-L2 {error(output.rel_l2)}"
     if output.why_missing("rel_l2") == "shape_mismatch":

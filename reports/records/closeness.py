@@ -3,28 +3,34 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from reports.records.measures import Missing, TaskKind
+from reports.records.measures import Criterion, Missing, OwnScore, TaskFigures, TaskKind
 from reports.records.verdict import Verdict
 
 FIGURES = ("rel_l2", "pcc", "cosine", "mean_abs", "max_abs", "agreement", "top5_agreement", "accuracy", "metric")
-TASK_FIGURES = ("kl", "perplexity_ratio", "pooled_cosine", "matched")
+TASK_FIGURES = (
+    "kl",
+    "perplexity_ratio",
+    "pooled_cosine",
+    "matched",
+    "neighbours",
+    "best_kept",
+    "label_f1",
+    "r2",
+    "wer",
+    "mean_iou",
+    "peaks_kept",
+)
 Stage = Literal["build", "load", "run"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
+class Figures(TaskFigures):
     rel_l2: float | None = None
     pcc: float | None = None
     cosine: float | None = None
     mean_abs: float | None = None
     max_abs: float | None = None
-    agreement: float | None = None  # share of decisions whose top class is FP32's
     top5_agreement: float | None = None  # share whose five top classes hold FP32's first
-    accuracy: float | None = None
-    kl: float | None = None
-    perplexity_ratio: float | None = None
-    pooled_cosine: float | None = None
-    matched: float | None = None
     nan_count: int = 0
     inf_count: int = 0
 
@@ -33,6 +39,7 @@ class Figures:
 class OutputFigures(Figures):
     name: str
     task: TaskKind = "tensor"
+    criteria: tuple[Criterion, ...] = ()  # the default limits, where no goal was given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +58,7 @@ class Closeness(Figures):
     name: str
     verdict: Verdict | None = None  # by the goals, or else by the default limits; None in an old report
     metric: float | None = None  # the user's
+    own_scores: tuple[OwnScore, ...] = ()
     task_error: float | None = None  # of the worst output for its task, on the scale of rel-L2
     not_checked: tuple[str, ...] = ()  # what was not rounded or run as asked
     emulated: bool = False  # no runtime ran it

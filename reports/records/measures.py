@@ -9,9 +9,33 @@ Missing = Literal["not_measured", "not_finite", "shape_mismatch", "undefined"]
 BROKEN: tuple[Missing, ...] = ("not_finite", "shape_mismatch")
 
 
-TaskKind = Literal["classes", "tokens", "embedding", "detections", "tensor"]
-# "cosine_distance" is one less the pooled cosine, and "unmatched" a share of the detected rows.
-ImpactMeasure = Literal["rel_l2", "kl", "cosine_distance", "unmatched"]
+TaskKind = Literal[
+    "classes",
+    "multilabel",
+    "regression",
+    "ranking",
+    "embedding",
+    "tokens",
+    "transcript",
+    "segmentation",
+    "detections",
+    "keypoints",
+    "tensor",
+]
+# The tasks' smooth losses. reports/text.py names them, and docs/tasks.md defines them.
+ImpactMeasure = Literal[
+    "rel_l2",
+    "kl",
+    "cosine_distance",
+    "unmatched",
+    "box_error",
+    "label_error",
+    "mask_error",
+    "peak_error",
+    "spread_error",
+    "wer",
+]
+Verdict = Literal["ok", "lost", "incomplete"]
 
 
 @dataclass(frozen=True)
@@ -52,25 +76,69 @@ class Criterion:
     measure: str
     value: float | None
     limit: float
-    met: bool
+    met: bool  # False if it is shown to be missed
+    floor: float | None = None  # that a pass must be shown to clear; None for a guard, which its value decides
+    low: float | None = None  # one-sided 95% bounds
+    high: float | None = None
+    is_open: bool = False  # the samples show it neither to hold nor to be missed
+    samples_needed: int | None = None  # in all, to settle that
+    is_negligible: bool = False  # it holds on too few samples to count on, since the errors are negligible
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputReport(Comparison):
+class RivalReading:
+    """Another task that fits an output, and under which its verdict is clearly another."""
+
+    option: str  # such as "--task ranking"
+    criterion: Criterion
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskFigures:
+    """The measures that only some tasks have. reports/measures.py says what each is."""
+
+    agreement: float | None = None  # share of decisions whose top class is FP32's
+    kl: float | None = None  # in nats, from FP32's distribution
+    perplexity_ratio: float | None = None
+    pooled_cosine: float | None = None
+    matched: float | None = None
+    neighbours: float | None = None
+    best_kept: float | None = None
+    label_f1: float | None = None
+    r2: float | None = None
+    wer: float | None = None
+    mean_iou: float | None = None
+    peaks_kept: float | None = None
+    accuracy: float | None = None  # against the labels
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnScore:
+    """FP32's and the target's score against the labels, or by the user's metric."""
+
+    measure: str  # "accuracy" or "metric"
+    output: str | None
+    golden: float | None
+    value: float | None
+    drop_low: float | None = None  # one-sided 95% bounds on FP32's score less the target's
+    drop_high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputReport(Comparison, TaskFigures):
     """One output of the model against golden. A metric that its task lacks is None."""
 
     name: str
     task: TaskKind = "tensor"
     task_reason: str = ""
+    task_option: str = ""  # that chooses this reading
+    verdict: Verdict | None = None  # None in an older report, where the criteria decide
+    samples: int = 0
     criteria: tuple[Criterion, ...] = ()  # the main one first
-    task_error: float | None = None  # the task's error, on the scale of the tolerance
-    agreement: float | None = None  # share of equal top-1 classes
-    kl: float | None = None  # in nats, from FP32's distribution
+    rivals: tuple[RivalReading, ...] = ()
+    task_error: float | None = None  # the task's smooth loss, on the scale of the tolerance
     kl_p99: float | None = None  # of the tokens
     perplexity: float | None = None
-    perplexity_ratio: float | None = None
-    pooled_cosine: float | None = None
-    matched: float | None = None  # share of the detected rows
     small_channel: str | None = None  # the worst of the channels too small to show in rel_l2, as "axis 1, index 4"
     small_channel_rel_l2: float | None = None
 

@@ -13,6 +13,10 @@ FORMS: dict[str, Callable[[Any], Any]] = {}
 class Report:
     """The base of each record that is stored as a file."""
 
+    def for_saving(self) -> "Report":
+        """Returns the report without any of the user's data that was not asked for. Only a terminal shows that."""
+        return self
+
     def to_json(self) -> str:
         return FORMS["json"](self)
 

@@ -1,6 +1,6 @@
 """The record of several traces of one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reports.records.record import Report
 from reports.records.trace import TraceReport
@@ -19,3 +19,8 @@ class SideBySideReport(Report):
     def __post_init__(self) -> None:
         if not self.configurations:
             raise ValueError("it has no configurations")
+
+    def for_saving(self) -> "SideBySideReport":
+        return replace(
+            self, configurations=tuple(replace(one, trace=one.trace.for_saving()) for one in self.configurations)
+        )

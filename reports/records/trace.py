@@ -1,9 +1,10 @@
 """The record of a trace."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from reports.records.measures import Comparison, Distribution, ImpactMeasure, Missing
+from reports.records.examples import Example
+from reports.records.measures import Comparison, Distribution, ImpactMeasure, Missing, OwnScore
 from reports.records.measures import OutputReport as OutputReport
 from reports.records.provenance import Provenance
 from reports.records.record import Report
@@ -178,6 +179,9 @@ class TraceReport(Report):
     blocks: tuple[BlockReport, ...] = field(default=(), repr=False)
     steps: tuple[StepReport, ...] = ()
     worst_tokens: tuple[WorstToken, ...] = ()
+    is_text_private: bool = False  # no examples were asked for, so a saved form leaves out the text of those
+    own_scores: tuple[OwnScore, ...] = ()
+    examples: tuple[Example, ...] = field(default=(), repr=False)  # only where they were asked for
     massive_activations: tuple[MassiveActivation, ...] = ()
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()  # what a reader must know to trust the metrics
@@ -211,7 +215,12 @@ class TraceReport(Report):
         has_fault = self.faults or self.hidden_fault or self.dead_channel
         if has_fault or any(is_lost(output, self.tolerance) for output in judged):
             return "lost"
-        return "incomplete" if self.not_checked or not judged or len(judged) < len(self.outputs) else "ok"
+        is_open = any(output.verdict == "incomplete" for output in judged)
+        return "incomplete" if is_open or self.not_checked or not judged or len(judged) < len(self.outputs) else "ok"
+
+    def for_saving(self) -> "TraceReport":
+        tokens = (replace(token, context="", expected="", chosen="") for token in self.worst_tokens)
+        return replace(self, worst_tokens=tuple(tokens)) if self.is_text_private else self
 
     def derived_fields(self) -> dict[str, object]:
         return {"verdict": self.verdict}

@@ -1,11 +1,9 @@
 """Decides what a trace's outputs amount to. The sentences are in layouts/verdict.py."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from reports.records.measures import OutputReport, severity
-
-Verdict = Literal["ok", "lost", "incomplete"]
+from reports.records.measures import Verdict as Verdict
 
 # Rounding at every node moves a healthy result a little. This many times the error is a fault.
 HIDDEN_FACTOR = 2
@@ -22,13 +20,18 @@ def task_error(output: OutputReport) -> float | None:
 
 
 def is_lost(output: OutputReport, tolerance: float) -> bool:
+    if output.verdict is not None:
+        return output.verdict == "lost"
     if output.criteria:
         return not all(criterion.met for criterion in output.criteria)
     return (task_error(output) or 0) > tolerance
 
 
 def worst_first(outputs: Sequence[OutputReport], tolerance: float) -> list[OutputReport]:
-    return sorted(outputs, key=lambda output: (not is_lost(output, tolerance), -(task_error(output) or 0)))
+    return sorted(
+        outputs,
+        key=lambda output: (not is_lost(output, tolerance), output.verdict != "incomplete", -(task_error(output) or 0)),
+    )
 
 
 def hidden_fault(

@@ -15,6 +15,7 @@ from reports import document as doc
 from reports.names import shorten
 from reports.render.charts import chart
 from reports.render.markup import Child, Markup, join, tag
+from reports.render.pictures import pictures
 from reports.text import count, number, percent, printable
 
 # Each level has a sign of its own, so that colour is never the only cue.
@@ -29,7 +30,9 @@ _SPACES = re.compile(r"( +)")
 def to_html(document: doc.Document) -> str:
     script = "\n".join(map(_asset, ("table.js", "copy.js", "panel.js")))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; media-src data:; script-src 'sha256-{digest}'"
+    policy = (
+        f"default-src 'none'; style-src 'unsafe-inline'; media-src data:; img-src data:; script-src 'sha256-{digest}'"
+    )
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -73,6 +76,8 @@ class _Drawing:
                 return self.table(block), self.block(doc.Paragraph(block.caption, "quiet"))
             case doc.Chart():
                 return chart(block, self.keys)
+            case doc.Pictures():
+                return pictures(block)
             case doc.Histogram() if block.bins:
                 return _histogram(block)
             case doc.Headline():

@@ -53,5 +53,8 @@ def test_renderers_and_layouts_meet_only_in_the_document():
     def used_by(folder):
         return {other for module in FILES if module.startswith(folder) for other in IMPORTS[module]}
 
-    assert {module for module in used_by("render.") if module.startswith("records")} == {"records.measures"}
+    assert {module for module in used_by("render.") if module.startswith("records")} == {
+        "records.measures",
+        "records.examples",
+    }
     assert not [module for module in used_by("layouts.") if module.startswith("render")]

@@ -27,7 +27,7 @@ def emulate_steps(case: Case, points: Mapping[str, Sequence[Point]]) -> Scores:
 
 def follow_state(case: Case) -> tuple[Scores, tuple[StepReport, ...]]:
     """All steps together, and each by itself."""
-    evaluator = Evaluator(case.data, partial(golden_outputs, case), Scorer(case.tasks))
+    evaluator = Evaluator(case.data, partial(golden_outputs, case), Scorer.of(case))
     runner = FedBack(partial(run_end_to_end, case), case.data, case.state)
     total, steps = Scores(), list[StepReport]()
     for step, scores in enumerate(evaluator.each_batch("Steps", runner, evaluator.batches(1))):

@@ -110,6 +110,7 @@ class Meter:
     def __init__(self, case: Case, batch: Batch, job: MeasureJob) -> None:
         self._points, self._target = case.setup.points, case.setup.target
         self._batch, self._job, self._tasks = batch, job, case.tasks
+        self._scorer = Scorer.of(case)
         self._kept = case.tasks.positions(batch.feed)
         self._units: dict[str, Tally] = {}
         if self._target is None:
@@ -210,7 +211,7 @@ class Meter:
 
     def finish(self, golden: Arrays) -> Measurement:
         measurement = Measurement(self._units)
-        judge = GoldenOutputs(golden, self._batch, Scorer(self._tasks))
+        judge = GoldenOutputs(golden, self._batch, self._scorer)
         traced = end_to_end = None
         try:
             traced = self._free.outputs()

@@ -49,7 +49,7 @@ def survey_setups(others: Sequence[Setup], case: Case, job: MeasureJob, with_tra
             ranges[step.unit.name] = Extremes.of(tap, job.samples, axis, over_tap(kept, tap.shape))
 
     try:
-        judge = GoldenOutputs(case.model.golden(batch, visit), batch, Scorer(case.tasks))
+        judge = GoldenOutputs(case.model.golden(batch, visit), batch, Scorer.of(case))
     except CannotRun as error:
         raise unusable_data(job.samples, error) from None
 
@@ -65,13 +65,13 @@ def survey_setups(others: Sequence[Setup], case: Case, job: MeasureJob, with_tra
         if target is not None and target.runs_whole:
             survey = replace(survey, end_to_end=scored(target.run_end_to_end))
         if with_traced or target is None or not target.runs_whole or target.skips_roundings:
-            survey = replace(survey, traced=scored(partial(_unit_by_unit, case.model, setup)))
+            survey = replace(survey, traced=scored(partial(unit_by_unit, case.model, setup)))
         has_failed = any(scores and scores.failure for scores in (survey.end_to_end, survey.traced))
         surveys.append(replace(survey, failed_batch=job.samples if has_failed else ()))
     return surveys
 
 
-def _unit_by_unit(model: Model, setup: Setup, batch: Batch) -> Arrays:
+def unit_by_unit(model: Model, setup: Setup, batch: Batch) -> Arrays:
     if setup.target is None:
         return model.follow(batch, partial(emulate_fully, setup)).outputs()
     return setup.target.run_free(model, batch).outputs()

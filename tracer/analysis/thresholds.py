@@ -29,13 +29,13 @@ MOST_BLOCKS = 64  # that are measured unasked
 ODD_SAMPLE, MOST_ODD_SAMPLES = 4, 4  # a sample with so many times the error of other bad ones goes first; how many do
 MOST_SCREENED = 300  # units; beyond that they are tested in groups first
 FIRST_GROUPS, KEPT_GROUPS = 96, 32  # how many such groups there are, and how many are split further
-# Many candidates stay in the early rounds: a mask fault shows only in padded samples.
+# Many candidates stay in the early rounds: a mask fault shows only in padded samples. The last round has more places
+# than a report shows, so that all units there are compared on the same samples.
 TRACE_ROUNDS = (
     Round(1),
     Round(CLOSE_LOOK_SAMPLES, 32, 0.001),
     Round(PICKED_SAMPLES, 20, 0.01),
-    Round(8, 12, 0.05),
-    Round(32, 2, 0.5),
+    Round(12, 16, 0.03),
 )
 SCREENED_ANYWAY, SCREENED_SHARE = 8, 1 / 8  # past so many samples, a round takes at most this share of all
 # Wider, since a plan may need dozens of cheap fixes. Its floor drops only what has no impact at all.

@@ -1,6 +1,6 @@
 """What a trace of a language model adds: its worst tokens, and its massive activations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +10,9 @@ from tracer.analysis import thresholds
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
 from tracer.core.protocols import Step
+from tracer.core.tasks import Spell
 from tracer.metrics.padding import over_tap
 from tracer.metrics.scores import Scores
-
-Spell = Callable[[Sequence[int]], str]
 
 _WORST_TOKENS, _CONTEXT, _MOST_CHANNELS = 10, 12, 8
 _VALUES_FOR_A_MEDIAN = 4099

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reports.records.measures import Comparison
+from reports.records.measures import Comparison, OwnScore
 from reports.records.provenance import Provenance
 from reports.records.trace import BlockReport, Finding, TraceReport, Unaligned, UnitReport
 from tracer.analysis import thresholds
@@ -14,6 +14,7 @@ from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, lea
 from tracer.analysis.coverage import Coverage, cover
 from tracer.analysis.estimates import Estimates, estimate_impacts
 from tracer.analysis.evidence import Evidence
+from tracer.analysis.examples import worst_examples
 from tracer.analysis.feedback import follow_state
 from tracer.analysis.findings import find, unmeasured_findings
 from tracer.analysis.impact import Impact, measure_impacts, ranking, sift, whole_perturbation
@@ -24,12 +25,14 @@ from tracer.analysis.point_errors import add_point_errors
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
-from tracer.analysis.tokens import Spell, as_numbers, half_window_notes, massive_activations, worst_tokens
+from tracer.analysis.tokens import as_numbers, half_window_notes, massive_activations, worst_tokens
 from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
+from tracer.core.tasks import Spell
 from tracer.execution.workers import Workers
+from tracer.metrics.own_scores import own_scores
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, finite_or_none
 from tracer.metrics.verdict import is_lost, output_reports
@@ -42,7 +45,8 @@ class TraceOptions:
     exact: bool = False
     blocks: Sequence[str] = ()
     depth: int | None = None  # in place of `blocks`
-    spell: Spell = as_numbers  # from token ids to text
+    examples: int = 0
+    spell: Spell | None = None
 
 
 def _batch_size(cases: Sequence[Case], shape_probe: ShapeProbe) -> int:
@@ -115,6 +119,7 @@ def _without_trials(case: Case, measurement: Measurement, provenance: Provenance
         tolerance=tolerance,
         outputs_from="traced",
         outputs=output_reports(measurement.traced, tolerance) if measurement.traced else (),
+        own_scores=_own_scores(case, measurement.traced) if measurement.traced else (),
         findings=tuple(findings),
         faults=_device_faults(case.setup, findings),
         units=tuple(replace(unit, impact=None, impact_missing="not_measured") for unit in units),
@@ -122,6 +127,12 @@ def _without_trials(case: Case, measurement: Measurement, provenance: Provenance
         not_checked=case.setup.not_checked,
         provenance=provenance,
     )
+
+
+def _own_scores(case: Case, scores: Scores) -> tuple[OwnScore, ...]:
+    if case.labels and case.metric is None and not scores.failure:
+        scores.require_accuracy()
+    return own_scores(scores)
 
 
 def _setup_notes(setup: Setup) -> tuple[str, ...]:
@@ -201,7 +212,10 @@ def _explain(
         outputs=output_reports(outputs, tolerance),
         impact_measure=outputs.impact_measure,
         steps=steps,
-        worst_tokens=worst_tokens(runner.case, outputs, options.spell),
+        worst_tokens=worst_tokens(runner.case, outputs, options.spell or as_numbers),
+        is_text_private=not options.examples,
+        own_scores=_own_scores(runner.case, outputs),
+        examples=worst_examples(runner, outputs, options.examples, options.spell),
         massive_activations=massive_activations(runner, order.samples[0]),
         not_checked=(
             *setup.not_checked,

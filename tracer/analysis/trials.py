@@ -128,7 +128,7 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial], bool]) -
     ]
     batch = case.data.load(samples)
     if (known := case.recent_golden.get(samples)) is not None:
-        judge = GoldenOutputs(known, batch, Scorer(case.tasks))
+        judge = GoldenOutputs(known, batch, Scorer(case.tasks, with_rivals=False))
         return [judge.judge(result) for result in case.model.resume(batch, changes)]
     # Golden comes last, where it is only the end of the shared prefix. Results that are too large to wait for it
     # get a golden run of their own.
@@ -146,7 +146,7 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial], bool]) -
         if len(case.recent_golden) >= _RECENT_BATCHES or size * (len(case.recent_golden) + 1) > _RECENT_BYTES:
             case.recent_golden.clear()
         case.recent_golden[samples] = golden
-    judge = GoldenOutputs(golden, batch, Scorer(case.tasks))
+    judge = GoldenOutputs(golden, batch, Scorer(case.tasks, with_rivals=False))
     return [judge.judge(result) for result in islice(chain(waiting, results), len(changes))]
 
 

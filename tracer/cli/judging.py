@@ -28,6 +28,7 @@ _TARGETS = "An .onnx or .gguf file, a quantized Hugging Face folder, a dump fold
     data=DATA,
     exact=Option("", "Measure every unit on all samples. Slow.", bool),
     block=Option("PATTERN", "Measure each module or name prefix that matches as one block.", list),
+    examples=Option("N", "Show the N worst samples. Saved reports then hold their data.", int, REPORT),
     depth=Option("N", "Measure each module or name prefix at this depth as one block.", int),
     scheduler=Option("ADDRESS", "Spread the work over this Dask cluster.", str, RUNTIME),
     **SHOWING,

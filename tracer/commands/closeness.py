@@ -1,6 +1,7 @@
 """An evaluation as the fields that a row of a sweep and a check share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from reports.measures import MEASURES
@@ -8,6 +9,7 @@ from reports.records.closeness import FIGURES, TASK_FIGURES, GoalResult, OutputF
 from tracer.core.errors import BrokenModel
 from tracer.execution.judge import Evaluation
 from tracer.metrics.goals import Goal, standing
+from tracer.metrics.own_scores import own_scores
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import finite_or_none
 
@@ -18,7 +20,18 @@ def latency_result(goal: Goal, ratio: float | None) -> GoalResult:
 
 def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal]) -> dict[str, Any]:
     scores, strict = evaluation.scores, evaluation.strict
-    return _fields(scores, goals) | {
+    criteria = {output.name: output.criteria for output in evaluation.assessment.outputs}
+    fields = _fields(scores, goals)
+    # A default goal counts as met unless the samples show that it is missed.
+    missed = {one.measure for own in criteria.values() for one in own if not one.met}
+    applied = evaluation.assessment.goals if criteria else ()
+    return fields | {
+        "goals": tuple(
+            replace(one, met=True) if goal in applied and goal.measure not in missed and one.value is not None else one
+            for goal, one in zip(goals, fields["goals"], strict=True)
+        ),
+        "outputs": tuple(replace(one, criteria=criteria.get(one.name, ())) for one in fields["outputs"]),
+        "own_scores": own_scores(scores),
         "verdict": evaluation.assessment.verdict,
         "strict_outputs": () if strict is None else _fields(strict, ())["outputs"],
         "is_strict": scores is strict,
@@ -26,11 +39,13 @@ def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal]) -> dict[str,
 
 
 def _fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
-    having = {measure: scores.having(measure) for measure in (*FIGURES, *TASK_FIGURES) if measure != "metric"}
+    having = {measure: scores.having(measure) for measure in FIGURES if measure != "metric"}
+    having |= {measure: scores.shown(measure) for measure in TASK_FIGURES}
     outputs = [
         OutputFigures(
             name=name,
             task=output.task.kind,
+            criteria=(),
             nan_count=output.sums.nan_count,
             inf_count=output.sums.inf_count,
             **{measure: finite_or_none(output.metric(measure)) for measure in having if name in having[measure]},

@@ -9,6 +9,7 @@ from typing import Any, overload
 from emulators.recipes import Recipe
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import TraceReport
+from tracer.analysis.examples import MOST_EXAMPLES
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.resolving import configurations, paired, resolve
 from tracer.commands.saving import Saving
@@ -50,6 +51,7 @@ def trace(
     exact: bool = False,
     blocks: Sequence[str] = (),
     depth: int | None = None,
+    examples: int = 0,
     scheduler: Any = None,
     progress: Progress | None = None,
     **options: Any,
@@ -67,6 +69,7 @@ def trace(
         exact: Measure every unit's errors and impact on all samples, instead of on the worst and some random ones.
         blocks: Patterns of the name prefixes to force as a whole. By default they are chosen by size.
         depth: In place of `blocks`, force every name prefix or module at this depth. The outermost is 1.
+        examples: Show so many of the worst samples, FP32 beside the target. Saved reports then hold their data.
         scheduler: A Dask scheduler's address, or a `Client`, to spread the work over.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
         options: The other flags of `tracer trace`, such as `samples`, `task` or `html`. docs/api.md lists them.
@@ -78,6 +81,8 @@ def trace(
     request, saving = resolve("trace", keywords), Saving(dict(keywords, target=target, recipe=recipe))
     if depth is not None and (depth < 1 or blocks):
         raise InputError("--depth is 1 or more, and takes the place of --block. Give one of them.")
+    if not 0 <= examples <= MOST_EXAMPLES:
+        raise InputError(f"--examples is {examples}. Give a number from 1 to {MOST_EXAMPLES}.")
     is_pair = len(targets) == len(recipes) == 1
     requests = [paired(request, *targets, *recipes)] if is_pair else configurations(request, targets, recipes)
     if len(requests) > MAX_CONFIGURATIONS:
@@ -90,8 +95,8 @@ def trace(
     with Judge(requests[0], [one.target for one in requests if one.target], progress) as judge:
         judge.check(requests)
         candidates = [judge.maker(one).open_units(one) for one in requests]
-        cases = [(judge.case(candidate), judge.provenance(candidate)) for candidate in candidates]
-        how = TraceOptions(exact, listed(blocks), depth)
+        cases = [(judge.scored_case(candidate), judge.provenance(candidate)) for candidate in candidates]
+        how = TraceOptions(exact, listed(blocks), depth, examples)
         how = replace(how, spell=judge.processor.spell) if is_text(data) else how
         if scheduler is None:
             reports = run_traces(cases, how, partial(Threads, progress=progress))
@@ -112,7 +117,7 @@ def trace(
 def open_case(request: Request) -> Case:
     """Opens a request for a worker, which cannot close a judge. The temporary files last as long as the model."""
     judge = Judge(request)
-    case = judge.case(judge.maker(request).open_units(request))
+    case = judge.scored_case(judge.maker(request).open_units(request))
     weakref.finalize(case.model, judge.close)
     return case
 

@@ -4,8 +4,9 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
+from reports.records.measures import TaskKind
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath
 from tracer.core.options import COMMON, DATA, OUTPUTS, RUNTIME, WITH_DATA, Option
@@ -49,11 +50,9 @@ _STATE = Option(
 )
 _LABELS = Option(
     *("[OUTPUT:]FILE", "A class for each sample: .npy, or a column of text.", list, OUTPUTS),
-    commands=("plan", "sweep", "check"),
 )
 _METRIC = Option(
-    *("FILE.py:FUNCTION", "Your own metric: function(outputs, labels) for a sample.", str, OUTPUTS),
-    commands=("plan", "sweep", "check"),
+    *("FILE.py:FUNCTION", "Your own metric: function(outputs, labels), or (all_outputs, all_labels).", str, OUTPUTS),
     is_path=True,
 )
 _STRICT_FP16 = Option(
@@ -107,8 +106,9 @@ class Request:
     metric: Annotated[object, _METRIC] = None
     task: Annotated[
         str | Sequence[str] | Mapping[str, str] | None,
-        Option("[OUTPUT:]TASK", "classes, tokens, embedding, detections or tensor (inferred).", list, OUTPUTS),
+        Option("[OUTPUT:]TASK", f"{', '.join(get_args(TaskKind))} (inferred).", list, OUTPUTS),
     ] = None
+    pooling: Annotated[str | None, Option("mean|cls|last", "An embedding's pooling (inferred).", str, OUTPUTS)] = None
     mask: Annotated[str | None, Option("INPUT|none", "The input that marks padding (inferred).", str, OUTPUTS)] = None
     state: Annotated[Mapping[str, str] | None, _STATE] = None
     tolerance: Annotated[

@@ -59,7 +59,7 @@ class Judge(Opener):
 
     def __init__(self, request: Request, targets: Sequence[Given] = (), progress: Progress | None = None) -> None:
         super().__init__(request, targets, progress)
-        self._asked_tasks = read_tasks(request.task)
+        self._asked_tasks = read_tasks(request.task, request.pooling)
         self._tasks: Tasks | None = None
         self._most_samples: int | None = None
         self._evaluators: dict[Dataset, Evaluator] = {}
@@ -130,6 +130,11 @@ class Judge(Opener):
             tolerance=self.tolerance(candidate),
             batch_size=self.batch_size(golden) if case.setup.depends_on_batch else self.request.batch_size,
         )
+
+    def scored_case(self, candidate: Candidate) -> Case:
+        """Returns the case with the user's labels and metric, which fit only the whole of its data."""
+        case, scorer = self.case(candidate), self.scorer(candidate.data)
+        return replace(case, labels=scorer.labels, metric=scorer.metric)
 
     def evaluate(
         self, candidate: Candidate, name: str, goals: Sequence[Goal], watch: Watch | None = None

@@ -1,6 +1,7 @@
 """The classes that an output picks, against those of FP32 and against labels."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -29,12 +30,21 @@ class Decisions:
         if kept is not None and self._classes is None:
             counted &= kept if self._axis is None else kept.squeeze(axis)
         self._counted = counted.reshape(rows, -1)
-        self.per_row = self._counted.shape[1]
         if labels is not None and self._axis is not None and labels.shape == golden.shape and golden.ndim == 2:
             labels = labels.argmax(1)  # one-hot
         fits = labels is not None and labels.dtype.kind in "iu" and labels.size == self._wanted.size
         self._labels = labels.reshape(rows, -1) if labels is not None and fits else None
+        self._golden = golden
         self._class_count = math.inf if self._axis is None else golden.shape[axis]
+
+    @cached_property
+    def margins(self) -> np.ndarray:
+        """The smallest lead of FP32's top class in each row. It is 0 for indices, which show none."""
+        if self._axis is None:
+            return np.zeros(self._rows)
+        ranked = np.partition(np.moveaxis(self._scores(self._golden), self._axis, -1), -2)
+        leads = (ranked[..., -1] - ranked[..., -2]).reshape(self._counted.shape)
+        return np.min(leads, 1, where=self._counted, initial=np.inf)
 
     def _scores(self, values: np.ndarray) -> np.ndarray:
         return values if self._classes is None else np.where(self._classes, values, -np.inf)

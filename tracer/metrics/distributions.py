@@ -20,6 +20,10 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return weights
 
 
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(logits / 2)
+
+
 def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
     peak = logits.max(-1, keepdims=True)
     return np.log(np.exp(logits - peak).sum(-1)) + peak[:, 0]
@@ -60,6 +64,10 @@ class Distributions:
             scores = np.where(self._classes, scores, -np.inf)
         table = np.moveaxis(scores, self._task.axis, -1).reshape(len(self._counted), -1)
         return table if self._counted.all() else table[self._counted]
+
+    def chances(self, scores: np.ndarray, row: int) -> np.ndarray:
+        """Returns the distributions of one sample."""
+        return probabilities(self._logits_of(scores)[self._sample == row])
 
     def count(self, got: np.ndarray, into: np.ndarray) -> np.ndarray:
         """Fills the DIVERGENCES of each row, and returns a TOKEN for each distribution. Its sample is its row."""

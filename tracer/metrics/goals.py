@@ -64,7 +64,7 @@ def parse_goal(text: str) -> Goal:
         raise InputError(f"The goal {text!r} asks for a worse model. Write {measure}{right}{limit:g}.")
     if MEASURES[measure].range in ("share", "correlation") and limit > 1:
         raise InputError(f"The goal {text!r} is out of range: {measure} is at most 1. Write 0.97 or 97%, not 97.")
-    if not math.isfinite(limit) or (limit < 0 and MEASURES[measure].range == "error"):
+    if not math.isfinite(limit) or (limit < 0 and MEASURES[measure].range in ("error", "rate")):
         raise InputError(f"No model can be judged by the goal {text!r}. Give a finite limit of 0 or more.")
     return Goal(measure, sign, limit, match["output"] and match["output"].strip())
 

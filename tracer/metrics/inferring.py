@@ -1,293 +1,167 @@
-"""Works out each output's task, from the model's structure and from shapes and values on the first samples."""
+"""Works out each output's task: from the user, from the model's files, or by weighing the readings that fit."""
 
-import re
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
-import numpy as np
-
 from reports.records.measures import TaskKind
-from tracer.core.errors import CannotRun, InputError, unusable_data
-from tracer.core.protocols import Arrays, Batch, Data, Runner
+from tracer.core.errors import InputError
+from tracer.core.protocols import Data, Runner
 from tracer.core.request import listed
-from tracer.core.tasks import Padding, Structure, Task, Tasks
-from tracer.metrics import limits
-from tracer.metrics.comparing import as_arrays
-from tracer.metrics.distributions import probabilities
-from tracer.metrics.padding import along, find_padding
+from tracer.core.tasks import Pooling, Spell, Structure, Task, Tasks
+from tracer.metrics.padding import find_padding
+from tracer.metrics.probing import ProbedModel, ProbedOutput, run_probes
+from tracer.metrics.tasks import READINGS
+from tracer.metrics.tasks.reading import Clue, Likelihood, Settings
 
 KINDS: tuple[TaskKind, ...] = get_args(TaskKind)
-_SCORES = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
-_EMBEDDING = re.compile(r"embed|pool|hidden|feature", re.IGNORECASE)
-_PROBED_SAMPLES, _ENOUGH_VALUES = 8, 2**20
-_SMALLEST_VOCABULARY, _REAL_VOCABULARY = 16, 1000
-_VOCABULARY_PADDING = 1.1  # a head is often rounded up past its table
-_BOX_COLUMNS = range(4, 8)  # a box, and perhaps its score, class and image
-
-
-def read_tasks(given: str | Sequence[str] | Mapping[str, str] | None) -> dict[str | None, TaskKind]:
-    """From `KIND` or `OUTPUT:KIND`. None stands for every output."""
-    pairs = given.items() if isinstance(given, Mapping) else (str(text).rpartition(":")[::2] for text in listed(given))
-    asked: dict[str | None, TaskKind] = {}
-    for output, word in pairs:
-        kind = next((kind for kind in KINDS if kind.rstrip("s") == word.strip().casefold().rstrip("s")), None)
-        if kind is None:
-            raise InputError(f"There is no task {word!r}. Give one of {', '.join(KINDS)}, or OUTPUT:TASK.")
-        asked[output.strip() or None] = kind
-    return asked
-
-
-def infer_tasks(
-    data: Data, golden: Runner, structure: Structure, asked: Mapping[str | None, TaskKind], mask: str | None
-) -> Tasks:
-    probes: list[tuple[Batch, Arrays]] = []
-    for samples in data.split(range(min(len(data), _PROBED_SAMPLES)), 1):
-        try:
-            probes.append((batch := data.load(samples), as_arrays(golden(batch))))
-        except CannotRun as error:
-            raise unusable_data(samples, error) from None
-        if sum(value.size for _, outputs in probes for value in outputs.values()) > _ENOUGH_VALUES:
-            break
-    names = list(probes[0][1])
-    if unknown := [name for name in asked if name is not None and name not in names]:
-        raise InputError(f"--task names {unknown[0]!r}, which is no output. The model has: {', '.join(names)}.")
-    model = _Probed(probes, golden, structure, find_padding(data, golden, mask))
-    tasks = {name: _Output(name, model).task(asked.get(name), asked.get(None)) for name in names}
-    if (kind := asked.get(None)) and all(task.kind != kind for task in tasks.values()):
-        raise InputError(f"No output has a shape that --task {kind} can judge. Leave it out, or choose another.")
-    if any(task.kind == "tokens" for task in tasks.values()):
-        beside = {name: task for name, task in tasks.items() if task.kind in ("tensor", "embedding")}
-        reason = "it is state or a hidden value beside the logits"
-        tasks |= {
-            name: Task(reason=reason, is_judged=False, token_axis=task.token_axis)
-            for name, task in beside.items()
-            if name not in asked
-        }
-    return Tasks(tasks, model.padding)
+_POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+_INNER_NAMES = "hidden|attention|past|present|cache|pooler"
+# These tasks read so little of an output that its plain values are another reading.
+_TENSOR_RIVALS = ("segmentation", "keypoints", "multilabel", "ranking")
 
 
 @dataclass(frozen=True)
-class _Probed:
-    probes: Sequence[tuple[Batch, Arrays]]
-    golden: Runner
-    structure: Structure
-    padding: Padding | None
-
-    @cached_property
-    def token_ids(self) -> str | None:
-        """Of the integer inputs of [batch, tokens], the one that reaches furthest. Positions only count up."""
-        peaks = {}
-        for name, value in self.probes[0][0].feed.items():
-            if (
-                value.ndim == 2
-                and value.size
-                and value.dtype.kind in "iu"
-                and not (self.padding and name == self.padding.input)
-            ):
-                counts_up = value.shape[1] > 2 and (np.diff(value) == 1).all()
-                peaks[name] = not counts_up, max(int(batch.feed[name].max(initial=0)) for batch, _ in self.probes)
-        return max(peaks, key=peaks.__getitem__, default=None)
-
-    @property
-    def tokens(self) -> tuple[int, ...] | None:
-        """The rows and the tokens of the first batch."""
-        name = self.token_ids or (self.padding and self.padding.input)
-        return self.probes[0][0].feed[name].shape if name else None
-
-    def rerun(self, changes: Arrays) -> Arrays | None:
-        batch = self.probes[0][0]
-        try:
-            return as_arrays(self.golden(Batch(batch.samples, {**batch.feed, **changes})))
-        except (CannotRun, InputError):  # the model does not take the changed inputs, which is no fault of the data
-            return None
-
-    @cached_property
-    def shortened(self) -> Arrays | None:
-        """The outputs with one token fewer. None for a model of a fixed length."""
-        feed = self.probes[0][0].feed
-        return self.rerun({name: value[:, :-1] for name, value in feed.items() if value.shape[:2] == self.tokens})
+class AskedTask:
+    kind: TaskKind
+    settings: Settings = field(default_factory=dict)
 
 
-class _Output:
-    def __init__(self, name: str, model: _Probed) -> None:
-        self._name, self._model = name, model
-        self._values = [outputs[name] for _, outputs in model.probes if name in outputs]
-        self._shape, self._is_float = self._values[0].shape, self._values[0].dtype.kind == "f"
-        self._head = model.structure.heads.get(name, "other")
+AskedTasks = Mapping[str | None, AskedTask]  # None stands for every output
 
-    def task(self, own: TaskKind | None, general: TaskKind | None) -> Task:
-        """`own` was asked for this output, and `general` for all."""
-        if (kind := own or general) is not None and self._fits(kind):
-            return self._as(kind, "--task says so")
-        if own is not None:
-            raise InputError(f"--task {own} cannot judge {self._name}, which has shape {list(self._shape)}.")
-        return self._inferred()
 
-    def _fits(self, kind: TaskKind) -> bool:
-        has_vectors = self._is_float and len(self._shape) > 0 and self._shape[self._class_axis] > 1
-        return (
-            kind == "tensor"
-            or has_vectors
-            or (kind == "classes" and not self._is_float)
-            or (kind == "detections" and bool(self._shape))
+def read_tasks(given: str | Sequence[str] | Mapping[str, str] | None, pooling: str | None = None) -> AskedTasks:
+    """Reads each `[OUTPUT:]TASK[:SETTING=VALUE,...]`. A pooling makes the task an embedding."""
+    texts = [f"{output}:{task}" for output, task in given.items()] if isinstance(given, Mapping) else listed(given)
+    asked: dict[str | None, AskedTask] = {}
+    for text in map(str, texts):
+        rest, _, last = text.rpartition(":")
+        settings, (output, _, word) = (last, rest.rpartition(":")) if "=" in last else ("", (rest, "", last))
+        plain = word.strip().casefold().replace("-", "").replace("_", "").rstrip("s")
+        kind = next((kind for kind in KINDS if kind.rstrip("s") == plain), None)
+        if kind is None:
+            raise InputError(f"There is no task {word or text!r}. Give one of {', '.join(KINDS)}, or OUTPUT:TASK.")
+        asked[output.strip() or None] = AskedTask(
+            kind, dict(_read_setting(kind, one) for one in settings.split(",") if one.strip())
         )
+    if pooling is not None:
+        if asked and all(task.kind != "embedding" for task in asked.values()):
+            raise InputError("--pooling is for an embedding, and --task names none. Leave one of them out.")
+        setting = dict([_read_setting("embedding", f"pooling={pooling}")])
+        for name, task in (asked or {None: AskedTask("embedding")}).items():
+            asked[name] = replace(task, settings=setting | dict(task.settings)) if task.kind == "embedding" else task
+    return asked
 
-    def _inferred(self) -> Task:
-        rank = len(self._shape)
-        if self._head == "selection" and rank:
-            return self._as("detections", "its rows are picked by their scores")
-        if not self._is_float:
-            if self._values[0].dtype in (np.int8, np.uint8):
-                return self._as("tensor", "it holds 8-bit codes")
-            return self._as("classes", "it holds indices or labels")
-        if rank < 2 or not self._fits("classes") or not all(value.size for value in self._values):
-            return self._as("tensor", "it has no axis of classes or features")
-        if self._is_vocabulary:
-            return self._as("tokens", "its last axis is as long as the vocabulary")
-        if self._is_probabilities and self._head in ("softmax", "other"):
-            return self._as("classes", "it holds probabilities")
-        has_tokens = self._model.token_ids is not None and self._token_axis == 1
-        if rank == 2 and self._token_axis is None and self._has_unit_length:
-            return self._as("embedding", "its vectors have length 1")
-        if (
-            _EMBEDDING.search(self._name)
-            and not _SCORES.search(self._name)
-            and (rank == 2 or (rank == 3 and has_tokens))
-        ):
-            return self._as("embedding", "it is named like one")
-        if rank == 3 and has_tokens and self._head == "normalization":
-            is_real = max(self._model.structure.vocabularies, default=0) >= _REAL_VOCABULARY
-            return self._as("embedding", "it is a normalized vector for each token", is_guess=not is_real)
-        if rank <= 3 and (self._head == "softmax" or (self._head == "linear" and _SCORES.search(self._name))):
-            return self._as("classes", "it ends in a softmax" if self._head == "softmax" else "it is named like scores")
-        if self._head == "linear" and (rank == 2 or (rank == 3 and has_tokens)):
-            if self._one_stands_out:
-                return self._as("classes", "it comes from a linear layer, and one score stands out")
-            return self._as("classes", "it comes from a linear layer (a guess, so rel-L2 counts too)", is_guess=True)
-        return self._as("tensor", "nothing marks it as scores, tokens, an embedding or detections")
 
-    def _as(self, kind: TaskKind, reason: str, is_guess: bool = False) -> Task:
-        task = Task(kind, reason, is_guess=is_guess, token_axis=self._token_axis)
-        if kind == "detections":
-            return replace(task, measure="unmatched", axis=self._row_axis, token_axis=None)
-        if kind == "tensor" or not self._is_float:
-            return replace(task, is_trained=kind == "classes")
-        if kind == "embedding":
-            return replace(task, measure="rel_l2" if is_guess else "cosine_distance", limit=limits.COSINE_DISTANCE)
-        logits, decisiveness = self._scores
-        is_trained = not is_guess and decisiveness >= limits.DECISIVE
-        # Scores that hardly decide have a small KL whatever happens. They get that of noise at the usual tolerance.
-        spread = float(np.mean(np.concatenate([np.nanvar(rows, 1) for rows in logits])))
-        of_noise = limits.TOLERANCE**2 * spread / 2
-        limit = limits.KL if is_trained or not spread > 0 else of_noise if is_guess else min(limits.KL, of_noise)
-        return replace(
-            task,
-            measure="rel_l2" if is_guess else "kl",
-            limit=limit,
-            is_trained=is_trained,
-            axis=self._class_axis,
-            is_probabilities=self._is_probabilities,
-            token_ids=self._model.token_ids if kind == "tokens" and self._is_causal() else None,
+def _read_setting(kind: TaskKind, text: str) -> tuple[str, float | str]:
+    name, _, word = (part.strip().casefold() for part in text.partition("="))
+    if name not in (known := READINGS[kind].defaults):
+        choices = f"It takes: {', '.join(known)}" if known else "It takes none"
+        raise InputError(f"--task {kind} has no setting {name!r}. {choices}.")
+    if name == "pooling":
+        if word not in _POOLINGS:
+            raise InputError(f"There is no pooling {word!r}. Give one of {', '.join(_POOLINGS)}.")
+        return name, word
+    try:
+        value = float(word)
+    except ValueError:
+        value = math.nan
+    is_share = name in ("score", "nms", "iou") or (name == "threshold" and kind != "keypoints")
+    if not math.isfinite(value) or value < 0 or (is_share and value > 1):
+        raise InputError(
+            f"--task {kind} cannot use {name}={word}. Give a number {'from 0 to 1' if is_share else 'of 0 or more'}."
         )
+    return name, value
 
-    @property
-    def _class_axis(self) -> int:
-        return 1 if len(self._shape) >= 4 and self._shape[1] > 1 else -1
 
-    @cached_property
-    def _token_axis(self) -> int | None:
-        tokens = self._model.tokens
-        if tokens is None or tokens[1] < 2 or self._shape[:1] != tokens[:1] or tokens[1] not in self._shape[1:]:
-            return None
-        if len(self._shape) > 2 and self._shape[1] == tokens[1]:
-            return 1
-        # A width may equal the length by chance.
-        shorter = self._model.shortened
-        if shorter is None or self._name not in shorter:
-            return self._shape.index(tokens[1], 1) if len(self._shape) > 2 or self._head == "linear" else None
-        pairs = enumerate(zip(self._shape, shorter[self._name].shape, strict=False))
-        return next((axis for axis, (size, less) in pairs if size != less), None)
+def infer_tasks(
+    data: Data, golden: Runner, structure: Structure, asked: AskedTasks, mask: str | None, spell: Spell | None = None
+) -> Tasks:
+    model = ProbedModel(run_probes(data, golden), golden, structure, find_padding(data, golden, mask))
+    if unknown := [name for name in asked if name is not None and name not in model.outputs]:
+        raise InputError(f"--task names {unknown[0]!r}, which is no output. The model has: {', '.join(model.outputs)}.")
+    tasks = {name: _task_of(output, asked.get(name), asked.get(None)) for name, output in model.outputs.items()}
+    if (general := asked.get(None)) and all(task.kind != general.kind for task in tasks.values()):
+        raise InputError(
+            f"No output has a shape that --task {general.kind} can judge. Leave it out, or choose another."
+        )
+    for name, output in model.outputs.items():
+        if (aside := _set_aside(output, tasks)) and (name not in asked or aside.kind == "detections"):
+            tasks[name] = replace(aside, is_judged=False, token_axis=output.token_axis)
+    return Tasks(tasks, model.padding, spell)
 
-    @property
-    def _row_axis(self) -> int:
-        shapes = [value.shape for value in self._values if value.ndim == len(self._shape)]
-        varying = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
-        if varying or len(self._shape) == 1:
-            return varying[0] if varying else 0
-        if self._shape[-1] in _BOX_COLUMNS:
-            return len(self._shape) - 2
-        return next((axis for axis, size in enumerate(self._shape) if size != 1), len(self._shape) - 1)
 
-    @cached_property
-    def _is_probabilities(self) -> bool:
-        axis = self._class_axis
-        return all(v.min(initial=0) >= 0 and np.allclose(v.sum(axis), 1, atol=1e-3) for v in self._values)
+def _set_aside(output: ProbedOutput, tasks: Mapping[str, Task]) -> Task | None:
+    """Returns a task for an output that is no answer by itself, and only has to be finite."""
+    others = {name: task for name, task in tasks.items() if name != output.name and task.is_judged}
+    kind = tasks[output.name].kind
+    if scores := [name for name, task in others.items() if task.layout and task.layout.boxes == output.name]:
+        return Task("detections", f"it holds the boxes for {scores[0]}, and is judged with that")
+    if kind in ("tensor", "embedding") and any(task.kind == "tokens" for task in others.values()):
+        return Task(reason="it is state or a hidden value beside the logits")
+    decoded = [name for name, task in others.items() if task.kind in ("detections", "transcript", "segmentation")]
+    if output.is_named(_INNER_NAMES) and any(not output.model.outputs[name].is_named(_INNER_NAMES) for name in decoded):
+        return Task(reason="it is a hidden value beside the answer")
+    if output.is_named("pooler") and any(task.pooling and not task.rivals for task in others.values()):
+        return Task(reason="the embedding is pooled from the tokens")
+    return None
 
-    @property
-    def _has_unit_length(self) -> bool:
-        return all(np.allclose(np.linalg.norm(value, axis=-1), 1, atol=1e-3) for value in self._values)
 
-    @property
-    def _is_vocabulary(self) -> bool:
-        ids, width = self._model.token_ids, self._shape[-1]
-        if (
-            ids is None
-            or len(self._shape) > 3
-            or self._head == "normalization"
-            or self._token_axis == len(self._shape) - 1
-        ):
-            return False
-        if width <= max(batch.feed[ids].max(initial=0) for batch, _ in self._model.probes):
-            return False
-        tables = self._model.structure.vocabularies
-        is_table = any(_SMALLEST_VOCABULARY <= rows <= width <= _VOCABULARY_PADDING * rows for rows in tables)
-        # An encoder's width may be that of its table of positions.
-        if self._head in ("linear", "softmax"):
-            return is_table or (width >= 4 * _REAL_VOCABULARY and len(self._shape) == 3)
-        return is_table and bool(_SCORES.search(self._name))
+def _task_of(output: ProbedOutput, own: AskedTask | None, general: AskedTask | None) -> Task:
+    """`own` was asked for this output, and `general` for all."""
+    if (asked := own or general) and (task := _fitted(output, asked.kind, "--task says so", asked.settings)):
+        return task
+    if own is not None:
+        raise InputError(f"--task {own.kind} cannot judge {output.name}, which has shape {list(output.shape)}.")
+    return _declared(output) or _weighed(output)
 
-    @cached_property
-    def _scores(self) -> tuple[list[np.ndarray], float]:
-        """Each probe's rows of logits, with NaN for those that are masked, and how far from even they decide."""
-        logits, shares, padding = [], [], self._model.padding
-        for (batch, _), value in zip(self._model.probes, self._values, strict=False):
-            kept = along(padding.positions(batch.feed) if padding else None, value.shape, self._token_axis)
-            with np.errstate(all="ignore"):
-                scores = np.log(value) if self._is_probabilities else value
-                scores = scores if kept is None else np.where(kept, scores, -np.inf)
-                rows = np.moveaxis(scores, self._class_axis, -1).reshape(-1, value.shape[self._class_axis])
-                rows = rows[np.isfinite(rows.max(1))][:: max(1, rows.size // _ENOUGH_VALUES)]
-                rows = np.where(rows > rows.max(1, keepdims=True, initial=-np.inf) - limits.MASKED_LOGIT, rows, np.nan)
-                p = probabilities(np.nan_to_num(rows, nan=-np.inf))
-                entropy = -np.sum(p * np.log(p), 1, where=p > 0)
-                shares.append(1 - entropy / np.log(np.maximum(np.isfinite(rows).sum(1), 2)))
-            logits.append(rows)
-        if not sum(map(len, logits)):
-            return [np.zeros((1, 1))], 0.0
-        return logits, float(np.mean(np.concatenate(shares)))
 
-    @property
-    def _one_stands_out(self) -> bool:
-        """As in a trained classifier, and neither in a regression nor in random weights."""
-        rows = np.concatenate([rows for rows in self._scores[0] if rows.shape[1] == self._scores[0][0].shape[1]])
-        if rows.shape[1] < 3 or self._scores[1] < limits.DECISIVE or np.isnan(rows).any():
-            return False
-        ranked = np.sort(rows, 1)
-        gaps = (ranked[:, -1] - ranked[:, -2]) / np.maximum(ranked[:, :-1].std(1), 1e-30)
-        return len(set(rows.argmax(1))) > 1 and bool(np.median(gaps) >= limits.CLEAR_WINNER)
+def _fitted(output: ProbedOutput, kind: TaskKind, reason: str, settings: Settings | None = None) -> Task | None:
+    reading = READINGS[kind]
+    if (task := reading.fit(output, {**reading.defaults, **(settings or {})})) is None:
+        return None
+    token_axis = None if kind == "detections" else output.token_axis
+    rivals = tuple(replace(rival, token_axis=token_axis) for rival in task.rivals)
+    names = task.names or (output.declared.names if output.declared.kind == kind != "transcript" else ())
+    return replace(task, reason=reason, token_axis=token_axis, rivals=rivals, names=names)
 
-    def _is_causal(self) -> bool:
-        """A model that sees later tokens does not predict the next one, and has no perplexity."""
-        ids = self._model.token_ids
-        if ids is None or len(self._shape) != 3 or self._token_axis != 1:
-            return False
-        feed, padding = self._model.probes[0][0].feed, self._model.padding
-        kept = padding.positions(feed) if padding else None
-        last = self._shape[1] - 1 - (0 if kept is None else int(kept[0, ::-1].argmax()))
-        changed = feed[ids].copy()
-        changed[0, last] = int(not changed[0, last])
-        outputs = self._model.rerun({ids: changed})
-        earlier = (0, slice(last))
-        return outputs is not None and np.allclose(outputs[self._name][earlier], self._values[0][earlier], 1e-4, 1e-4)
+
+def _declared(output: ProbedOutput) -> Task | None:
+    """A file counts only for an output that it fits, since it may lie beside another model."""
+    declared = output.declared
+    if declared.kind is None or not output.is_float or not output.rank:
+        return None
+    widths = (output.shape[-1] if output.rank > 1 else 1, output.shape[output.class_axis])
+    if declared.width not in (None, *widths) or (declared.kind != "embedding" and output.is_named(_INNER_NAMES)):
+        return None
+    ranks = {"segmentation": (4, 5), "keypoints": (4,), "transcript": (3,), "detections": (3,), "embedding": (2, 3)}
+    if output.rank not in ranks.get(declared.kind, (1, 2, 3)):
+        return None
+    task = _fitted(output, declared.kind, f"{declared.source} says so")
+    return None if task and task.kind == "detections" and task.layout is None else task
+
+
+def _weighed(output: ProbedOutput) -> Task:
+    """Returns the likeliest reading. Unless it is certain, the others that fit are its rivals."""
+    clues: dict[TaskKind, Clue] = {}
+    for kind, reading in READINGS.items():
+        if clue := reading.clue(output):
+            clues[kind] = clue
+            if clue.likelihood == Likelihood.CERTAIN:
+                clues = {kind: clue}
+                break
+    tasks = []
+    for kind, clue in sorted(clues.items(), key=lambda entry: -entry[1].likelihood):
+        if task := _fitted(output, kind, clue.reason, clue.settings):
+            tasks.append(replace(task, is_plausible=clue.likelihood >= Likelihood.PLAUSIBLE))
+    first, *others = tasks or [Task(token_axis=output.token_axis)]
+    if not output.is_float:
+        return first
+    is_sparse = first.kind in _TENSOR_RIVALS
+    rivals = (
+        replace(one, rivals=())
+        for one in others
+        if (one.kind != "tensor" and not one.is_guess) or (one.kind == "tensor" and is_sparse)
+    )
+    return replace(first, rivals=(*first.rivals, *rivals))

@@ -11,6 +11,7 @@ from reports.records.measures import ImpactMeasure, Missing
 from tracer.core.errors import InputError
 from tracer.metrics.output_scores import OutputError, OutputScores, Picks
 from tracer.metrics.stats import Rows, joined
+from tracer.metrics.user_metric import Recorded
 
 SAMPLE_ROW = np.dtype([("sample", np.int64), ("golden_metric", np.float64), ("metric", np.float64)])
 
@@ -27,6 +28,7 @@ class Scores:
     golden_nan_count: int = 0
     failed_node: str | None = None
     labelled: frozenset[str | None] = frozenset()  # the outputs that have labels of their own
+    recorded: Recorded | None = None  # for a metric of the user's over the whole data set
 
     def __add__(self, other: "Scores") -> "Scores":
         return Scores(
@@ -39,6 +41,7 @@ class Scores:
             self.golden_nan_count + other.golden_nan_count,
             self.failed_node or other.failed_node,
             self.labelled | other.labelled,
+            joined(self.recorded, other.recorded),
         )
 
     @property
@@ -94,7 +97,7 @@ class Scores:
         if "agreement" in measure:
             deciding = [name for name in names if self.outputs[name].task.kind in ("classes", "tokens")]
             return deciding or [name for name in names if self.outputs[name].is_one_decision] or names
-        return names
+        return [name for name in names if self.outputs[name].has_own(measure)] or names
 
     def shown(self, measure: str) -> list[str]:
         """The outputs for which a report gives it unasked. A tensor or an embedding has no top class."""
@@ -105,7 +108,7 @@ class Scores:
                 for n in names
                 if self.outputs[n].task.kind in ("classes", "tokens") or self.outputs[n].has("accuracy")
             ]
-        return names
+        return [name for name in names if self.outputs[name].has_own(measure)]
 
     def require_accuracy(self) -> None:
         """Labels that nothing can use are a mistake, and an empty column would not say which."""
@@ -126,6 +129,7 @@ class Scores:
         if "metric" in measure:
             rows = self.table.array if picks is None else self.table.array[picks]
             golden, got = (float(rows[name].mean()) if len(rows) else math.nan for name in ("golden_metric", "metric"))
+            golden, got = self.recorded.values(picks) if self.recorded else (golden, got)
             return {"metric": got, "golden_metric": golden, "metric_drop": golden - got}.get(measure, got - golden)
         scores = self.outputs.get(output or "")
         return math.nan if scores is None or self.failure or scores.broken else scores.metric(measure, picks)

@@ -174,7 +174,7 @@ def test_a_capture_takes_a_task_and_refuses_what_cannot_apply(option):
         shutil.copytree(emulated, Path("dump", emulated.parent.name))
     command = ("trace", "taps", "--target", "dump", "--dump-mode", "free-running")
     assert "WITHIN TOLERANCE" in tracer_command(*command).out
-    assert "KL divergence" in tracer_command(*command, "--task", "classes").out
+    assert "top-1 agreement" in tracer_command(*command, "--task", "classes").out
     outcome = tracer_command(*command, *option.split())
     assert outcome.status == 2 and option.split()[0] in outcome.err
 

@@ -84,7 +84,7 @@ def test_an_infinity_that_fp32_has_too_is_no_fault():
 def test_tokens_are_counted_one_by_one_and_padding_is_not():
     golden = {"y": np.eye(3)[None]}
     found = scores(golden, {"y": np.eye(3)[None, [0, 0, 2]]}, labels=np.array([[0, 1, -100]]))
-    assert (found.metric("agreement", "y"), found.metric("accuracy", "y")) == (2 / 3, 1 / 2)
+    assert (found.metric("agreement", "y"), found.metric("accuracy", "y")) == pytest.approx((2 / 3, 1 / 2))
 
 
 def test_labels_that_count_from_one_are_refused():

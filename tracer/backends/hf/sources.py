@@ -92,6 +92,20 @@ class Source:
             if had_bars:
                 bars.enable_progress_bar()
 
+    def file(self, name: str) -> Path | None:
+        """Returns a small file beside the weights, or None if the model has none of that name."""
+        if os.path.isdir(self.location):
+            return path if (path := Path(self.location, name)).is_file() else None
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        try:
+            found = try_to_load_from_cache(self.location, name)  # it also knows of a file that does not exist
+            with quietly():
+                found = hf_hub_download(self.location, name) if found is None and self.may_download else found
+        except Exception:  # The hub has many kinds of error, and after any of them the task is inferred.
+            return None
+        return Path(found) if isinstance(found, str) else None
+
     def _error(self, what: str, error: Exception) -> InputError:
         reason = " ".join(str(error).split())
         if "trust_remote_code" in reason and not self.trusts_code:

@@ -16,6 +16,7 @@ from tracer.core.tasks import Head, Structure
 _HEADS: Mapping[str, Head] = {
     **dict.fromkeys(("linear", "matmul", "addmm", "mm", "einsum"), "linear"),
     **dict.fromkeys(("softmax", "log_softmax"), "softmax"),
+    "sigmoid": "sigmoid",
     **dict.fromkeys(("layer_norm", "rms_norm", "normalize"), "normalization"),
     **dict.fromkeys(("nms", "batched_nms"), "selection"),
 }

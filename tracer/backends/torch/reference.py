@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 
 from emulators.recipes import KV_CACHE, NAMED_RECIPES, Recipe
 from tracer.analysis.blocks import scope_matches
-from tracer.backends.hf.sources import is_checkpoint
+from tracer.backends.hf.sources import Source, is_checkpoint
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.opening.file import OnnxFile
@@ -27,6 +28,7 @@ from tracer.backends.torch.loading import LoadedModule, load_target, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
+from tracer.backends.torch.pretrained import config_of, is_pretrained
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
 from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
@@ -35,10 +37,12 @@ from tracer.backends.torch.targets.rewritten import Unfused, exported, is_rewrit
 from tracer.backends.torch.widths.plan_backend import AllocationRequest, WidthsBackend
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
+from tracer.core.files import is_hub_name
 from tracer.core.protocols import Arrays, Batch, Model, Point, Runner, Setup, Shapes, Step
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
+from tracer.metrics.declared import read_declared
 from tracer.planning.backend import PlanBackend
 
 _AUTOCAST = "The module's own torch.autocast was switched off, so that golden is FP32 and only the recipe rounds."
@@ -88,7 +92,13 @@ class TorchReference(ExportableReference):
         return self._runner.outputs
 
     def structure(self) -> Structure:
-        return structure_of(self._runner, self.data.first_batch())
+        found = structure_of(self._runner, self.data.first_batch())
+        if not is_pretrained(self.module):  # a wrapper may make anything of the outputs
+            return found
+        config = config_of(self.module)
+        files = Source(self.label, config.name_or_path, is_hub_name(self.label)).file if config.name_or_path else None
+        settings = config.to_dict() | {"architectures": [type(self.module).__name__]}
+        return replace(found, declared=read_declared(files, config=settings))
 
     def names(self) -> list[tuple[str, str]]:
         """Each unit under every operation that a rule may know it by."""

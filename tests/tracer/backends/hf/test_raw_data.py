@@ -114,7 +114,8 @@ def test_images_go_through_the_processor_one_folder_above_an_onnx_model(tmp_path
 
 def test_a_folder_is_exported_and_quantized_from_lines_of_many_lengths(encoder, tmp_path):
     (tmp_path / "a.txt").write_text(hub.text(12))
-    outcome = tracer_command("check", encoder, "--data", tmp_path / "a.txt", "--recipe", "int8-dynamic")
+    given = ("--data", tmp_path / "a.txt", "--recipe", "int8-dynamic", "--goal", "pooled_cosine>=0.999")
+    outcome = tracer_command("check", encoder, *given)
     assert outcome.status == 0, outcome.words
 
 

@@ -10,6 +10,7 @@ from tracer.core.tasks import Head, Structure
 _HEADS: Mapping[str, Head] = {
     **dict.fromkeys(op_set("MatMul Gemm FusedMatMul FusedGemm MatMulNBits QGemm Einsum LinearClassifier"), "linear"),
     **dict.fromkeys(op_set("Softmax LogSoftmax"), "softmax"),
+    "Sigmoid": "sigmoid",
     **dict.fromkeys(
         op_set("LayerNormalization SkipLayerNormalization RMSNormalization LpNormalization"), "normalization"
     ),

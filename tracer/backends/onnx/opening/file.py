@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ from tracer.core.errors import InputError
 from tracer.core.files import require_file
 from tracer.core.protocols import InputSpec
 from tracer.core.tasks import Structure
+from tracer.metrics.declared import files_beside, read_declared
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -87,7 +88,8 @@ class OnnxFile:
 
     @property
     def structure(self) -> Structure:
-        return structure_of(self._proto.graph)
+        metadata = {entry.key: entry.value for entry in self._proto.metadata_props}
+        return replace(structure_of(self._proto.graph), declared=read_declared(files_beside(self.path), metadata))
 
     @cached_property
     def has_half(self) -> bool:

@@ -1,0 +1,103 @@
+"""How an output stands against its task's limits, in sentences."""
+
+from collections.abc import Sequence
+
+from reports.measures import MEASURES
+from reports.records.measures import Criterion, OutputReport, OwnScore
+from reports.text import count, figure, number
+
+
+def standing(criterion: Criterion) -> str:
+    """Returns a phrase such as "has a top-1 agreement of 97% with FP32"."""
+    measure = MEASURES[criterion.measure]
+    if criterion.value is None:
+        return f"has no {measure.label} that can be measured"
+    return measure.standing.format(figure(criterion.value, criterion.measure))
+
+
+def _level(value: float, measure: str) -> str:
+    return figure(value, measure) if MEASURES[measure].range in ("share", "rate") else number(value, 4)
+
+
+def against_limit(criterion: Criterion) -> str:
+    noun = "tolerance" if criterion.measure == "rel_l2" else "limit"
+    limit, is_rising = _level(criterion.limit, criterion.measure), MEASURES[criterion.measure].sign == ">="
+    is_inside = criterion.value is not None and (criterion.value >= criterion.limit) == is_rising
+    if not is_inside and criterion.met and criterion.value != criterion.limit:
+        return f"which these samples cannot tell from the {noun} of {limit}"
+    return (
+        f"where at least {limit} is needed"
+        if is_rising
+        else f"{'within' if criterion.met else 'past'} the {noun} of {limit}"
+    )
+
+
+def shortfall(output: OutputReport) -> str:
+    """Returns the first limit that the output misses, as a phrase that follows its name."""
+    missed = next(criterion for criterion in output.criteria if not criterion.met)
+    where = f" ({output.small_channel})" if missed.measure == "channel_rel_l2" else ""
+    return f"{standing(missed)}{where}, {against_limit(missed)}"
+
+
+def ground(criterion: Criterion, samples: int) -> str:
+    """Returns the measure, its value and bounds, its limit and floor, and the samples."""
+    measure = criterion.measure
+    parts = [
+        f"{MEASURES[measure].label} {'not measured' if criterion.value is None else figure(criterion.value, measure)}"
+    ]
+    if criterion.low is not None and criterion.high is not None:
+        parts[0] += f" (95% bounds {figure(criterion.low, measure)} and {figure(criterion.high, measure)})"
+    parts.append(f"limit {_level(criterion.limit, measure)}")
+    if criterion.floor is not None:
+        parts.append(f"{'floor' if MEASURES[measure].sign == '>=' else 'ceiling'} {_level(criterion.floor, measure)}")
+    text = f"{', '.join(parts)}, on {count(samples, 'sample')}"
+    return text + (", too few to count on, but every error is negligible" if criterion.is_negligible else "")
+
+
+def deciding(criteria: Sequence[Criterion]) -> Criterion | None:
+    """Returns the first that is missed, or else the first that is open, or else the main one."""
+    return min(criteria, key=lambda one: (one.met, not one.is_open), default=None)
+
+
+def own_score(score: OwnScore) -> str:
+    def written(value: float | None) -> str:
+        if value is None:
+            return "none"
+        return f"{value:.1%}" if score.measure == "accuracy" else number(value, 4)
+
+    text = f"Accuracy of {score.output}" if score.measure == "accuracy" else "Your metric"
+    text += f": {written(score.golden)} in FP32, and {written(score.value)} in the target"
+    if score.golden is not None and score.value is not None:
+        text += f". The drop is {written(score.golden - score.value)}"
+        if score.drop_low is not None:
+            text += f" (95% bounds {written(score.drop_low)} and {written(score.drop_high)})"
+    return f"{text}."
+
+
+def doubt_about(output: OutputReport) -> str:
+    """Returns why an output's verdict is incomplete, and the one thing that would settle it."""
+    if output.rivals:
+        own = next((one for one in output.criteria if not one.met), output.criteria[0])
+        others = "; ".join(
+            f"with {one.option} it {standing(one.criterion)}, {against_limit(one.criterion)}" for one in output.rivals
+        )
+        return (
+            f"Nothing says for sure what {output.name} is for, and the readings disagree: with {output.task_option} it "
+            f"{standing(own)}, {against_limit(own)}; {others}. Give the one that is right."
+        )
+    unsettled = [criterion for criterion in output.criteria if criterion.is_open]
+    first = max(unsettled, key=lambda criterion: criterion.samples_needed or 0)
+    label = MEASURES[first.measure].label
+    if first.low is None or first.high is None or first.floor is None:
+        advice = "Give more samples"
+        if output.task in ("detections", "multilabel", "segmentation", "keypoints"):
+            advice = f"Give data in which the model finds something, or a lower threshold in {output.task_option}"
+        return f"These samples hold too few answers of {output.name} to measure its {label}. {advice}."
+    worst = first.low if MEASURES[first.measure].sign == ">=" else first.high
+    advice = "It lies too near the limit for more samples to settle; give your own --goal"
+    if first.samples_needed is not None:
+        advice = f"About {count(max(first.samples_needed - output.samples, 1), 'more sample')} should settle it"
+    return (
+        f"Too few samples: the {label} of {output.name} may be as bad as {figure(worst, first.measure)}, "
+        f"and a pass must rule out {_level(first.floor, first.measure)}. {advice}."
+    )
