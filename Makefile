@@ -29,7 +29,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 # The tested PyTorch goes in first; the extra's range would take the newest.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[dev,torch,hf,gguf,dask,openvino,qnn]"
+	$(INSTALL) --editable ".[dev,torch,hf,gguf,audio,dask,openvino,qnn]"
 	@touch $@ $(VENV)/.base
 
 # The tested llama.cpp, unless there is one on the PATH.

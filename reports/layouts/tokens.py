@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from reports.document import Block, Column, Facts, Inline, Name, Span, Table, Value
 from reports.layouts.parts import cell, quiet, section
 from reports.layouts.ranking import impact_cell
+from reports.records.tokens import Continuation, Generation
 from reports.records.trace import TraceReport, UnitReport
 from reports.text import MEASURE_NAMES, count, error, number
 from reports.view import View
@@ -17,6 +18,9 @@ _SHADES = "·░▒▓█"
 _SHADE_STEP = 3  # each shade stands for so many times the impact of the one before
 _MOST_PROJECTIONS, _WIDEST = 12, 64
 _CONTEXT = 44
+_PARTING = "‖"
+_ENDINGS = {"stop": "", "length": " …", "loop": " … (repeats)"}
+_FAULTS = {"loops": "repeats itself", "does_not_stop": "does not stop"}
 
 Grid = Mapping[str, Mapping[int, UnitReport]]  # by projection and layer
 
@@ -111,3 +115,41 @@ def massive_activations(report: TraceReport, view: View) -> Block:
     ]
     caption = "They occur in FP32 too, and dominate any quantization scale that covers them."
     return section("Massive activations", Table(columns, caption))
+
+
+def kl_by_position(report: TraceReport, view: View) -> Block:
+    spans, decoding = report.kl_by_position, report.decoding
+    lines = []
+    if decoding is not None:
+        kl, before = (error(one) if one is not None else "not finite" for one in (decoding.kl, decoding.prefill_kl))
+        tokens = f"The last {count(decoding.steps, 'token')} of {count(decoding.samples, 'sample')}"
+        lines.append(quiet(f"{tokens}, decoded one by one on the target's cache: KL {kl}, and {before} in prefill."))
+    if len(spans) < 2:
+        return section("Decoding", *lines) if lines else None
+    columns = [Column(f"{span.start}-{span.stop - 1}", [cell(span.kl, None)]) for span in spans]
+    return section("KL by position", Table([Column("tokens", ["KL"], words=True), *columns]), *lines)
+
+
+def generations(report: TraceReport, view: View) -> Block:
+    """Those that differ come first."""
+    found = sorted(report.generations, key=lambda one: (one.fault is None, one.parts_at is None))
+    if not found:
+        return None
+
+    def written(one: Generation, side: Continuation) -> str:
+        is_marked = one.parts_at is not None and side.text.startswith(one.shared)
+        text = f"{one.shared}{_PARTING}{side.text.removeprefix(one.shared)}" if is_marked else side.text
+        return f"{text.strip()}{_ENDINGS[side.ending]}"
+
+    shown, blocks = found[: view.most(4, page=32)], list[Block]()
+    for one in shown:
+        outcome = "the same" if one.parts_at is None else f"they part at token {one.parts_at + 1}"
+        outcome += f"; the target {_FAULTS[one.fault]}" if one.fault else ""
+        lines: list[tuple[Inline, Inline]] = [
+            (f"sample {one.sample}", Span(f"{one.prompt} ({outcome})", "warn" if one.fault else "quiet")),
+            ("FP32", written(one, one.expected)),
+        ]
+        blocks.append(Facts(lines if one.parts_at is None else [*lines, ("target", written(one, one.got))]))
+    same = sum(one.parts_at is None for one in found)
+    summary = f'{same} of {len(found)} are the same. "{_PARTING}" marks where two texts part.'
+    return section("Generated text", *blocks, quiet(summary))

@@ -21,7 +21,7 @@ from reports.layouts.parts import (
     task_metrics,
 )
 from reports.layouts.ranking import ranking, telling_gain
-from reports.layouts.tokens import massive_activations, sensitivity_map, worst_tokens
+from reports.layouts.tokens import generations, kl_by_position, massive_activations, sensitivity_map, worst_tokens
 from reports.layouts.trace_charts import trace_charts
 from reports.layouts.unit import unit_blocks
 from reports.layouts.verdict import small_channel, verdict_of
@@ -57,7 +57,9 @@ def layout(report: TraceReport, view: View) -> Document:
     findings = section("Findings", *cards, terse=True)
     fixes = section("", *fix_commands(report.findings, view))
     warnings = bullets("Warnings", report.warnings, view, tone="warn")
-    language = [part(report, view) for part in (sensitivity_map, worst_tokens, massive_activations)]
+    language = [
+        part(report, view) for part in (generations, kl_by_position, sensitivity_map, worst_tokens, massive_activations)
+    ]
     if view.is_page:
         headline = replace(headline, blocks=[*headline.blocks, fixes])
         body = [examples(report.examples, view), findings, warnings, *language, *trace_charts(report), units]

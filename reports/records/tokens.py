@@ -1,6 +1,7 @@
 """The parts of a trace that only a language model has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +26,54 @@ class MassiveActivation:
     peak: float
     typical: float  # the median magnitude in that tensor
     units: int = 1  # that hold it
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionKl:
+    """The mean KL of the tokens from `start` up to `stop` in their samples."""
+
+    start: int
+    stop: int
+    kl: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """The last tokens of some samples, run one by one on the target's own cache."""
+
+    samples: int
+    steps: int  # in each
+    kl: float | None  # None where the logits are not finite, or a step failed
+    prefill_kl: float | None  # of the same tokens, in one run with those before them
+
+
+Ending = Literal["stop", "length", "loop"]  # at a stop token; at the limit; at the limit, repeating itself
+
+
+@dataclass(frozen=True, kw_only=True)
+class Continuation:
+    text: str
+    tokens: int
+    ending: Ending
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """What both models write greedily after one prompt, or for one audio clip."""
+
+    sample: int
+    prompt: str
+    expected: Continuation  # FP32's
+    got: Continuation
+    parts_at: int | None = None  # the first token that differs; None if none does
+    shared: str = ""  # the text before that token
+    fault: Literal["loops", "does_not_stop"] | None = None  # of the target, where FP32 has no such fault
+    is_asked: bool = True  # False for a transcript, which a trace makes by itself
+
+    def without_users_text(self) -> "Generation":
+        """Text that the user asked for stays, without its prompt."""
+        if self.is_asked:
+            return replace(self, prompt="")
+        return replace(
+            self, prompt="", shared="", expected=replace(self.expected, text=""), got=replace(self.got, text="")
+        )

@@ -9,7 +9,7 @@ from reports.records.measures import OutputReport as OutputReport
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import RUN, Blame, title_and_blame
-from reports.records.tokens import MassiveActivation, WorstToken
+from reports.records.tokens import Decoding, Generation, MassiveActivation, PositionKl, WorstToken
 from reports.records.verdict import Verdict, hidden_fault, is_lost, task_error, worst_first
 
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
@@ -183,6 +183,9 @@ class TraceReport(Report):
     own_scores: tuple[OwnScore, ...] = ()
     examples: tuple[Example, ...] = field(default=(), repr=False)  # only where they were asked for
     massive_activations: tuple[MassiveActivation, ...] = ()
+    kl_by_position: tuple[PositionKl, ...] = ()
+    decoding: Decoding | None = None  # None where no decode step was run
+    generations: tuple[Generation, ...] = ()
     unaligned: tuple[Unaligned, ...] = ()
     notes: tuple[str, ...] = ()  # what a reader must know to trust the metrics
     warnings: tuple[str, ...] = ()  # risks that have not struck yet
@@ -220,7 +223,8 @@ class TraceReport(Report):
 
     def for_saving(self) -> "TraceReport":
         tokens = (replace(token, context="", expected="", chosen="") for token in self.worst_tokens)
-        return replace(self, worst_tokens=tuple(tokens)) if self.is_text_private else self
+        texts = tuple(one.without_users_text() for one in self.generations)
+        return replace(self, worst_tokens=tuple(tokens), generations=texts) if self.is_text_private else self
 
     def derived_fields(self) -> dict[str, object]:
         return {"verdict": self.verdict}

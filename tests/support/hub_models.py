@@ -59,6 +59,18 @@ def mixture():
     return _seeded(transformers.MixtralForCausalLM, transformers.MixtralConfig(**SIZES, **settings, use_cache=False))
 
 
+def llava():
+    """Its image token is the last word."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=8),
+        text_config=llama(num_hidden_layers=1, vocab_size=len(VOCABULARY) + 1).config,
+        image_token_index=len(VOCABULARY),
+        vision_feature_layer=-1,
+    )
+    return _seeded(transformers.LlavaForConditionalGeneration, config)
+
+
 def bert():
     config = transformers.BertConfig(**SIZES, intermediate_size=64, max_position_embeddings=16)
     return _seeded(transformers.BertModel, config)

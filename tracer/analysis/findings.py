@@ -41,12 +41,14 @@ def find(runner: TrialRunner, evidence: Evidence, samples: Sequence[int]) -> lis
 
 def _stated(target: Target | None, measured: Sequence[Finding]) -> list[Finding]:
     """The stated faults that no run has shown."""
-    cause = GraphMismatch()
-    seen = {name for finding in measured if finding.cause == cause.name for name in finding.units}
+    seen = {name for finding in measured if finding.cause == GraphMismatch.name for name in finding.units}
     return [
-        cause.finding(fault.units, f"The target is not the model: {fault.words}.", cause.remedy("", target), None, {})
+        cause.finding(fault.units, f"{start}{fault.words}.", cause.remedy(fault.kind, target), None, {}, fault.kind)
         for fault in (target.stated_faults() if target else ())
         if seen.isdisjoint(fault.units)
+        for cause, start in [
+            (CAUSES[fault.cause], "The target fails: " if fault.kind else "The target is not the model: ")
+        ]
     ]
 
 

@@ -1,11 +1,12 @@
 """What a trace of a language model adds: its worst tokens, and its massive activations."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from reports.records.tokens import MassiveActivation, WorstToken
+from reports.records.tokens import MassiveActivation, PositionKl, WorstToken
 from tracer.analysis import thresholds
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
@@ -16,6 +17,7 @@ from tracer.metrics.scores import Scores
 
 _WORST_TOKENS, _CONTEXT, _MOST_CHANNELS = 10, 12, 8
 _VALUES_FOR_A_MEDIAN = 4099
+_SPANS = 8
 
 
 def as_numbers(ids: Sequence[int]) -> str:
@@ -44,6 +46,21 @@ def worst_tokens(case: Case, scores: Scores, spell: Spell) -> tuple[WorstToken, 
                 )
             )
     return tuple(found)
+
+
+def kl_by_position(scores: Scores) -> tuple[PositionKl, ...]:
+    """A fault of long contexts shows as a KL that rises."""
+    output = next((one for one in scores.outputs.values() if one.tokens.parts and not one.broken), None)
+    if output is None or not len(tokens := output.tokens.array):
+        return ()
+    length = int(tokens["position"].max()) + 1
+    width = math.ceil(length / _SPANS)
+    sums, counts = (np.bincount(tokens["position"] // width, weights) for weights in (tokens["kl"], None))
+    return tuple(
+        PositionKl(start=at * width, stop=min((at + 1) * width, length), kl=float(sums[at] / counts[at]))
+        for at in np.flatnonzero(counts).tolist()
+        if math.isfinite(sums[at])
+    )
 
 
 def half_window_notes(case: Case, scores: Scores) -> list[str]:

@@ -25,7 +25,7 @@ from tracer.analysis.point_errors import add_point_errors
 from tracer.analysis.risks import risks
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe, probe_shapes
-from tracer.analysis.tokens import as_numbers, half_window_notes, massive_activations, worst_tokens
+from tracer.analysis.tokens import as_numbers, half_window_notes, kl_by_position, massive_activations, worst_tokens
 from tracer.analysis.trials import SharedScores, TrialRunner
 from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
@@ -216,6 +216,7 @@ def _explain(
         is_text_private=not options.examples,
         own_scores=_own_scores(runner.case, outputs),
         examples=worst_examples(runner, outputs, options.examples, options.spell),
+        kl_by_position=kl_by_position(outputs),
         massive_activations=massive_activations(runner, order.samples[0]),
         not_checked=(
             *setup.not_checked,

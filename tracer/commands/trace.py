@@ -10,9 +10,11 @@ from emulators.recipes import Recipe
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import TraceReport
 from tracer.analysis.examples import MOST_EXAMPLES
+from tracer.analysis.tokens import as_numbers
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.resolving import configurations, paired, resolve
 from tracer.commands.saving import Saving
+from tracer.commands.serving import as_served, require_generating
 from tracer.commands.suggestions import with_commands
 from tracer.core.case import Case
 from tracer.core.errors import InputError
@@ -95,6 +97,8 @@ def trace(
     with Judge(requests[0], [one.target for one in requests if one.target], progress) as judge:
         judge.check(requests)
         candidates = [judge.maker(one).open_units(one) for one in requests]
+        for candidate in candidates:
+            require_generating(judge, candidate)
         cases = [(judge.scored_case(candidate), judge.provenance(candidate)) for candidate in candidates]
         how = TraceOptions(exact, listed(blocks), depth, examples)
         how = replace(how, spell=judge.processor.spell) if is_text(data) else how
@@ -107,6 +111,7 @@ def trace(
             )
             with on_cluster(scheduler, partial(open_case, sent), progress) as cluster:
                 reports = run_traces(cases, how, lambda _: cluster)
+        reports = [as_served(judge, *pair, how.spell or as_numbers) for pair in zip(candidates, reports, strict=True)]
         reports = [with_commands(judge, *parts) for parts in zip(reports, requests, candidates, strict=True)]
     if not is_list:
         return saving.finish(reports[0])

@@ -63,6 +63,7 @@ class Point:
     channel_axis: int | None = None  # of a weight: the axis of its output channels
     stored: Callable[[], np.ndarray] | None = None  # the target's own rounded weight, where it has one
     origin: Origin | None = None
+    is_keys: bool = False  # those of attention, as [batch, heads, tokens, channels]
 
     @property
     def is_constant(self) -> bool:
@@ -197,6 +198,8 @@ class StatedFault:
 
     units: tuple[str, ...]  # empty where it lies in none, as a tokenizer does
     words: str  # a clause
+    cause: str = "graph_mismatch"  # or "runtime", for a crash
+    kind: str = ""  # it picks the remedy
 
 
 class Target(Protocol):

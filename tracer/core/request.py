@@ -75,6 +75,10 @@ _EMULATE = Option(
     commands=["trace"],
     misuse="is for a --recipe, and a --target always runs",
 )
+_GENERATE = Option(
+    "N", "Show both models' greedy text side by side, for up to N tokens.", int, OUTPUTS, commands=["trace"]
+)
+MAX_GENERATED_TOKENS = 8192
 
 
 def _of_data(metavar: str, help: str, kind: type = str, section: str = DATA) -> Option:
@@ -116,12 +120,15 @@ class Request:
     ] = None
     strict_fp16: Annotated[bool, _STRICT_FP16] = True
     emulate: Annotated[bool, _EMULATE] = False
+    generate: Annotated[int | None, _GENERATE] = None
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"The batch size is {self.batch_size}. Give 1 or more.")
         if self.context is not None and self.context < 2:
             raise InputError(f"The context is {self.context}. Give 2 tokens or more.")
+        if self.generate is not None and not 1 <= self.generate <= MAX_GENERATED_TOKENS:
+            raise InputError(f"--generate is {self.generate}. Give 1 to {MAX_GENERATED_TOKENS:,} tokens.")
         if self.tolerance is not None and not 0 < self.tolerance < float("inf"):
             raise InputError(f"The tolerance is {self.tolerance}. Give a rel-L2 above 0, such as 0.05.")
         if self.random and self.data is not None:

@@ -1,8 +1,8 @@
-"""Text and images, made into a model's inputs by its own tokenizer or image processor."""
+"""Text, images and audio, made into a model's inputs by its own tokenizer or processor."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from tracer.data.datasets import Dataset
 from tracer.data.feeds import Feeds
 from tracer.data.readers import MAX_UNPACKED_BYTES
 from tracer.data.stacked import Stacked
-from tracer.data.text import Passage, read_passages, read_running_text
+from tracer.data.text import Passage, read_chats, read_passages, read_running_text, text_of
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm")
 _MOST_CHARACTERS_A_TOKEN = 64  # on average over a window, so that only the start of a long text is tokenized
@@ -43,6 +43,12 @@ class Processor(Protocol):
     def tokenize(self, passage: Passage, longest: int | None) -> tuple[Tokens, bool]:
         """With its special tokens, and whether it was cut short."""
 
+    def chat_text(self, passage: Passage) -> str:
+        """As the model's template writes it."""
+
+    def chat_with_images(self, passage: Passage, folder: Path) -> Arrays:
+        """A batch of one. The chat names its images from this folder."""
+
     def token_stream(self, text: str) -> Sequence[int]:
         """Without special tokens."""
 
@@ -50,6 +56,9 @@ class Processor(Protocol):
 
     def image(self, file: Path) -> Arrays:
         """A batch of one."""
+
+    def audio(self, file: Path) -> tuple[Arrays, bool]:
+        """A batch of one, and whether the clip was cut short."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +122,8 @@ def load_text(
     file: Path, specs: Sequence[InputSpec], samples: int | None, processor: Processor, context: int | None
 ) -> Dataset:
     """Windows of `context` tokens for a causal model. Otherwise a line is a sample, of at most `context` tokens."""
+    if any(one.images for one in read_chats(file)):
+        return _chats_with_images(file, specs, samples, processor, context)
     model, label = processor.text_model, os.fspath(file)
     roles = {_role(spec, specs): spec for spec in specs}
     if specs and (None in roles or "input_ids" not in roles):
@@ -143,10 +154,11 @@ def load_text(
 def _windows(
     file: Path, samples: int | None, processor: Processor, context: int
 ) -> tuple[list[Tokens], int | None, str]:
-    text = read_running_text(file)
+    text = read_running_text(file, processor.chat_text)
     used = text if samples is None else text[: (samples + 1) * context * _MOST_CHARACTERS_A_TOKEN]
     first = processor.text_model.first_id
-    ids = np.array([*([] if first is None else [first]), *processor.token_stream(used)], np.int64)
+    stream = list(processor.token_stream(used))
+    ids = np.array(stream if first is None or stream[:1] == [first] else [first, *stream], np.int64)
     if len(ids) < context:
         raise InputError(f"{file} has {len(ids)} tokens, fewer than --context {context}. Give more text.")
     windows = ids[: len(ids) - len(ids) % context].reshape(-1, context)
@@ -171,19 +183,67 @@ def _lines(
     return [tokens for tokens, _ in results], len(passages), note
 
 
+def _chats_with_images(
+    file: Path, specs: Sequence[InputSpec], samples: int | None, processor: Processor, context: int | None
+) -> Dataset:
+    passages = read_passages(file)
+    if context is not None:
+        raise InputError("--context cannot cut a chat that has images. Leave it out.")
+    if plain := [one for one in passages if not one.chat]:
+        raise InputError(f"Line {plain[0].line} of {file} is no chat, and others are chats with images. Remove it.")
+    feeds = _held((processor.chat_with_images(one, file.parent) for one in passages[:samples]), os.fspath(file))
+    store = Feeds(feeds, specs, os.fspath(file))
+    return Dataset(os.fspath(file), store, tuple(range(len(feeds))), len(passages), notes=("A sample is a chat.",))
+
+
+def chat_prompts(file: Path, count: int, processor: Processor) -> list[tuple[str, Arrays]]:
+    """The first chats, each up to its last question: that question, and the feed that asks for the answer."""
+    found = []
+    for passage in read_chats(file)[:count]:
+        end = max((at for at, turn in enumerate(passage.chat, 1) if turn["role"] != "assistant"), default=1)
+        asking = replace(passage, chat=passage.chat[:end], is_prompt=True)
+        if asking.images:
+            feed = processor.chat_with_images(asking, file.parent)
+        else:
+            feed = {"input_ids": np.array([processor.tokenize(asking, None)[0]["input_ids"]])}
+        found.append((text_of(asking.chat[-1]), feed))
+    return found
+
+
+def load_audio(
+    files: Sequence[Path], specs: Sequence[InputSpec], samples: int | None, processor: Processor, label: str
+) -> Dataset:
+    """Each clip runs by itself, since padding changes what many speech models make of it."""
+    cut: list[bool] = []
+
+    def features(file: Path) -> Arrays:
+        feed, is_cut = processor.audio(file)
+        cut.append(is_cut)
+        return feed
+
+    store = Feeds(_held(map(features, files[:samples]), label), specs, label)
+    store.check(range(store.count))
+    note = f"{sum(cut)} of {len(cut)} clips are longer than the model takes, and only their start is used."
+    return Dataset(label, store, tuple(range(store.count)), len(files), notes=(note,) if any(cut) else ())
+
+
+def _held(feeds: Iterable[Arrays], label: str) -> list[dict[str, np.ndarray]]:
+    found, size = list[dict[str, np.ndarray]](), 0
+    for feed in feeds:
+        if (size := size + sum(array.nbytes for array in feed.values())) > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"The samples in {label} pass the limit of {MAX_UNPACKED_BYTES >> 30} GiB once they are prepared. "
+                f"Give --samples {len(found)} or fewer."
+            )
+        found.append(dict(feed))
+    return found
+
+
 def load_images(
     files: Sequence[Path], specs: Sequence[InputSpec], samples: int | None, processor: Processor, label: str
 ) -> Dataset:
     batch = specs[0].shape[0] if specs and specs[0].shape else None
-    feeds, held = [], 0
-    for file in files[: samples and samples + -samples % (batch or 1)]:
-        feeds.append(dict(processor.image(file)))
-        held += sum(array.nbytes for array in feeds[-1].values())
-        if held > MAX_UNPACKED_BYTES:
-            raise InputError(
-                f"The images in {label} pass the limit of {MAX_UNPACKED_BYTES >> 30} GiB once they are prepared. "
-                f"Give --samples {len(feeds) - 1} or fewer."
-            )
+    feeds = _held(map(processor.image, files[: samples and samples + -samples % (batch or 1)]), label)
     store: Stacked | Feeds
     if len({tuple(array.shape for array in feed.values()) for feed in feeds}) == 1:
         store = Stacked({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}, specs, label)

@@ -14,11 +14,12 @@ from tracer.core.errors import InputError
 from tracer.core.files import describe_failure, function_file, is_function_reference, load_function, require_file
 from tracer.core.protocols import InputSpec
 from tracer.data.arrays import RawFeed, is_array
+from tracer.data.audio import AUDIO_SUFFIXES
 from tracer.data.datasets import Dataset, check_sample_count
 from tracer.data.feeds import Feeds, as_feed
 from tracer.data.fitting import match_inputs
 from tracer.data.labels import is_label_name
-from tracer.data.raw import IMAGE_SUFFIXES, Processor, load_images, load_text
+from tracer.data.raw import IMAGE_SUFFIXES, Processor, load_audio, load_images, load_text
 from tracer.data.readers import MAX_UNPACKED_BYTES, READERS, read_file
 from tracer.data.stacked import Stacked
 from tracer.data.text import TEXT_SUFFIXES
@@ -55,6 +56,8 @@ def load_data(
         return replace(data, label=label, paths=(path,))
     if processor is not None and (images := images_in(path)):
         return replace(load_images(images, specs, samples, processor(), label), paths=(path,))
+    if processor is not None and (clips := clips_in(path)):
+        return replace(load_audio(clips, specs, samples, processor(), label), paths=(path,))
     if os.path.isdir(path):
         return replace(_from_folder(path, specs, samples, label), paths=(path,))
     if path.suffix.lower() == ".py":
@@ -68,11 +71,20 @@ def is_text(source: Any) -> bool:
 
 def is_raw(source: Any) -> bool:
     """Whether a processor must make the model's inputs from it."""
-    return is_text(source) or bool(images_in(source))
+    return is_text(source) or bool(images_in(source) or clips_in(source))
 
 
 def images_in(source: Any) -> list[Path]:
-    """Those in a folder and in the folders inside it, in natural order. Beside arrays, images only illustrate them."""
+    return _files_in(source, IMAGE_SUFFIXES)
+
+
+def clips_in(source: Any) -> list[Path]:
+    is_one = isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(AUDIO_SUFFIXES)
+    return [Path(os.path.expanduser(source))] if is_one else _files_in(source, AUDIO_SUFFIXES)
+
+
+def _files_in(source: Any, suffixes: Sequence[str]) -> list[Path]:
+    """Those in a folder and in the folders inside it, in natural order. Beside arrays, they only illustrate them."""
     if not isinstance(source, str | os.PathLike) or not os.path.isdir(folder := Path(os.path.expanduser(source))):
         return []
     files = []
@@ -82,8 +94,8 @@ def images_in(source: Any) -> list[Path]:
     arrays = (file for file in files if file.suffix.lower() in READERS.keys() - {".json"})
     if any(not is_label_name(file.stem) for file in arrays):
         return []
-    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-    return sorted(images, key=lambda file: [_natural_order(Path(part)) for part in file.relative_to(folder).parts])
+    found = [file for file in files if file.suffix.lower() in suffixes]
+    return sorted(found, key=lambda file: [_natural_order(Path(part)) for part in file.relative_to(folder).parts])
 
 
 def _choose(store: Stacked | Feeds, samples: int | None, label: str, *, complete: bool = True) -> Dataset:
@@ -119,7 +131,7 @@ def _from_folder(folder: Path, specs: Sequence[InputSpec], samples: int | None, 
         files = [file for file in files if file.suffix.lower() != ".json"]
     if not files:
         raise InputError(
-            f"The data folder {folder} holds no feeds or images. Save one feed a file, as {', '.join(READERS)}."
+            f"The data folder {folder} holds no feeds, images or audio. Save one feed a file, as {', '.join(READERS)}."
         )
     by_stem = {file.stem.casefold(): file for file in files if file.suffix.lower() == ".npy"}
     if specs and len(by_stem) == len(files) and all(spec.name.casefold() in by_stem for spec in specs):

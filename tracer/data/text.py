@@ -1,6 +1,7 @@
 """Text files as users save them: plain lines, or JSON Lines."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ _PAIRS = (
     *(("text", "text_pair"), ("question", "context"), ("sentence1", "sentence2")),
     *(("premise", "hypothesis"), ("query", "passage")),
 )
+_IMAGE_PARTS = ("image", "image_url")
 _SINGLES = ("text", "content", "sentence", "prompt")
 
 
@@ -25,7 +27,24 @@ class Passage:
     line: int
     text: str = ""
     pair: str | None = None
-    chat: tuple[dict[str, str], ...] = ()
+    chat: tuple[dict[str, Any], ...] = ()  # a turn's content is a text, or a list of texts and images
+    is_prompt: bool = False  # the chat waits for the model's answer
+
+    @property
+    def images(self) -> list[str]:
+        """The files that the chat names."""
+        parts = (part for turn in self.chat if isinstance(turn.get("content"), list) for part in turn["content"])
+        return [image_of(part) for part in parts if part["type"] != "text"]
+
+
+def image_of(part: dict[str, Any]) -> str:
+    given = next((part[key] for key in ("image", "path", "url", "image_url") if key in part), "")
+    return str(given.get("url", "") if isinstance(given, dict) else given).removeprefix("file://")
+
+
+def text_of(turn: dict[str, Any]) -> str:
+    content = turn.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def read_passages(file: Path) -> list[Passage]:
@@ -36,13 +55,19 @@ def read_passages(file: Path) -> list[Passage]:
     return [Passage(number, line) for number, line in lines]
 
 
-def read_running_text(file: Path) -> str:
+def read_chats(file: Path) -> list[Passage]:
+    return [one for one in read_passages(file) if one.chat] if file.suffix.lower() == ".jsonl" else []
+
+
+def read_running_text(file: Path, chat_text: Callable[[Passage], str]) -> str:
+    """`chat_text` puts a chat through the model's template, which ends it too."""
     if file.suffix.lower() != ".jsonl":
         return _read(file)
     parts = (
-        part for one in read_passages(file) for part in (one.text, one.pair, *(turn["content"] for turn in one.chat))
+        chat_text(one) if one.chat else "\n\n".join(filter(None, (one.text, one.pair))) + "\n\n"
+        for one in read_passages(file)
     )
-    return "\n\n".join(filter(None, parts))
+    return "".join(parts).removesuffix("\n\n")
 
 
 def _read(file: Path) -> str:
@@ -86,5 +111,15 @@ def _is_chat(turns: Any) -> bool:
     return (
         isinstance(turns, list)
         and bool(turns)
-        and all(isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in turns)
+        and all(isinstance(turn, dict) and "role" in turn and _has_content(turn) for turn in turns)
+    )
+
+
+def _has_content(turn: dict[str, Any]) -> bool:
+    if not isinstance(content := turn.get("content"), list):
+        return isinstance(content, str) or (content is None and "tool_calls" in turn)
+    return all(
+        isinstance(part, dict)
+        and (isinstance(part.get("text"), str) if part.get("type") == "text" else part.get("type") in _IMAGE_PARTS)
+        for part in content
     )

@@ -11,6 +11,7 @@ from emulators.recipes import Recipe
 from reports.records.provenance import Provenance
 from reports.records.trace import TraceReport
 from tracer.core.case import Case
+from tracer.core.decoding import Decoder
 from tracer.core.errors import InputError
 from tracer.core.protocols import Model, Runner, Setup, Shapes, Step
 from tracer.core.request import Given, Request
@@ -40,6 +41,10 @@ class Reference(ABC):
 
     def structure(self) -> Structure:
         return Structure()
+
+    def decoder(self, emulating: Setup | None = None) -> Decoder | None:
+        """Returns a language model's decoder: in FP32, or with these roundings."""
+        return None
 
     def count_weights(self) -> int:
         raise InputError("The weights of this model cannot be counted. Give the --budget in bytes.")

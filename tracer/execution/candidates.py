@@ -8,6 +8,7 @@ from pathlib import Path
 
 from emulators.recipes import Recipe
 from tracer.core.case import Case
+from tracer.core.decoding import Decoder
 from tracer.core.errors import CannotRun, InputError, Skipped, unusable_data
 from tracer.core.protocols import Arrays, Batch, InputSpec, Runner, Step
 from tracer.data import Dataset
@@ -35,6 +36,7 @@ class Candidate:
     inputs: Sequence[InputSpec] = ()  # where it declares them
     hides_fp16: bool = False  # its runtime computes its fp16 nodes in FP32
     whole: Runner | None = None  # where the time of one run means something
+    decoder: Decoder | None = None  # of a language model that runs on a cache of its own
     is_timed_singly: bool = False  # its runtime takes one sample at a time
 
     @cached_property

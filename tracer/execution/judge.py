@@ -5,11 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from reports.records.verdict import Verdict, runtime_hides_fault
 from tracer.core.case import Case
+from tracer.core.decoding import Decoder
 from tracer.core.errors import InputError
 from tracer.core.progress import Progress
 from tracer.core.protocols import Arrays, Batch, Runner
@@ -17,6 +19,7 @@ from tracer.core.request import Given, Request, labels_by_output
 from tracer.core.tasks import Tasks
 from tracer.data import Dataset, labels_for
 from tracer.execution.candidates import Candidate, golden_outputs
+from tracer.execution.decoding import DecodeResult, check_decoding, not_decoded
 from tracer.execution.evaluator import BATCH_SIZE, Evaluator
 from tracer.execution.opener import Opener
 from tracer.execution.state import fed_back
@@ -63,6 +66,7 @@ class Judge(Opener):
         self._tasks: Tasks | None = None
         self._most_samples: int | None = None
         self._evaluators: dict[Dataset, Evaluator] = {}
+        self._decoded: WeakKeyDictionary[Candidate, DecodeResult] = WeakKeyDictionary()
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -148,7 +152,8 @@ class Judge(Opener):
 
         scores, assessment = run(candidate.runner(), f"Running {name}", watch)
         if (runner := candidate.strict_runner() if self.request.strict_fp16 else None) is None:
-            notes = (f"{_WIDENS} Strict fp16 was not checked.",) if candidate.hides_fp16 else ()
+            notes: tuple[str, ...] = (f"{_WIDENS} Strict fp16 was not checked.",) if candidate.hides_fp16 else ()
+            notes += tuple(filter(None, [self.decoding(candidate, token_kl(scores), goals).note]))
             return Evaluation(scores, assessment, notes=notes)
         strict, strictly = run(runner, f"Running {name} in strict fp16")
         is_hidden = runtime_hides_fault(scores.size, strict.size, _FINE_TOLERANCE)
@@ -163,9 +168,29 @@ class Judge(Opener):
         else:
             found = assess(scores, self.tolerance(candidate))
         strays = [f"FP32 itself gives {scores.golden_nan_count:,} NaN values"] if scores.golden_nan_count else []
-        if faults := (*candidate.faults, *strays):
+        decoded = self.decoding(candidate, token_kl(scores), goals)
+        if faults := (*candidate.faults, *strays, *filter(None, [decoded.fault])):
             return replace(found, verdict="lost", reasons=(*found.reasons, *faults))
         return replace(found, verdict="incomplete") if found.verdict == "ok" and candidate.gaps else found
+
+    def decoder(self, candidate: Candidate) -> Decoder | None:
+        is_emulated = candidate.kind is None and not candidate.runs_whole and candidate.case.setup.target is None
+        return self.reference.decoder(candidate.case.setup) if is_emulated else candidate.decoder
+
+    def decoding(self, candidate: Candidate, kl: float | None, goals: Sequence[Goal] = ()) -> DecodeResult:
+        """Runs a language model's last tokens one by one, unless it is emulated. `kl` is that of prefill."""
+        if kl is None or candidate.kind is None or "decoder_input_ids" in (feed := candidate.data.first_batch().feed):
+            return DecodeResult()
+        model = self.reference.decoder()
+        if model is None or candidate.decoder is None or "input_ids" not in feed:
+            return not_decoded("the target has no cache that can be handed back to it")
+        if candidate not in self._decoded:
+            usual = limits.KL * (self.tolerance(candidate) / limits.TOLERANCE) ** 2
+            # Goals on other measures accept prefill's KL, whatever it is.
+            limit = next((goal.limit for goal in goals if goal.measure == "kl"), usual + kl if goals else usual)
+            self.progress("Decoding", 0, 1)
+            self._decoded[candidate] = check_decoding(model, candidate.decoder, candidate.data, limit, kl)
+        return self._decoded[candidate]
 
     def baseline(self, requests: Sequence[Request]) -> Candidate:
         """Returns the FP32 model to weigh and time these against: on their own runtime, where it runs there."""
@@ -188,6 +213,12 @@ class Judge(Opener):
         return [
             one if isinstance(one, Latency) else None for one in latencies(timers, batch, self.progress, seconds_each)
         ]
+
+
+def token_kl(scores: Scores) -> float | None:
+    """Returns the KL of a language model's logits."""
+    outputs = (one for one in scores.outputs.values() if one.task.kind == "tokens" and not one.broken)
+    return next((one.metric("kl") for one in outputs), None)
 
 
 _SEVERITY: Mapping[Verdict, int] = {"ok": 0, "incomplete": 1, "lost": 2}

@@ -11,6 +11,8 @@ from tracer.analysis.causes.cause import Cause, Symptom
 from tracer.analysis.causes.values import PointValues, SmallValues, channel_peaks, percent
 from tracer.analysis.trials import in_region
 
+_FEWEST_TOKENS = 4  # to tell a channel's size from chance
+
 
 class Outliers(Cause):
     name = "outliers"
@@ -28,10 +30,12 @@ class Outliers(Cause):
         "weights (SmoothQuant).",
         "calibration": "Find the outlier samples in the calibration data, or calibrate again on data like this.",
         "weight": "Quantize this weight in groups, or keep it in float.",
+        "offset": "Keep this layer's keys in 16 bits, or quantize them per channel and with an offset.",
     }
     titles = {
         "mask": "A mask value sets the scale",
         "channels": "A few outlier channels set the scale",
+        "offset": "A large bias drowns the keys",
         "state": "The state outgrows one scale",
         "samples": "One scale cannot fit both large and small samples",
     }
@@ -40,6 +44,7 @@ class Outliers(Cause):
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
         if values.has_broken_scale:
             yield _infinite_scale(values)
+        yield from _in_keys(values)
         yield from _in_groups(values)
         if values.is_state and (small := values.small) and small.are_crushed:
             yield _outgrown(values, small)
@@ -96,6 +101,41 @@ def _underfilled(values: PointValues, small: SmallValues) -> Symptom:
         f"{number(low)} to {number(high)}; {small.fate}"
     )
     return Symptom(evidence, "calibration", small.figures, is_fallback=True)
+
+
+def _in_keys(values: PointValues) -> Iterator[Symptom]:
+    """Softmax ignores what all keys have in common, so a large bias is all rounding error and no signal.
+
+    The rotary embedding turns the bias of a fast channel, which then shows only as a large channel.
+    """
+    point, x = values.point, values.finite
+    if not point.is_keys or x.ndim != 4 or x.shape[-2] < _FEWEST_TOKENS or values.excess:
+        return
+    offsets, sizes = x.mean((0, 2), keepdims=True), np.sqrt(np.square(x, dtype=np.float64).mean((0, 2), keepdims=True))
+    typical, error = float(np.median(sizes)), values.rounded - x
+    is_large, spread = sizes > thresholds.COARSE_GROUP * typical, float(np.median((x - offsets).std((0, 2))))
+    largest = float(offsets.flat[np.abs(offsets).argmax()])
+
+    def explains(rest: np.ndarray) -> bool:
+        return bool(np.linalg.norm(point.rounder.round(rest) - rest) < thresholds.HELPS * np.linalg.norm(error))
+
+    channels = np.flatnonzero(is_large.any((0, 1, 2)))
+    listed = ", ".join(map(str, channels)) if len(channels) <= 4 else f"{len(channels)} of the {x.shape[-1]}"
+    fate = f"the typical error of {point.label} is then {number(float(np.sqrt(np.square(error).mean())))}"
+    figures = {"largest_value": float(values.magnitudes.max()), "bulk_size": spread, "offset": largest}
+    if abs(largest) > thresholds.COARSE_GROUP * spread > 0 and explains(x - offsets):
+        where = f" in outlier channels ({listed})" if len(channels) else ""
+        evidence = (
+            f"{values.subject} has an offset of up to {number(largest)}{where}, as from a large bias, while tokens "
+            f"differ by about {number(spread)}; {fate}"
+        )
+        yield Symptom(evidence, "offset", figures)
+    elif typical and len(channels) and explains(np.where(is_large, 0, x)):
+        evidence = (
+            f"{values.subject} has outlier channels ({listed}) that reach {number(figures['largest_value'])}, as a "
+            f"large bias or gain makes them, while the others are about {number(typical)}; {fate}"
+        )
+        yield Symptom(evidence, "channels", figures)
 
 
 def _in_groups(values: PointValues) -> Iterator[Symptom]:

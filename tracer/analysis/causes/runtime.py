@@ -13,9 +13,10 @@ class Runtime(Cause):
         "": "The graph is right, so another format may not be needed. Keep these nodes off this kernel (leave them in "
         "float, or run them elsewhere), and report it to the runtime's makers.",
         "device": "Check this unit's kernel: on the same inputs it does not compute what the model and the recipe say.",
+        "crash": "Try another version of the runtime, and report it to its makers.",
         "optimizer": "Turn the runtime's graph optimizations off for this model, and report it to its makers.",
     }
-    titles = {"optimizer": "The runtime's graph optimizer breaks the model"}
+    titles = {"optimizer": "The runtime's graph optimizer breaks the model", "crash": "The runtime crashes"}
     blame: Blame = "runtime"
 
     def in_target(self, unit: Unit, tally: Tally) -> Mismatch | None:

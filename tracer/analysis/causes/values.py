@@ -181,6 +181,8 @@ class PointValues:
         small, rank = self.small, self.exact.ndim
         if not small or small.mask_share or self.point.role == "weight" or not (small.are_crushed or self.is_magnified):
             return None
+        if self.point.is_keys:  # Their large channels have a cause of their own.
+            return None
         own_axis = [self.channel_axis % rank] if rank > max(1, self.channel_axis) else []
         axes = range(1, rank) if self.is_joined else own_axis
         return next(filter(None, (self._large_channels_on(axis, small) for axis in axes)), None)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from tracer.core.options import Option
+from tracer.core.options import RUNTIME, Option
 from tracer.core.request import Side, SourceKind
 
 
@@ -30,11 +30,16 @@ _IMATRIX = Option(
     is_path=True,
     misuse="is for a plan that starts from an F32, F16 or BF16 GGUF file",
 )
+_KV_CACHE = Option(
+    *("TYPE[,TYPE]", "The type of llama.cpp's cache, such as q8_0; or of its keys and its values.", str, RUNTIME),
+    commands=("trace", "sweep", "check"),
+    misuse="is for a GGUF target; for a PyTorch model, give a --recipe such as kv-fp8",
+)
 KIND = SourceKind(
     "gguf",
     _claims,
     "tracer.backends.gguf.backend:GgufBackend",
-    {"imatrix": _IMATRIX},
+    {"imatrix": _IMATRIX, "kv_cache": _KV_CACHE},
     packages="gguf torch transformers accelerate",
     own_plans=(".gguf", NEEDS_FLOAT_FILE),
 )

@@ -2,16 +2,17 @@
 
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import accelerate  # noqa: F401  (transformers needs it to read a GGUF file, and would say so only late)
 import numpy as np
 
 from tracer.backends.gguf import KIND, NEEDS_FLOAT_FILE
+from tracer.backends.gguf.cache import read_cache_types
 from tracer.backends.gguf.candidate import open_target, run_file, start_llama
 from tracer.backends.gguf.file import GgufFile, open_gguf
 from tracer.backends.gguf.llama_cpp import HOW_TO_GET, QUANTIZER, LlamaCpp, why_missing
@@ -19,6 +20,7 @@ from tracer.backends.gguf.pairing import cannot_pair
 from tracer.backends.gguf.plan.plan_backend import TypesBackend, TypesRequest
 from tracer.backends.gguf.reference import module_of
 from tracer.backends.gguf.tokenizer import FileProcessor, transformers_reading
+from tracer.backends.hf.comparing import Settings, compare_settings
 from tracer.backends.torch.backend import TorchBackend
 from tracer.backends.torch.loading import LoadedModule, load_module
 from tracer.backends.torch.reference import TorchReference
@@ -28,8 +30,6 @@ from tracer.core.protocols import Batch, Setup
 from tracer.core.request import Request
 from tracer.core.writer import Writer
 from tracer.data.raw import Processor
-from tracer.data.sources import is_text
-from tracer.data.text import read_running_text
 from tracer.execution.backend import PlanAdvice
 from tracer.execution.candidates import Candidate
 from tracer.execution.judge import Judge
@@ -90,15 +90,21 @@ class GgufBackend(TorchBackend):
     def open(self, request: Request, stem: str | None = None) -> Candidate:
         if request.target is None:
             return super().open(request)
-        reference, file, data = self._reference, open_gguf(request.target.value, "target"), request.data
-        text = (self.opener.processor, read_running_text(Path(str(data)).expanduser())) if is_text(data) else None
-        return open_target(reference, file, text, self)
+        reference, file = self._reference, open_gguf(request.target.value, "target")
+        cache_types = read_cache_types(request.backend_options.get("kv_cache"))
+        compare = partial(compare_settings, self.settings or Settings(), data=request.data)
+        return open_target(reference, file, compare, cache_types, self)
+
+    def check(self, request: Request, is_whole: bool) -> Collection[str]:
+        read_cache_types(request.backend_options.get("kv_cache"))
+        return super().check(request, is_whole) if request.target is None else ("kv_cache",)
 
     def advise_plan(self, request: Request, candidate: Candidate) -> PlanAdvice | None:
         if request.target is None or request.model.kind is not KIND:
             return None
         options = {"budget": f"{math.ceil((candidate.size_bytes or 0) / 1e4) / 100}MB", "goal": None, "keep": None}
-        return PlanAdvice(replace(request, target=None), "better.gguf", options, mends=False)
+        kept = {name: value for name, value in request.backend_options.items() if name != "kv_cache"}
+        return PlanAdvice(replace(request, target=None, backend_options=kept), "better.gguf", options, mends=False)
 
     def offer_plan(self, judge: Judge, options: PlanOptions, writer: Writer) -> PlanOffer:
         request, options = judge.request, options.by_default(cost="bytes")

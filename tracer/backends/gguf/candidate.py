@@ -1,59 +1,47 @@
 """A GGUF file, opened against a transformers model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
+from gguf import GGMLQuantizationType as Type
 
+from tracer.backends.gguf import settings
+from tracer.backends.gguf.decoding import FileDecoder, texts_in
 from tracer.backends.gguf.file import GgufFile
-from tracer.backends.gguf.llama_cpp import HOW_TO_GET, RATION, RATIONED, LlamaCpp, find_library, why_missing
+from tracer.backends.gguf.llama_cpp import HOW_TO_GET, LlamaCpp, LlamaCrash, find_library, why_missing
 from tracer.backends.gguf.pairing import EMBEDDING
-from tracer.backends.gguf.target import GgufTarget
-from tracer.backends.gguf.tokenizer import other_tokens
+from tracer.backends.gguf.target import SAMPLED_TOKENS, GgufTarget
+from tracer.backends.gguf.tokenizer import text_settings_of
+from tracer.backends.hf.comparing import Differences, Settings
 from tracer.backends.torch.pretrained import config_of
 from tracer.backends.torch.reference import TorchReference
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.protocols import Arrays, Batch, Runner, Setup
-from tracer.data.raw import Processor
 from tracer.execution.candidates import Candidate
 from tracer.execution.timing import Timer
 
+Compare = Callable[[Settings], Differences]  # with the model's
 RUNTIME = "llama.cpp, on ggml's CPU kernels"
 _UNITS = "Unit by unit, ggml runs the weight MatMuls. The rest is FP32, with the file's norms and metadata."
 _SOME_ROWS = (
-    f"Each MatMul got the {RATION} tokens of a batch with the largest activations; the other tokens are emulated."
+    f"This build has no AVX2, so each MatMul by itself got only the {SAMPLED_TOKENS} tokens of a batch with the "
+    "largest activations. The outputs come from its kernels on every token."
 )
-_NO_TEXT = "The data is no text, so the file's tokenizer was not compared with the model's."
-
-Text = tuple[Processor, str]  # the model's tokenizer, and the user's text
 
 
-def start_llama(resources: ExitStack) -> LlamaCpp | None:
+def start_llama(resources: ExitStack, cache_types: Sequence[Type] = ()) -> LlamaCpp | None:
     if (library := find_library()) is None:
         return None
-    resources.callback((llama := LlamaCpp(library)).close)
+    resources.callback((llama := LlamaCpp(library, cache_types)).close)
     return llama
 
 
-def _texts(batch: Batch) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each row, with the positions that are no padding and their tokens."""
-    ids = batch.feed.get("input_ids", next(iter(batch.feed.values())))
-    mask = batch.feed.get("attention_mask", np.ones_like(ids))
-    for row, (tokens, kept) in enumerate(zip(ids, mask != 0, strict=True)):
-        if kept.any():
-            yield row, kept, tokens[kept]
-
-
 def run_file(llama: LlamaCpp, file: GgufFile, batch: Batch) -> Arrays:
-    ids = batch.feed.get("input_ids", next(iter(batch.feed.values())))
-    logits = np.zeros((*ids.shape, file.tensors[EMBEDDING].shape[0]), np.float32)
-    for row, kept, tokens in _texts(batch):
-        logits[row, slice(None) if kept.all() else kept] = llama.decode(file, tokens)
-    return {"logits": logits}
+    return FileDecoder(llama, file).outputs(batch)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -73,13 +61,15 @@ class GgufCandidate(Candidate):
 
         def run(batch: Batch) -> None:
             assert llama is not None
-            for _, _, tokens in _texts(batch):
-                llama.decode(self.file, tokens, with_logits=False)
+            for _, _, tokens in texts_in(batch):
+                llama.prefill(self.file, tokens, with_logits=False)
 
         return None if llama is None else lambda batch: partial(run, batch)
 
 
-def open_target(reference: TorchReference, file: GgufFile, text: Text | None, resources: ExitStack) -> GgufCandidate:
+def open_target(
+    reference: TorchReference, file: GgufFile, compare: Compare, cache_types: Sequence[Type], resources: ExitStack
+) -> GgufCandidate:
     """Raises BrokenModel."""
     config, data = config_of(reference.module), reference.data
     if config is None or not any("CausalLM" in name or "LMHead" in name for name in _classes(reference)):
@@ -93,7 +83,8 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
             f"{file.label} has an embedding of {list(shape)}, and the model one of {list(ours)}. "
             "Give the model that it was made from."
         )
-    llama, failure, gaps, faults = start_llama(resources), None, list[str](), list[str]()
+    llama, failure, gaps = start_llama(resources, cache_types), None, list[str]()
+    faults = [difference.words for difference in settings.differences(file, reference.module, config)]
     if llama is None:
         gaps.append(f"{why_missing()}, so the file was only emulated, and its tokenizer not run. {HOW_TO_GET}")
     else:
@@ -101,21 +92,20 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
             llama.load(file)
         except CannotRun as error:
             failure = error
-            gaps.append(f"The file was not run whole: {error}.")
-    if llama is not None and failure is None and text is not None:
-        try:
-            faults += filter(None, [other_tokens(file, llama, *text)])
-        except CannotRun as error:
-            gaps.append(f"The file's tokenizer does not run: {error}.")
-    gaps += [f"The outputs are those for the model's tokens, not the file's: {fault}." for fault in faults]
-    whole = None if llama is None or failure else partial(run_file, llama, file)
-    is_rationed = llama is not None and failure is None and llama.is_rationed(file)
+            faults.append(f"it does not load, since {error}")
+    running = None if failure else llama
+    if cache_types:
+        _require_cache(file, running)
+    found = compare(Settings(text=text_settings_of(file, running)))
+    decoder = None if running is None else FileDecoder(running, file)
+    whole = None if running is None else partial(run_file, running, file)
     runtime = "none: emulated only" if llama is None else RUNTIME
+    runtime += f", with {' keys and '.join(kind.name for kind in cache_types)} values" if cache_types else ""
 
     def open_case() -> Case:
         model = reference.model
-        target = GgufTarget(model, config, file, data.load(model.probes[0]), llama, whole, faults, is_rationed)
-        notes = () if llama is None else (f"{_UNITS} {_SOME_ROWS}" if is_rationed else _UNITS,)
+        target = GgufTarget(model, config, file, data.load(model.probes[0]), llama, decoder, failure)
+        notes = () if llama is None else (f"{_UNITS} {_SOME_ROWS}" if target.is_sampled else _UNITS,)
         setup = Setup(target.points, target, types_in(file), runtime, notes=notes, not_checked=target.gaps)
         return Case(model, setup, data)
 
@@ -125,8 +115,10 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
         runtime=runtime,
         data=data,
         open_case=open_case,
-        notes=(*(() if text else (_NO_TEXT,)), *((RATIONED,) if is_rationed else ())),
-        not_checked=tuple(gaps),
+        notes=tuple(found.notes),
+        faults=(*faults, *found.faults),
+        decoder=decoder,
+        not_checked=(*gaps, *found.gaps),
         files=file.paths,
         size_bytes=file.size_bytes,
         whole=whole,
@@ -135,6 +127,17 @@ def open_target(reference: TorchReference, file: GgufFile, text: Text | None, re
         llama=llama,
         failure=failure,
     )
+
+
+def _require_cache(file: GgufFile, llama: LlamaCpp | None) -> None:
+    if llama is None:
+        raise InputError(f"--kv-cache needs llama.cpp to run {file.label}, and it does not. Leave it out.")
+    try:
+        llama.rotated_cache(file)
+    except LlamaCrash:
+        pass  # The trace shows it.
+    except CannotRun as error:
+        raise InputError(f"--kv-cache does not work with {file.label}: {error}. Give another type.") from None
 
 
 def _classes(reference: TorchReference) -> list[str]:

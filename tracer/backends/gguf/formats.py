@@ -9,9 +9,18 @@ from gguf import GGMLQuantizationType as Type
 from emulators.affine import DynamicAffine, IntFormat
 from emulators.floats import BF16, FP16, FloatRounder
 from emulators.rounder import Encoding, Grid, Rounder
+from tracer.backends.gguf.file import GgufFile, Tensor
+from tracer.core.protocols import Origin
 
 _FLOATS = {Type.F16: FloatRounder(FP16), Type.BF16: FloatRounder(BF16)}
 _WITH_MINIMUM = (Type.Q4_1, Type.Q5_1)
+_FALLBACKS = {
+    Type.Q4_0: "Q2_K or Q3_K",
+    Type.Q4_1: "a K-quant",
+    Type.Q5_0: "Q4_K",
+    Type.Q5_1: "Q5_K",
+    Type.IQ4_NL: "an I-quant",
+}
 _LARGEST_FP16 = float(np.finfo(np.float16).max)
 
 
@@ -84,3 +93,19 @@ def activation_format(kind: Type) -> Rounder | None:
     if gguf.GGML_QUANT_SIZES[kind][0] == gguf.QK_K:
         return BlockActivations(Type.Q8_K)
     return BlockActivations(Type.Q8_1 if kind in _WITH_MINIMUM else Type.Q8_0)
+
+
+def fallback_origin(file: GgufFile, tensor: Tensor) -> Origin | None:
+    """For a tensor whose rows are too short for the K-quants' blocks. llama-quantize then takes an older type."""
+    width, name = tensor.shape[-1], tensor.name.removesuffix(".weight")
+    if not width % gguf.QK_K or tensor.type not in _FALLBACKS:
+        return None
+    preset = next((one.name for one in gguf.LlamaFileType if one == file.metadata.get(gguf.Keys.General.FILE_TYPE)), "")
+    rows = f"its rows of {width} are no multiple of {gguf.QK_K} and take no K-quant"
+    advice = f"Since {rows}, give it Q5_0 or Q8_0, whose kernels keep no sum in fp16: --tensor-type {name}=q8_0."
+    words = f"ggml's kernel for {tensor.type.name}"
+    if "_K" in preset or "_IQ" in preset:
+        words += f", which {name} fell back to from {_FALLBACKS[tensor.type]}, since {rows}"
+    elif tensor.type not in _WITH_MINIMUM:
+        return None
+    return Origin(words, {"overflow": advice})

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -26,11 +27,6 @@ HOW_TO_GET = "Install it (conda install -c conda-forge llama.cpp, or brew instal
 QUANTIZER = "llama-quantize"
 _LIBRARIES = ("libllama.so", "libllama.dylib", "llama.dll")
 _SMALL_FILE = 16 * 2**20
-RATION = 16  # tokens. Massive activations come at a text's start, so its first are those that test a kernel most.
-RATIONED = (
-    f"This build of llama.cpp has no AVX2, so its kernels are slow. End to end, they ran the first {RATION} tokens of "
-    "each sample, and BLAS the rest, in floats. A build for this CPU runs all on the kernels."
-)
 _MOST_CRASHES = 2  # of one kind of call, which is then not tried again
 
 
@@ -53,14 +49,26 @@ def why_missing() -> str:
 def last_words(log: str) -> str:
     """Of a log of llama.cpp's: its first line on a failure."""
     lines = (line.strip() for line in log.splitlines())
-    return next((line[-240:] for line in lines if any(w in line.lower() for w in ("error", "assert", "failed"))), "")
+    return next(
+        (
+            line[-240:]
+            for line in lines
+            if any(w in line.lower() for w in ("error", "assert", "failed", "does not divide"))
+        ),
+        "",
+    )
+
+
+class LlamaCrash(CannotRun):
+    """Its process ended in the middle of a call."""
 
 
 class LlamaCpp:
     """Each method raises CannotRun. One process serves one model."""
 
-    def __init__(self, library: Path) -> None:
-        self._library, self._lock = library, threading.Lock()
+    def __init__(self, library: Path, cache_types: Sequence[Type] = ()) -> None:
+        """`cache_types` are those of the keys and the values, in place of llama.cpp's F16."""
+        self._library, self.cache_types, self._lock = library, cache_types, threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
         self._crashes, self._reason = Counter[Hashable](), ""
@@ -80,12 +88,16 @@ class LlamaCpp:
         # Threads that spin would take the cores from PyTorch between calls. A backtrace would start a debugger.
         environment = {"OMP_WAIT_POLICY": "passive", "GGML_NO_BACKTRACE": "1", **os.environ}
         pipe = subprocess.PIPE
-        return subprocess.Popen([*command, str(cores())], stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
+        command += [str(cores()), *(str(int(kind)) for kind in self.cache_types)]
+        # ggml also loads backends from the working folder, which must not be one of the user's.
+        return subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment, cwd=self._library.parent
+        )
 
     def _ask(self, name: str, *arguments: Any, kind: Hashable = None) -> np.ndarray:
         with self._lock:
             if self._crashes[name, kind] >= _MOST_CRASHES:
-                raise CannotRun(self._reason)
+                raise LlamaCrash(self._reason)
             process = self._process = self._process or self._start()
             assert process.stdin is not None and process.stdout is not None and self._log is not None
             logged = os.fstat(self._log.fileno()).st_size
@@ -104,7 +116,7 @@ class LlamaCpp:
                 self._reason = f"llama.cpp crashed with {how}{self._said(logged)}"
                 self._crashes[name, kind] += 1
                 self.close()
-                raise CannotRun(self._reason) from None
+                raise LlamaCrash(self._reason) from None
 
     def _said(self, start: int) -> str:
         assert self._log is not None
@@ -123,19 +135,39 @@ class LlamaCpp:
         answer = self._ask("spell", str(file.paths[0]), np.array(ids, np.int32).tobytes())
         return answer.tobytes().decode("utf-8", "replace")
 
-    def is_rationed(self, file: GgufFile) -> bool:
-        """Whether this build's kernels are too slow for all tokens of so large a file."""
-        return file.size_bytes > _SMALL_FILE and self._leans_on_blas
+    def is_slow_for(self, file: GgufFile) -> bool:
+        """Whether this build's kernels take minutes over so large a file."""
+        return file.size_bytes > _SMALL_FILE and self._is_slow
 
     @functools.cached_property
-    def _leans_on_blas(self) -> bool:
-        return bool(self._ask("leans_on_blas")[0])
+    def _is_slow(self) -> bool:
+        return bool(self._ask("is_slow")[0])
 
-    def decode(self, file: GgufFile, ids: np.ndarray, with_logits: bool = True) -> np.ndarray:
-        """The logits of one text, a row for each token."""
-        on_kernels = RATION if self.is_rationed(file) else len(ids)
-        answer = self._ask("decode", str(file.paths[0]), ids.astype(np.int32).tobytes(), with_logits, on_kernels)
-        return answer.view(np.float32).reshape(len(ids), len(answer) // 4 // len(ids))
+    def rotated_cache(self, file: GgufFile) -> tuple[bool, bool]:
+        """Whether it rotates keys, and values, before it quantizes them. It confirms the cache's types too."""
+        self._ask("start", str(file.paths[0]), 1)
+        assert self._log is not None
+        self._log.seek(0)
+        log = self._log.read().decode("utf-8", "replace")
+        for side, kind in zip("KV", self.cache_types, strict=False):
+            if f"{side} ({kind.name.lower()})" not in log:
+                raise CannotRun(f"llama.cpp does not say that it keeps {side} in {kind.name.lower()}")
+        return bool(re.search(r"attn_rot_k\s*= 1", log)), bool(re.search(r"attn_rot_v\s*= 1", log))
+
+    def stop_ids(self, file: GgufFile) -> frozenset[int]:
+        return frozenset(self._ask("stop_ids", str(file.paths[0])).view(np.int32).tolist())
+
+    def prefill(self, file: GgufFile, ids: np.ndarray, count: int = 0, with_logits: bool = True) -> np.ndarray:
+        """The logits of one text: a row for each token, or for the last `count`."""
+        answer = self._ask("prefill", str(file.paths[0]), _as_bytes(ids), count := count or len(ids), with_logits)
+        return answer.view(np.float32).reshape(count, len(answer) // 4 // count)
+
+    def decode(self, file: GgufFile, ids: np.ndarray, count: int) -> np.ndarray:
+        """The logits of the last `count` tokens, which run one by one."""
+        return self._ask("decode", str(file.paths[0]), _as_bytes(ids), count).view(np.float32).reshape(count, -1)
+
+    def generate(self, file: GgufFile, ids: np.ndarray, most: int) -> list[int]:
+        return self._ask("generate", str(file.paths[0]), _as_bytes(ids), most).view(np.int32).tolist()
 
     def kernel(self, weight: Tensor) -> str:
         return f"{weight.type.name} {self._ask('kernel', *_place(weight), kind=weight.type).tobytes().decode()}"
@@ -149,6 +181,10 @@ class LlamaCpp:
         weights = None if importance is None else importance.astype(np.float32).tobytes()
         answer = self._ask("quantize", rows.astype(np.float32).tobytes(), int(kind), rows.shape[1], weights, kind=kind)
         return answer.reshape(len(rows), -1)
+
+
+def _as_bytes(ids: np.ndarray) -> bytes:
+    return ids.astype(np.int32).tobytes()
 
 
 def _place(weight: Tensor) -> tuple[Any, ...]:

@@ -29,7 +29,7 @@ class Difference:
 
 def names_in_config(file: GgufFile) -> dict[str, str]:
     """By the file's keys."""
-    table = transformers_tables().GGUF_CONFIG_MAPPING[file.architecture]
+    table = transformers_tables().GGUF_CONFIG_MAPPING.get(file.architecture, {})
     return {f"{file.architecture}.{key}": name for key, name in table.items() if isinstance(name, str)}
 
 

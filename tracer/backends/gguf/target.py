@@ -13,19 +13,24 @@ from torch import nn
 
 from tracer.analysis.risks import some_of
 from tracer.backends.gguf import settings
+from tracer.backends.gguf.cache import cache_roundings
+from tracer.backends.gguf.decoding import FileDecoder
 from tracer.backends.gguf.file import GgufFile
-from tracer.backends.gguf.formats import activation_format, weight_format
-from tracer.backends.gguf.llama_cpp import RATION, LlamaCpp
+from tracer.backends.gguf.formats import activation_format, fallback_origin, weight_format
+from tracer.backends.gguf.llama_cpp import LlamaCpp, LlamaCrash
 from tracer.backends.gguf.pairing import Pairing
 from tracer.backends.torch.libraries.layer import StoredWeight
 from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.points import cache_slots
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import to_array, to_tensor
-from tracer.backends.torch.targets.stored_weights import StoredWeights
+from tracer.backends.torch.targets.caches import by_slot
+from tracer.backends.torch.targets.stored_weights import StoredWeights, attention_points
 from tracer.backends.torch.targets.weight_uses import weight_uses
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Arrays, Batch, Runner, StatedFault, Step, Target, Unit, UnitFacts
+from tracer.core.protocols import Arrays, Batch, StatedFault, Step, Target, Unit, UnitFacts
 
+SAMPLED_TOKENS = 16
 _CACHE_BYTES = 768 * 2**20
 _MORE_BITS = "Give these tensors a wider type, and quantize with an importance matrix."
 _REMEDIES = {
@@ -34,6 +39,8 @@ _REMEDIES = {
     ("overflow", "block_sum"): "Give these tensors a type whose kernel keeps no sum in fp16: Q4_0, Q5_0, Q8_0 or a "
     "K-quant, and not Q4_1 or Q5_1.",
     ("runtime", ""): "Give these tensors another type, or try another build of llama.cpp, and report it to its makers.",
+    ("runtime", "crash"): "Try another build of llama.cpp, or another type for these tensors, and report it to its "
+    "makers. SIGKILL means that memory ran out, and SIGILL that the build is for another CPU.",
     ("resolution", ""): _MORE_BITS,
     ("weight_range", ""): _MORE_BITS,
     ("amplification", ""): _MORE_BITS,
@@ -52,13 +59,14 @@ class GgufTarget(Target):
         file: GgufFile,
         batch: Batch,
         llama: LlamaCpp | None,
-        whole: Runner | None,
-        faults: Sequence[str] = (),
-        is_rationed: bool = False,
+        decoder: FileDecoder | None,
+        failure: CannotRun | None = None,
     ) -> None:
-        """Without `llama`, its kernels are the emulation. `faults` are clauses on what lies in no unit."""
-        self._llama, self._whole, self._is_rationed = llama, whole, is_rationed
-        self.runs_whole, self.is_free_run_estimated = whole is not None, llama is None
+        """Without `llama`, its kernels are the emulation. `failure` tells why llama.cpp does not load the file."""
+        self._llama, self._decoder, self._file = llama, decoder, file
+        self.is_sampled = llama is not None and llama.is_slow_for(file)
+        self.runs_whole, self.is_free_run_estimated = decoder is not None, llama is None
+        self._crashes: dict[str, str] = {}  # by unit, or "" for the whole model
         self._pairing = pairing = Pairing(file, model.source.module, config)
         self._values: dict[str, torch.Tensor] = {}
         self._room, self._kernels, self._failures = _CACHE_BYTES, dict[str, str](), dict[str, str]()
@@ -68,7 +76,12 @@ class GgufTarget(Target):
         self._weights = StoredWeights(model, self._stored, batch)
         self.points = self._weights.points(dict.fromkeys((unit.name for unit in model.units), ()))
         self._leaves: dict[str, tuple[nn.Module, str]] = {}  # by unit: as the metadata has it, and how that differs
-        self._faults = [StatedFault((), words) for words in faults]
+        self._faults: list[StatedFault] = []
+        if failure is not None:
+            cause = "runtime" if isinstance(failure, LlamaCrash) else "graph_mismatch"
+            self._faults.append(StatedFault((), f"it does not load, since {failure}", cause, "load"))
+        if llama is not None and failure is None:
+            self._round_cache(model, llama)
         for difference in settings.differences(file, model.source.module, config):
             units = [unit for unit in model.units if unit.nodes[0] in difference.leaves]
             self._leaves |= {unit.name: (difference.leaves[unit.nodes[0]], difference.words) for unit in units}
@@ -79,6 +92,23 @@ class GgufTarget(Target):
         if not settings.can_compare_rope(config):
             self.gaps += ("This model's RoPE changes with the layer or the length, so the file's was not compared.",)
 
+    def _round_cache(self, model: TorchModel, llama: LlamaCpp) -> None:
+        types = llama.cache_types or (Type.F16, Type.F16)
+        entries = [entry for entry in model.catalog if any(map(cache_slots, entry.operations))]
+        try:
+            rotates = llama.rotated_cache(self._file) if llama.cache_types else (False, False)
+        except CannotRun:
+            return
+        for entry in entries:
+            path, modules = entry.unit.nodes[0], model.runner.layout.modules
+            keys = (use for use in self._products.values() if use.entry.unit.scope[-1:] == (path,))
+            use = next((use for use in keys if ".attn_k." in self._pairing.tensors[use.name].name), None)
+            order = np.arange(width := getattr(modules[path], "head_dim", 0))
+            order = order if use is None else self._pairing.row_order(use.name, use.axes[0])[:width]
+            if width:
+                found = cache_roundings(types, rotates, order, partial(llama.quantize, importance=None))
+                self.points[entry.unit.name] += attention_points(entry, by_slot(entry, found))
+
     def _form(self, name: str, is_product: bool) -> StoredWeight | None:
         """None for a weight that the file holds as the model does, and multiplies in FP32."""
         weight, tensor = self._pairing.weights[name], self._pairing.tensors.get(name)
@@ -86,7 +116,9 @@ class GgufTarget(Target):
         if kind == Type.F32 and torch.allclose(self._value(name), weight.detach().float(), rtol=1e-6, atol=2e-7):
             return None
         activations = activation_format(kind) if is_product else None
-        return StoredWeight(partial(self._value, name), weight_format(kind), activations)
+        origin = None if tensor is None or not is_product else fallback_origin(self._file, tensor)
+        values = partial(self._value, name)
+        return StoredWeight(values, weight_format(kind), activations, origin=origin, weight_origin=origin)
 
     def _value(self, name: str) -> torch.Tensor:
         """Dequantized weights are kept until the cache is full."""
@@ -113,20 +145,20 @@ class GgufTarget(Target):
             return self._without_kernel(step)
         try:
             on_kernel = partial(self._on_kernel, self._llama, step)
-            return self._rationed(step, on_kernel) if self._is_rationed else self._at_models_scale(step, on_kernel)
+            return self._sampled(step, on_kernel) if self.is_sampled else self._at_models_scale(step, on_kernel)
         except CannotRun as error:
-            self._failures[name] = str(error)
+            (self._crashes if isinstance(error, LlamaCrash) else self._failures)[name] = str(error)
             raise
 
     def _without_kernel(self, step: TorchStep) -> Arrays:
         name = step.unit.name
         return self.run_as_written(step) if self._differences(name) else step.emulate(self.points[name])
 
-    def _rationed(self, step: TorchStep, on_kernel: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:
+    def _sampled(self, step: TorchStep, on_kernel: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:
         """Only the largest tokens run on the kernel."""
         (x,) = step.call.arguments.tensors().values()
         rows = x.reshape(-1, x.shape[-1])
-        picked = rows.abs().amax(1).topk(min(RATION, len(rows))).indices
+        picked = rows.abs().amax(1).topk(min(SAMPLED_TOKENS, len(rows))).indices
         ((tap, few),) = self._at_models_scale(step, on_kernel, rows[picked]).items()
         result = np.array(self._without_kernel(step)[tap], order="C")
         result.reshape(len(rows), -1)[to_array(picked)] = few
@@ -172,9 +204,13 @@ class GgufTarget(Target):
             return step.taps(step.results(arguments.give_to(leaf.forward), arguments))
 
     def run_end_to_end(self, batch: Batch) -> Arrays:
-        if self._whole is None:
+        if self._decoder is None:
             raise CannotRun("llama.cpp does not run the file")
-        return self._whole(batch)
+        try:
+            return self._decoder.outputs(batch)
+        except LlamaCrash as error:
+            self._crashes[""] = str(error)
+            raise
 
     def describe(self, unit: Unit) -> UnitFacts:
         name, facts = unit.name, self._weights.facts(unit.name)
@@ -190,8 +226,13 @@ class GgufTarget(Target):
         )
 
     def stated_faults(self) -> Sequence[StatedFault]:
-        return self._faults
+        units = tuple(filter(None, self._crashes))
+        kinds = ", ".join(dict.fromkeys(self._pairing.tensors[self._products[one].name].type.name for one in units))
+        where = f"in its kernel for {kinds}" if units else "as it ran the whole file"
+        words = [f"{reason} {where}" for reason in self._crashes.values()][:1]
+        return [*(StatedFault(units, one, "runtime", "crash") for one in words), *self._faults]
 
     def closing_gaps(self) -> Sequence[str]:
-        reasons = list(self._failures.values())[:1]
-        return [f"{some_of(list(self._failures))} did not run on ggml's kernels: {reason}." for reason in reasons]
+        failures = {name: reason for name, reason in (self._failures | self._crashes).items() if name}
+        reasons = list(failures.values())[:1]
+        return [f"{some_of(list(failures))} did not run on ggml's kernels: {reason}." for reason in reasons]

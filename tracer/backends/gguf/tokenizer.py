@@ -2,24 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import zip_longest
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from gguf import Keys
+from gguf import Keys, TokenType
 
+from tracer.analysis.tokens import as_numbers
 from tracer.backends.gguf.file import GgufFile
 from tracer.backends.gguf.llama_cpp import LlamaCpp
 from tracer.backends.hf.processor import HubProcessor
 from tracer.backends.hf.sources import Source
+from tracer.backends.hf.texts import TextSettings
 from tracer.core.errors import CannotRun, InputError
-from tracer.core.protocols import Arrays
-from tracer.data.raw import Processor, TextModel, Tokens
+from tracer.data.raw import TextModel, Tokens
 from tracer.data.text import Passage
 
-_COMPARED_CHARACTERS = 200_000
-_PIECE = 2_000  # characters
+_NAMED = {"bos_token": Keys.Tokenizer.BOS_ID, "eos_token": Keys.Tokenizer.EOS_ID}  # all that llama.cpp gives a template
+_STOPS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class FileProcessor:
         )
 
     def tokenize(self, passage: Passage, longest: int | None) -> tuple[Tokens, bool]:
-        parts = (passage.text, passage.pair, *(turn["content"] for turn in passage.chat))
-        ids = self._ids("\n".join(filter(None, parts)), True)
+        text = self.chat_text(passage) if passage.chat else "\n".join(filter(None, (passage.text, passage.pair)))
+        ids = self._ids(text, not (passage.chat and self.text_settings.templates))
         return {"input_ids": ids[:longest]}, len(ids[:longest]) < len(ids)
 
     def token_stream(self, text: str) -> Sequence[int]:
@@ -67,24 +67,41 @@ class FileProcessor:
     def spell(self, ids: Sequence[int]) -> str:
         return self._llama.spell(self._file, ids)
 
-    def image(self, file: Path) -> Arrays:
-        raise InputError(f"{self._file.label} is a language model, and the data is images. Give text.")
+    @cached_property
+    def text_settings(self) -> TextSettings:
+        return text_settings_of(self._file, self._llama)
+
+    def chat_text(self, passage: Passage) -> str:
+        return self.text_settings.chat_text(passage)
+
+    def image(self, file: Path) -> NoReturn:
+        raise InputError(f"{self._file.label} is a language model, and the data is images or audio. Give text.")
+
+    def audio(self, file: Path) -> NoReturn:
+        self.image(file)
+
+    def chat_with_images(self, passage: Passage, folder: Path) -> NoReturn:
+        self.image(folder)
 
 
-def other_tokens(file: GgufFile, llama: LlamaCpp, model: Processor, text: str) -> str | None:
-    """A clause on how the file's tokenizer differs from the model's on this text, if it does. Raises CannotRun."""
-    starts = range(0, min(len(text), _COMPARED_CHARACTERS), _PIECE)
-    pieces = list(filter(None, (text[start : start + _PIECE].strip() for start in starts)))
-    pairs = [
-        (list(model.tokenize(Passage(0, piece), None)[0]["input_ids"]), llama.tokenize(file, piece, True))
-        for piece in pieces
-    ]
-    if not (differing := [(ours, theirs) for ours, theirs in pairs if ours != theirs]):
-        return None
-    ours, theirs = differing[0]
-    at = next(at for at, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other)
-    ours, theirs = ours[at : at + 3], theirs[at : at + 3]
-    return (
-        f"its tokenizer gives other tokens in {len(differing)} of {len(pairs)} pieces of the text: first {theirs} "
-        f"({llama.spell(file, theirs)!r}), where the model's gives {ours} ({model.spell(ours)!r})"
+def text_settings_of(file: GgufFile, llama: LlamaCpp | None) -> TextSettings:
+    """Without llama.cpp, only the template and the stop tokens can be compared."""
+    metadata, key = file.metadata, Keys.Tokenizer.CHAT_TEMPLATE
+    vocabulary = dict(enumerate(metadata.get(Keys.Tokenizer.LIST, ())))
+    kinds = enumerate(metadata.get(Keys.Tokenizer.TOKEN_TYPE, ()))
+    return TextSettings(
+        encode=None if llama is None else partial(llama.tokenize, file),
+        spell=as_numbers if llama is None else partial(llama.spell, file),
+        vocabulary=vocabulary,
+        merges=metadata.get(Keys.Tokenizer.MERGES, ()),
+        special_ids=frozenset(token for token, kind in kinds if kind == TokenType.CONTROL),
+        templates={
+            name.removeprefix(key)[1:] or "default": text
+            for name, text in metadata.items()
+            if (name == key or name.startswith(f"{key}.")) and text
+        },
+        named_tokens={name: vocabulary[metadata[at]] for name, at in _NAMED.items() if metadata.get(at) in vocabulary},
+        stop_ids=frozenset(metadata[at] for at in _STOPS if at in metadata),
+        implied_stop_ids=frozenset() if llama is None else llama.stop_ids(file),
+        is_converted=True,
     )

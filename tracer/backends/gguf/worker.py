@@ -1,7 +1,7 @@
 """The only code that calls llama.cpp's C interface. It runs as a script, in a process that may crash.
 
 The layouts of llama.cpp's parameter structs change between builds. So they are passed as opaque bytes, and only the
-context's first three fields are set, which its getters then confirm.
+context's first three fields are set, which its getters then confirm, and the cache's types, which its log confirms.
 """
 
 import ctypes as c
@@ -10,14 +10,13 @@ import os
 import pickle
 import sys
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 _P, _I32, _I64, _SIZE = c.c_void_p, c.c_int32, c.c_int64, c.c_size_t
 _F32 = _CPU = 0
 _SHORTEST_CONTEXT = 256
-_UNDER_BLAS = 16  # tokens in a batch; ggml gives BLAS those of 32 and more
+_AROUND_CACHE_TYPES = [0, 0, 0, 0, 1, 1, 0, 0, 0, 0]  # two null pointers, F16 for keys and values, and two more
 
 
 class _Params(c.Structure):
@@ -33,28 +32,27 @@ class _GgmlParams(c.Structure):
 
 
 class Library:
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(self, path: str, threads: int, cache_types: list[int]) -> None:
         name = Path(path).name
         beside = (Path(path).with_name(name.replace("llama", part)) for part in ("ggml", "ggml-base"))
         self._libraries = [c.CDLL(str(one)) for one in (Path(path), *beside) if os.path.exists(one)]
         self._threads, self._context, self._room = threads, None, 0
+        self._cache_types = cache_types
         self._model = cache(self._load)
         self._weight = cache(self._load_weight)
-        if not self.call("ggml_backend_dev_by_type", _P, _CPU):
-            self.call("ggml_backend_load_all_from_path", None, os.fsencode(Path(path).parent))
+        # Homebrew keeps the backends in libexec. Given no folder, ggml looks where it was built to find them.
+        folders = (Path(path).parent, *(Path(path).parent.with_name(name) for name in ("libexec", "bin")))
+        for folder in (*map(os.fsencode, folders), None):
+            if not self.call("ggml_backend_dev_by_type", _P, _CPU):
+                self.call("ggml_backend_load_all_from_path", None, folder)
         self._device = self.call("ggml_backend_dev_by_type", _P, _CPU)
         if not self._device:
             raise RuntimeError("it has no CPU backend")
         self._cpu = self.call("ggml_backend_dev_backend_reg", _P, self._device)
         # BLAS would take long prompts in floats, and so hide what the kernels that generate text do.
-        # It stays only beside x86 kernels without AVX2, which are thirty times slower.
-        features, self._has_blas = self._features(), False
-        is_slow = b"SSE3" in features and b"AVX2" not in features
         for at in reversed(range(self.call("ggml_backend_reg_count", _SIZE))):
             backend = self.call("ggml_backend_reg_get", _P, _SIZE(at))
-            if is_slow and self.call("ggml_backend_reg_name", c.c_char_p, backend) == b"BLAS":
-                self._has_blas = True
-            elif backend.value != self._cpu.value:
+            if backend.value != self._cpu.value:
                 self.call("ggml_backend_unload", None, backend)
         self.call("llama_backend_init", None)
         self._backend = self.call("ggml_backend_dev_init", _P, self._device, None)
@@ -80,8 +78,10 @@ class Library:
             names.append(name)
         return set(names)
 
-    def leans_on_blas(self) -> bytes:
-        return bytes([self._has_blas])
+    def is_slow(self) -> bytes:
+        """x86 kernels without AVX2 are thirty times slower."""
+        features = self._features()
+        return bytes([b"SSE3" in features and b"AVX2" not in features])
 
     def _load(self, path: str) -> Any:
         settings = self.call("llama_model_default_params", _Params)
@@ -116,6 +116,13 @@ class Library:
             self.call("llama_free", None, self._context)
         settings, room = self.call("llama_context_default_params", _Params), max(count, _SHORTEST_CONTEXT)
         settings.words[:3] = room, room, min(room, 512)  # n_ctx, n_batch, n_ubatch
+        if self._cache_types:
+            words, size = list(settings.words), len(_AROUND_CACHE_TYPES)
+            places = [at for at in range(0, 64, 2) if words[at : at + size] == _AROUND_CACHE_TYPES]
+            if len(places) != 1:
+                raise RuntimeError("this build lays out the types of its cache in an unknown way")
+            settings.words[places[0] + 4 : places[0] + 6] = self._cache_types
+        self._room = 0
         self._context = self.call("llama_init_from_model", _P, self._model(path), settings)
         if not self._context:
             raise RuntimeError(f"it makes no context of {room} tokens")
@@ -124,21 +131,57 @@ class Library:
         self.call("llama_set_n_threads", None, self._context, self._threads, self._threads)
         self._room = room
 
-    def decode(self, path: str, ids: bytes, with_logits: bool, on_kernels: int) -> Any:
-        """At least the first `on_kernels` tokens run on ggml's own kernels."""
-        if (count := len(ids) // 4) > self._room:
+    def start(self, path: str, count: int) -> bytes:
+        """With an empty cache for so many tokens."""
+        if count > self._room:
             self._make_room(path, count)
         self.call("llama_memory_clear", None, self.call("llama_get_memory", _P, self._context), c.c_bool(True))
-        row = 4 * self.call("llama_vocab_n_tokens", _I32, self._vocabulary(path))
-        lead, logits = min(on_kernels, count) if self._has_blas else 0, bytearray()
-        for start, stop in pairwise(sorted({*range(0, lead, _UNDER_BLAS), lead, count})):
-            tokens, wanted = ids[4 * start : 4 * stop], b"\1" * (stop - start)
-            batch = _Batch(stop - start, c.cast(c.c_char_p(tokens), _P), wanted=c.cast(c.c_char_p(wanted), _P))
-            if status := self.call("llama_decode", _I32, self._context, batch):
-                raise RuntimeError(f"llama_decode returns {status}")
-            address = self.call("llama_get_logits", _P, self._context).value
-            logits.extend((c.c_char * (row * (stop - start))).from_address(address) if with_logits else b"")
+        return b""
+
+    def _feed(self, ids: bytes, wanted: int) -> None:
+        """The last `wanted` tokens get logits."""
+        flags = (b"\1" * wanted).rjust(len(ids) // 4, b"\0")
+        batch = _Batch(len(flags), c.cast(c.c_char_p(ids), _P), wanted=c.cast(c.c_char_p(flags), _P))
+        if status := self.call("llama_decode", _I32, self._context, batch):
+            raise RuntimeError(f"llama_decode returns {status}")
+
+    def _logits(self, path: str, rows: int) -> Any:
+        size = 4 * rows * self.call("llama_vocab_n_tokens", _I32, self._vocabulary(path))
+        return (c.c_char * size).from_address(self.call("llama_get_logits", _P, self._context).value)
+
+    def prefill(self, path: str, ids: bytes, wanted: int, with_logits: bool) -> Any:
+        self.start(path, len(ids) // 4)
+        self._feed(ids, wanted)
+        return self._logits(path, wanted) if with_logits else b""
+
+    def decode(self, path: str, ids: bytes, count: int) -> Any:
+        """The last `count` tokens run one by one."""
+        self.start(path, len(ids) // 4)
+        self._feed(ids[: -4 * count], 1)
+        logits = bytearray()
+        for at in range(len(ids) - 4 * count, len(ids), 4):
+            self._feed(ids[at : at + 4], 1)
+            logits.extend(self._logits(path, 1))
         return logits
+
+    def generate(self, path: str, ids: bytes, most: int) -> bytes:
+        self.start(path, len(ids) // 4 + most)
+        greedy, tokens = self.call("llama_sampler_init_greedy", _P), list[int]()
+        try:
+            while len(tokens) < most and not (tokens and self._stops_at(path, tokens[-1])):
+                self._feed(bytes(_I32(tokens[-1])) if tokens else ids, 1)
+                tokens.append(self.call("llama_sampler_sample", _I32, greedy, self._context, -1))
+        finally:
+            self.call("llama_sampler_free", None, greedy)
+        return bytes((_I32 * len(tokens))(*tokens))
+
+    def _stops_at(self, path: str, token: int) -> bool:
+        return self.call("llama_vocab_is_eog", c.c_bool, self._vocabulary(path), token)
+
+    def stop_ids(self, path: str) -> bytes:
+        count = self.call("llama_vocab_n_tokens", _I32, self._vocabulary(path))
+        found = [token for token in range(count) if self._stops_at(path, token)]
+        return bytes((_I32 * len(found))(*found))
 
     def _new_context(self) -> Any:
         return self.call("ggml_init", _P, _GgmlParams(2**14, None, True))
@@ -200,7 +243,9 @@ class Library:
 
 def serve() -> None:
     """An answer is a pickled length and so many bytes, or the pickled words of an error."""
-    answers, library = os.fdopen(os.dup(1), "wb"), cache(lambda: Library(sys.argv[1], int(sys.argv[2])))
+    path, threads, *cache_types = sys.argv[1:]
+    answers = os.fdopen(os.dup(1), "wb")
+    library = cache(lambda: Library(path, int(threads), [int(kind) for kind in cache_types]))
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         name, arguments = pickle.load(sys.stdin.buffer)

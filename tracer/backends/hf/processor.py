@@ -1,8 +1,9 @@
-"""A model's own tokenizer and image processor."""
+"""A model's own tokenizer, image processor and feature extractor."""
 
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from tracer.backends.hf.sources import Source, is_checkpoint, library, quietly
+from tracer.backends.hf.texts import TextSettings, refused_chat, settings_of_tokenizer
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays
 from tracer.core.request import Request
+from tracer.data.audio import read_audio
 from tracer.data.raw import TextModel, Tokens
-from tracer.data.text import Passage
+from tracer.data.text import Passage, text_of
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "preprocessor_config.json", "processor_config.json")
 _NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
@@ -69,6 +72,9 @@ class HubProcessor:
 
     def save_tokenizer(self, folder: Path) -> bool:
         saved = self.tokenizer.save_pretrained(folder)
+        if self.preprocessing():
+            with quietly(), suppress(InputError):
+                self._whole_processor.save_pretrained(folder)
         # Indentation is over half of this file, and a size budget has better uses for megabytes.
         if (file := folder / "tokenizer.json").exists():
             compact = json.dumps(json.loads(file.read_bytes()), ensure_ascii=False, separators=(",", ":"))
@@ -97,10 +103,8 @@ class HubProcessor:
 
     def tokenize(self, passage: Passage, longest: int | None) -> tuple[Tokens, bool]:
         tokenizer, text = self.tokenizer, passage.text
-        if passage.chat and tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(list(passage.chat), tokenize=False)
-        elif passage.chat:
-            text = "\n".join(turn["content"] for turn in passage.chat)
+        if passage.chat:
+            text = self.chat_text(passage) if tokenizer.chat_template else self.chat_text(passage).rstrip("\n")
         options = {"add_special_tokens": not (passage.chat and tokenizer.chat_template), "return_token_type_ids": True}
         tokens = tokenizer(text, passage.pair, verbose=False, **options)
         if longest is None or len(tokens["input_ids"]) <= longest:
@@ -109,6 +113,24 @@ class HubProcessor:
             raise InputError(f"{longest} tokens leave no room beside the special ones. Give a larger --context.")
         with quietly():
             return dict(tokenizer(text, passage.pair, truncation=True, max_length=longest, **options)), True
+
+    @cached_property
+    def text_settings(self) -> TextSettings:
+        """Without its stop tokens, which are the model's."""
+        return settings_of_tokenizer(self.tokenizer)
+
+    def chat_text(self, passage: Passage) -> str:
+        return self.text_settings.chat_text(passage)
+
+    def preprocessing(self) -> dict[str, Any]:
+        """The settings of its image processor or feature extractor, if it has one."""
+        from transformers import FeatureExtractionMixin, ImageProcessingMixin
+
+        found: dict[str, Any] = {}
+        for read in (ImageProcessingMixin.get_image_processor_dict, FeatureExtractionMixin.get_feature_extractor_dict):
+            with suppress(InputError):
+                found |= self._source.load("processor", read)[0]
+        return found
 
     def token_stream(self, text: str) -> Sequence[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -125,23 +147,72 @@ class HubProcessor:
         return self._source.load("image processor", AutoImageProcessor.from_pretrained)
 
     def image(self, file: Path) -> Arrays:
-        try:
-            from PIL import Image, ImageOps
-        except ImportError:
-            raise InputError("Images need Pillow, which cannot be imported. Run: pip install pillow") from None
         processor = self._image_processor
-        try:
-            with quietly(), Image.open(file) as stored:
-                upright = ImageOps.exif_transpose(stored)
-                if upright.mode.startswith("I;16"):  # Pillow would clip it at 255
-                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                is_grey = self._config is not None and self._config.to_dict().get("num_channels") == 1
-                image = upright.convert("L" if is_grey else "RGB")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"The image {file} cannot be read ({error}). Remove it, or save it again.") from None
+        is_grey = self._config is not None and self._config.to_dict().get("num_channels") == 1
         with quietly():
-            arrays = processor(images=[image], return_tensors="np")
+            arrays = processor(images=[_read_image(file, is_grey)], return_tensors="np")
         return {name: np.asarray(arrays[name]) for name in processor.model_input_names if name in arrays}
+
+    @cached_property
+    def _whole_processor(self) -> Any:
+        return self._source.load("processor", library().AutoProcessor.from_pretrained)
+
+    def chat_with_images(self, passage: Passage, folder: Path) -> Arrays:
+        processor = self._whole_processor
+        if not hasattr(processor, "image_processor") or not processor.chat_template:
+            raise InputError(f"{self._source.label} takes no chats with images. Give chats of text alone.")
+        if remote := [name for name in passage.images if not name or "://" in name or name.startswith("data:")]:
+            raise InputError(
+                f"Line {passage.line} of the data names the image {remote[0][:60]!r}. Give the path of a file."
+            )
+        images = [_read_image(folder / os.path.expanduser(name), False) for name in passage.images]
+        try:
+            with quietly():
+                chat = [turn | {"content": _parts_of(turn)} for turn in passage.chat]
+                text = processor.apply_chat_template(chat, add_generation_prompt=passage.is_prompt, tokenize=False)
+                has_start = text.startswith(processor.tokenizer.bos_token or "\0")
+                arrays = processor(
+                    text=[text],
+                    images=[images] if images else None,
+                    add_special_tokens=not has_start,
+                    return_tensors="pt",
+                )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise refused_chat(passage.line, error) from None
+        return {name: np.asarray(value) for name, value in arrays.items()}
+
+    @cached_property
+    def _feature_extractor(self) -> Any:
+        return self._source.load("feature extractor", library().AutoFeatureExtractor.from_pretrained)
+
+    def audio(self, file: Path) -> tuple[Arrays, bool]:
+        extractor = self._feature_extractor
+        values = read_audio(file, extractor.sampling_rate)
+        with quietly():
+            arrays = extractor(values, sampling_rate=extractor.sampling_rate, return_tensors="np")
+        feed = {name: np.asarray(arrays[name]) for name in extractor.model_input_names if name in arrays}
+        return feed, len(values) > getattr(extractor, "n_samples", len(values))
+
+
+def _parts_of(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    if not isinstance(turn.get("content"), list):
+        return [{"type": "text", "text": text_of(turn)}]
+    return [part if part["type"] == "text" else {"type": "image"} for part in turn["content"]]
+
+
+def _read_image(file: Path, is_grey: bool) -> Any:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError:
+        raise InputError("Images need Pillow, which cannot be imported. Run: pip install pillow") from None
+    try:
+        with quietly(), Image.open(file) as stored:
+            upright = ImageOps.exif_transpose(stored)
+            if upright.mode.startswith("I;16"):  # Pillow would clip it at 255
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return upright.convert("L" if is_grey else "RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"The image {file} cannot be read ({error}). Remove it, or save it again.") from None
 
 
 def _is_causal(architectures: Sequence[str]) -> bool:

@@ -106,6 +106,18 @@ class Source:
             return None
         return Path(found) if isinstance(found, str) else None
 
+    def folder(self) -> Path:
+        """Where its weights lie. Those of `hf:NAME` are downloaded first."""
+        if not self.may_download:
+            return Path(self.location)
+        from huggingface_hub import snapshot_download
+
+        patterns = ["*.safetensors", "*.safetensors.index.json"]
+        return Path(self.load("model", lambda name, **_: snapshot_download(name, allow_patterns=patterns)))
+
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder().glob("*.safetensors"))
+
     def _error(self, what: str, error: Exception) -> InputError:
         reason = " ".join(str(error).split())
         if "trust_remote_code" in reason and not self.trusts_code:
@@ -117,3 +129,16 @@ class Source:
         if isinstance(error, ImportError):
             fix = "Install the package that it needs"
         return InputError(f"The {what} of {self.label} does not load: {reason[:_LONGEST_REASON].rstrip('.')}. {fix}.")
+
+
+def generation_config_of(source: Source, config: Any) -> Any:
+    """Without a file of its own, it comes from the model's configuration."""
+    try:
+        return source.load("generation config", lambda name, trust_remote_code, **options: _generation(name, options))
+    except InputError:
+        with quietly():
+            return library().GenerationConfig.from_model_config(config)
+
+
+def _generation(name: str, options: dict[str, Any]) -> Any:
+    return library().GenerationConfig.from_pretrained(name, **options)

@@ -2,27 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from emulators.affine import DynamicAffine
 from emulators.recipes import Recipe
 from tracer.backends import onnx
+from tracer.backends.hf.comparing import Differences, Settings, compare_settings
 from tracer.backends.hf.processor import HubProcessor, processor_for
-from tracer.backends.hf.sources import is_checkpoint
+from tracer.backends.hf.sources import Source, is_checkpoint
 from tracer.backends.onnx.backend import OnnxBackend
 from tracer.backends.torch.casting import cast_dtype
-from tracer.backends.torch.loading import LoadedModule, load_module
+from tracer.backends.torch.loading import LoadedModule, load_module, load_target
 from tracer.backends.torch.plan_backend import apply_checked, cast_runner
-from tracer.backends.torch.pretrained import config_of, is_language_model
+from tracer.backends.torch.pretrained import config_of, is_language_model, pretrained_in
 from tracer.backends.torch.reference import TorchReference
 from tracer.backends.torch.widths.plan_backend import AllocationRequest, read_bits
 from tracer.core.errors import CannotRun, InputError
+from tracer.core.protocols import Batch
 from tracer.core.recipes import read_recipe, settings_of
 from tracer.core.request import Request
 from tracer.core.writer import Writer
+from tracer.data import Dataset
 from tracer.data.raw import Processor
 from tracer.data.sources import is_raw
 from tracer.execution.backend import Backend, PlanAdvice
@@ -31,6 +36,9 @@ from tracer.execution.judge import Judge
 from tracer.planning.arguments import PlanOptions
 from tracer.planning.backend import EditableTarget
 from tracer.planning.offers import PlanningBackend, PlanOffer, offer_recipe
+
+# They run as one batch, twice over, so memory and time grow with them.
+_CALIBRATION_TOKENS, _MOST_ROWS, _FEWEST_SAMPLES = 4096, 256, 8
 
 
 class TorchBackend(PlanningBackend):
@@ -90,13 +98,13 @@ class TorchBackend(PlanningBackend):
     def open(self, request: Request, stem: str | None = None) -> Candidate:
         opener, recipe = self.opener, request.recipe
         if request.target is not None:
-            return self._reference.with_module(request.target.value, opener.new_folder(), request.trust_remote_code)
+            return self._open_module(request.target.value, request)
         if recipe is None or request.emulate:
             return opener.emulated(recipe)
         weight = recipe.rules[-1].rounders.get("weight") if recipe.rules else None
         has_layout = isinstance(weight, DynamicAffine) and weight.axis is not None and not recipe.own_rules
         if has_layout and self._is_packed(recipe):
-            return opener.held_to(self._reference.allocating(self._allocation(recipe))[0], recipe)
+            return opener.held_to(self._reference.allocating(self._allocation(recipe), self._reference.data)[0], recipe)
         if cast_dtype(recipe) is None:
             return opener.emulated(recipe)
         try:
@@ -104,6 +112,33 @@ class TorchBackend(PlanningBackend):
         except CannotRun as error:
             why = f"The module does not run when it is cast, so {recipe.name} is only emulated: {error}."
             return opener.emulated(recipe, why)
+
+    def _open_module(self, given: Any, request: Request) -> Candidate:
+        reference = self._reference
+        module, label = load_target(given, reference.device, request.trust_remote_code)
+        source = Source.of(given, request.trust_remote_code) if is_checkpoint(given) else None
+        if (model := pretrained_in(module)) is None or (ours := self.settings) is None:
+            found = Differences()
+        elif source is None:  # A module in memory has no tokenizer of its own, and is used with the model's.
+            generation = model.generation_config if model.can_generate() else None
+            found = compare_settings(replace(ours, text=None), Settings(model.config, generation), request.data)
+        else:
+            theirs = Settings.of(model, lambda: HubProcessor(source, model.config))
+            found = compare_settings(ours, theirs, request.data)
+        candidate = reference.with_module(module, label, self.opener.new_folder())
+        return replace(
+            candidate,
+            size_bytes=(source and source.weight_bytes()) or candidate.size_bytes,
+            faults=tuple(found.faults),
+            notes=(*candidate.notes, *found.notes),
+            not_checked=tuple(found.gaps),
+        )
+
+    @cached_property
+    def settings(self) -> Settings | None:
+        """The model's, if it is one of transformers."""
+        model = pretrained_in(self._reference.module)
+        return None if model is None else Settings.of(model, lambda: self.opener.processor)
 
     def advise_plan(self, request: Request, candidate: Candidate) -> PlanAdvice | None:
         recipe = request.recipe and request.recipe_source if request.target is None else _weights_recipe(candidate)
@@ -143,21 +178,40 @@ class TorchBackend(PlanningBackend):
             raise InputError(
                 "Bit allocation saves bytes, and --bits names its choices. Leave out latency and --remedies."
             )
-        judge.check([], ["bits"])
+        judge.check([], ["bits", "calibration_data"] if is_folder else ["bits"])
         bits = read_bits(judge.request.backend_options.get("bits"))
         if options.output is not None:
             (writer.reserve_folder if is_folder else writer.reserve)(options.output, "--output")
+        data, calibration = self._calibrating(judge) if is_folder else (self._reference.data, None)
         allocation = replace(
             self._allocation(recipe),
             bits=bits,
             most_bytes=budget.in_bytes(self._reference.count_weights) if budget else None,
             is_folder=is_folder,
+            calibration=calibration,
+            progress=judge.progress,
             counts_whole_folder=is_folder and budget is not None and not budget.is_bits,
         )
-        candidate, backend = self._reference.allocating(allocation)
+        candidate, backend = self._reference.allocating(allocation, data)
         candidate = judge.held_to(candidate, recipe)
         candidate.case = judge.case(candidate)
         return PlanOffer(options, EditableTarget(candidate, backend, judge.provenance(candidate)))
+
+    def _calibrating(self, judge: Judge) -> tuple[Dataset, Batch | None]:
+        """Returns the samples that judge a checkpoint, and others that it is rounded on: the last, unless given."""
+        data, given = self._reference.data, judge.request.calibration_data
+        if data.store.fixed_batch is not None or "input_ids" not in data.first_batch().feed:
+            return data, None
+        source = data if given is None else judge.read(given, ())
+        lengths = np.cumsum([source.load((at,)).feed["input_ids"].size for at in range(len(source))[::-1][:_MOST_ROWS]])
+        count = max(1, int(np.searchsorted(lengths, _CALIBRATION_TOKENS, "right")))
+        if given is None:
+            if len(data) < _FEWEST_SAMPLES:
+                return data, None
+            count = min(count, len(data) // 2)
+            note = f"The last {count} samples calibrate the rounding, and judge nothing."
+            data = replace(data.subset(range(len(data) - count)), notes=(*data.notes, note))
+        return data, source.load(tuple(range(len(source) - count, len(source))))
 
     def _allocation(self, recipe: Recipe) -> AllocationRequest:
         return AllocationRequest(

@@ -12,6 +12,7 @@ from torch import nn
 from emulators.rounder import Rounder
 from emulators.summing import Summing
 from tracer.backends.torch import operations
+from tracer.backends.torch.basis import Basis
 from tracer.backends.torch.catalog import Entry, operation_results
 from tracer.backends.torch.intercept import Call, run_operations
 from tracer.backends.torch.kernels import SUMMED_AXES, Kernel, round_rows, run_products
@@ -48,7 +49,17 @@ def site_of(entry: Entry, point: Point) -> Site | None:
     return next((Site(None, "out", slot) for slot, tap in entry.outputs.items() if tap.name == point.tensor), None)
 
 
+def basis_of(point: Point) -> Basis:
+    return point.basis if isinstance(point, TorchPoint) else Basis()
+
+
 def at_point(point: Point, tensor: torch.Tensor, weights: RoundedWeights) -> torch.Tensor:
+    basis = basis_of(point)
+    return basis.back(as_rounded(point, basis.into(tensor), weights))
+
+
+def as_rounded(point: Point, tensor: torch.Tensor, weights: RoundedWeights) -> torch.Tensor:
+    """Both are in the point's basis."""
     if point.stored is not None:
         return laid_out_like(tensor, to_tensor(point.stored(), tensor.device))
     if isinstance(point, TorchPoint) and point.own is not None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -106,6 +106,9 @@ class _Catcher(TorchFunctionMode):
         op = type(module).__name__.removeprefix("Parametrized")
         return self._unit(Call(name, name, op, forward, arguments, path, module))
 
+    def restart(self) -> None:
+        self._counts.clear()
+
     def _count(self, key: Hashable) -> int:
         self._counts[key] += 1
         return self._counts[key]
@@ -127,8 +130,13 @@ def _set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
 
 
 @contextmanager
-def intercepting(layout: Layout, handle: Handler, bystander: Bystander | None = None) -> Iterator[None]:
-    """While it lasts, `handle` runs each unit. A hook could only watch, so each module's `forward` is wrapped."""
+def intercepting(
+    layout: Layout, handle: Handler, bystander: Bystander | None = None, repeats: bool = False
+) -> Iterator[None]:
+    """While it lasts, `handle` runs each unit. A hook could only watch, so each module's `forward` is wrapped.
+
+    With `repeats`, calls are numbered anew each time that the model or its encoder starts.
+    """
     catcher = _Catcher(handle, bystander, layout.modules)
     before = {path: vars(module).get("forward") for path, module in layout.modules.items()}
 
@@ -156,11 +164,18 @@ def intercepting(layout: Layout, handle: Handler, bystander: Bystander | None = 
                 wrapper = partial(wrapped, path, module.forward)
                 vars(wrapper)["__wrapped__"] = module.forward  # for code that reads its signature
                 _set_forward(module, wrapper)
-        with catcher:
+        with catcher, ExitStack() as stack:
+            for part in _starts(layout.root) if repeats else ():
+                stack.enter_context(part.register_forward_pre_hook(lambda *_: catcher.restart()))
             yield
     finally:
         for path, module in layout.modules.items():
             _set_forward(module, before[path])
+
+
+def _starts(root: Any) -> list[nn.Module]:
+    """transformers' `generate` runs an encoder by itself, and then the whole model for each token."""
+    return [root, root.get_encoder()] if getattr(getattr(root, "config", None), "is_encoder_decoder", False) else [root]
 
 
 class _OperationCatcher(_Catcher):

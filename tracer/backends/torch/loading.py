@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracer.backends.hf.sources import Source, is_checkpoint
+from tracer.backends.hf.sources import Source, is_checkpoint, library
+from tracer.backends.torch.checkpoints.opening import load_served
 from tracer.backends.torch.libraries import read_layer
 from tracer.backends.torch.pretrained import config_of, load_pretrained
 from tracer.backends.torch.widening import kept_narrow, narrow_blocks
@@ -35,10 +36,14 @@ class LoadedModule:
 
 def load_module(source: Any, device: str | None = None, trusts_code: bool = False) -> LoadedModule:
     """A live module is never moved or cast: where that is needed, a copy is."""
+    if is_checkpoint(source):  # a quantized one may need a library to load, and is refused anyway
+        config = Source.of(source, trusts_code).load("configuration", library().AutoConfig.from_pretrained)
+        if vars(config).get("quantization_config"):
+            raise _quantized(os.fspath(source))
     module, label = _loaded(source, trusts_code)
     module = getattr(module, "_orig_mod", module)  # under torch.compile
     if is_quantized(module):
-        raise InputError(f"The model ({label}) is quantized. Give the float model, and this one as --target.")
+        raise _quantized(label)
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise InputError(
             f"The model ({label}) holds TorchScript, whose operations cannot be watched. "
@@ -61,6 +66,10 @@ def load_module(source: Any, device: str | None = None, trusts_code: bool = Fals
     return LoadedModule(module, place, label, tuple(notes), narrow_blocks(module), stored_as)
 
 
+def _quantized(label: str) -> InputError:
+    return InputError(f"The model ({label}) is quantized. Give the float model, and this one as --target.")
+
+
 def widened(module: nn.Module, device: torch.device) -> nn.Module:
     """An FP32 copy. Blocks that can be widened as they run share the module's 16-bit weights."""
     narrow = kept_narrow(module)
@@ -73,6 +82,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def load_target(source: Any, device: torch.device, trusts_code: bool = False) -> tuple[nn.Module, str]:
     """A target module as it is, and its label."""
+    if is_checkpoint(source) and (served := load_served(Source.of(source, trusts_code), device)) is not None:
+        return served, os.fspath(source)
     module, label = _loaded(source, trusts_code, device_map=str(device))
     if any(tensor.device != device for tensor in own_tensors(module)):
         raise InputError(f"The target ({label}) is not on {device}, where the model is. Move it, or give --device.")

@@ -12,7 +12,7 @@ from tracer.analysis.shape_probe import ShapeProbe
 from tracer.backends.torch.binding import output_arrays, outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry, Explorer, Source
 from tracer.backends.torch.emulation import RoundedWeights
-from tracer.backends.torch.intercept import Call
+from tracer.backends.torch.intercept import Call, Handler
 from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
 from tracer.backends.torch.pretrained import is_pretrained
@@ -20,7 +20,7 @@ from tracer.backends.torch.runner import Runner, outside_model, reason
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import is_float, map_tensors, tensors_in, to_array, version_of
 from tracer.core.errors import CannotRun, InputError, unusable_data
-from tracer.core.protocols import Arrays, Batch, Change, Data, Differentiable, Step
+from tracer.core.protocols import Arrays, Batch, Change, Data, Differentiable, Point, Step
 
 MAX_UNITS = 200_000
 _PREFIX_BYTES = 2 * 2**30
@@ -113,6 +113,17 @@ class TorchModel(Differentiable):
             return call.run() if entry is None else run_unit(entry, call)
 
         return output_arrays(self.runner.run(self.runner.arguments(batch), handle))
+
+    def emulation(self, points: Mapping[str, Sequence[Point]]) -> Handler:
+        """Returns a handler that rounds these points, for runs that keep no taps."""
+
+        def handle(call: Call) -> Any:
+            entry = self.catalog.entries.get(call.key)
+            if entry is None or not (own := points.get(entry.unit.name)):
+                return call.run()
+            return self._replacing(Batch((), {}), entry, call, lambda step: step.emulate(own))
+
+        return handle
 
     def _replacing(self, batch: Batch, entry: Entry, call: Call, change: Callable[[Step], Arrays | None]) -> Any:
         step = TorchStep(entry, call, batch.samples, self.source.device, self._weights)

@@ -16,12 +16,13 @@ from emulators.rounder import Role, Rounder
 from emulators.summing import Summing
 from tracer.analysis.risks import some_of
 from tracer.backends.torch import operations
+from tracer.backends.torch.basis import Basis
 from tracer.backends.torch.catalog import Catalog, Entry, Operation, Source
 from tracer.backends.torch.kernels import INNER
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.core.protocols import Point
 
-_CACHE_SLOTS = {"1": "keys", "key": "keys", "2": "values", "value": "values"}
+CACHE_SLOTS = {"1": "keys", "key": "keys", "2": "values", "value": "values"}
 
 
 class Site(NamedTuple):
@@ -41,6 +42,7 @@ class TorchPoint(Point):
     spares_masks: bool
     # In place of the rounder, which then only names the format: what a target makes of the tensor that gets here.
     own: Callable[[torch.Tensor], torch.Tensor] | None = None
+    basis: Basis = field(default_factory=Basis)  # in which the target rounds it, and in which its values are shown
 
 
 @dataclass
@@ -89,7 +91,7 @@ def unrounded_products(catalog: Catalog, recipe: Recipe) -> tuple[str, ...]:
 def cache_slots(operation: Operation) -> list[str]:
     """Those of the keys and values, as a cache holds them: after the rotary embedding."""
     is_attention = operation.op == "scaled_dot_product_attention"
-    return [slot for slot in operation.operands if slot in _CACHE_SLOTS] if is_attention else []
+    return [slot for slot in operation.operands if slot in CACHE_SLOTS] if is_attention else []
 
 
 def is_blanket(rule: Rule) -> bool:
@@ -183,8 +185,9 @@ class _Layer:
         for slot in cache_slots(operation) if self._recipe and self._recipe.rounds_cache else ():
             assert self._recipe is not None
             if rounder := self._recipe.rounder(entry.unit.name, KV_CACHE, "input"):
-                name = f"{entry.unit.name} ({_CACHE_SLOTS[slot]})"
-                found.append(self._point(name, "input", rounder, Site(operation.key, "in", slot)))
+                name = f"{entry.unit.name} ({CACHE_SLOTS[slot]})"
+                site, is_keys = Site(operation.key, "in", slot), CACHE_SLOTS[slot] == "keys"
+                found.append(self._point(name, "input", rounder, site, is_keys=is_keys))
         for slot, number in operation.numbers.items():
             rounder = self._rounder(entry, operation.op, "weight", site := Site(operation.key, "in", slot))
             if isinstance(rounder, FloatRounder) and rounder.round(np.array(number, np.float32)) != np.float32(number):

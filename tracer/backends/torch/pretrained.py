@@ -7,28 +7,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracer.backends.hf.sources import Source, library, quietly
+from tracer.backends.hf.sources import Source, generation_config_of, library, quietly
 from tracer.core.errors import InputError
 
+_FOR_TRAINING = ".masked_spec_embed"  # published wav2vec2 checkpoints lack it
 _BY_SUFFIX = {"ForCausalLM": "AutoModelForCausalLM", "ForMaskedLM": "AutoModelForMaskedLM"}
 
 
-def load_pretrained(source: Source, **options: Any) -> nn.Module:
-    """With the head and in the type that it was saved with. `options` go to `from_pretrained`."""
+def model_class(source: Source, config: Any) -> Any:
+    """With the head that it was saved with."""
     transformers = library()
-    config = source.load("configuration", transformers.AutoConfig.from_pretrained)
     name = next(iter(config.architectures or ()), "AutoModel")
     own_code = {path.rpartition(".")[2]: auto for auto, path in (config.to_dict().get("auto_map") or {}).items()}
     if name in own_code and (source.trusts_code or name not in dir(transformers)):
         name = own_code[name]
     elif name not in dir(transformers):
         name = next((auto for suffix, auto in _BY_SUFFIX.items() if name.endswith(suffix)), "AutoModel")
+    with quietly():
+        return getattr(transformers, name)
+
+
+def load_pretrained(source: Source, kind: Any = None, **options: Any) -> nn.Module:
+    """In the type that it was saved with. `options` go to `from_pretrained`; a `state_dict` replaces the files."""
+    config = options.get("config") or source.load("configuration", library().AutoConfig.from_pretrained)
     if config.to_dict().get("quantization_config") and not source.trusts_code:
         _import_without_hub_kernels()
-    with quietly():
-        load = getattr(transformers, name).from_pretrained
+
+    def load(location: str, **settings: Any) -> Any:
+        return (kind or model_class(source, config)).from_pretrained(
+            None if "state_dict" in settings else location, **settings
+        )
+
     module, loading = source.load("model", load, output_loading_info=True, **{"dtype": "auto", **options})
-    if missing := sorted(loading["missing_keys"]):
+    if "state_dict" in options and module.can_generate():
+        module.generation_config = generation_config_of(source, config)
+    if missing := sorted(key for key in loading["missing_keys"] if not key.endswith(_FOR_TRAINING)):
         raise InputError(
             f"{source.label} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would be "
             "random. Save the whole model with save_pretrained."
@@ -48,10 +61,13 @@ def _import_without_hub_kernels() -> None:
             del sys.modules["kernels"]
 
 
+def pretrained_in(module: nn.Module) -> Any:
+    """A transformers model itself, or the first one inside. None for any other module."""
+    return next(filter(is_pretrained, module.modules()), None)
+
+
 def config_of(module: nn.Module) -> Any:
-    """The configuration of a transformers model, or of the first one inside. None for any other module."""
-    parts = (part for part in module.modules() if is_pretrained(part))
-    return next((part.config for part in parts), None)
+    return None if (model := pretrained_in(module)) is None else model.config
 
 
 def is_pretrained(module: nn.Module) -> bool:

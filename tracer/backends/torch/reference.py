@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from emulators.recipes import KV_CACHE, NAMED_RECIPES, Recipe
 from tracer.analysis.blocks import scope_matches
-from tracer.backends.hf.sources import Source, is_checkpoint
+from tracer.backends.hf.sources import Source
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.opening.file import OnnxFile
@@ -20,11 +19,12 @@ from tracer.backends.onnx.reference import ExportableReference, OnnxReference
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.backends.torch.binding import bind, unused_arrays
+from tracer.backends.torch.checkpoints.opening import METHOD
+from tracer.backends.torch.decoding import decoder_of
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.heads import structure_of
-from tracer.backends.torch.libraries.compressed_layers import unread_settings
-from tracer.backends.torch.loading import LoadedModule, load_target, own_tensors
+from tracer.backends.torch.loading import LoadedModule, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
@@ -36,6 +36,7 @@ from tracer.backends.torch.targets.pairing import inner_module
 from tracer.backends.torch.targets.rewritten import Unfused, exported, is_rewritten, with_own_outputs
 from tracer.backends.torch.widths.plan_backend import AllocationRequest, WidthsBackend
 from tracer.core.case import Case
+from tracer.core.decoding import Decoder
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import is_hub_name
 from tracer.core.protocols import Arrays, Batch, Model, Point, Runner, Setup, Shapes, Step
@@ -45,6 +46,10 @@ from tracer.execution.candidates import Candidate
 from tracer.metrics.declared import read_declared
 from tracer.planning.backend import PlanBackend
 
+_NO_SERVER = (
+    "No server ran. The {} checkpoint was read from its files, and its weights, activations, cache and transforms "
+    "were emulated as a server computes them."
+)
 _AUTOCAST = "The module's own torch.autocast was switched off, so that golden is FP32 and only the recipe rounds."
 
 
@@ -63,6 +68,10 @@ class TorchReference(ExportableReference):
     @property
     def module(self) -> nn.Module:
         return self._source.module
+
+    @property
+    def device(self) -> torch.device:
+        return self._source.device
 
     @cached_property
     def model(self) -> TorchModel:
@@ -99,6 +108,9 @@ class TorchReference(ExportableReference):
         files = Source(self.label, config.name_or_path, is_hub_name(self.label)).file if config.name_or_path else None
         settings = config.to_dict() | {"architectures": [type(self.module).__name__]}
         return replace(found, declared=read_declared(files, config=settings))
+
+    def decoder(self, emulating: Setup | None = None) -> Decoder | None:
+        return decoder_of(self._runner, None if emulating is None else self.model.emulation(emulating.points))
 
     def names(self) -> list[tuple[str, str]]:
         """Each unit under every operation that a rule may know it by."""
@@ -138,9 +150,9 @@ class TorchReference(ExportableReference):
         """What its 16-bit weights would take besides, in FP32."""
         return sum(one.nbytes for one in self._source.module.parameters() if one.element_size() == 2)
 
-    def with_module(self, given: Any, scratch: Path, trusts_code: bool = False) -> Candidate:
-        module, label = load_target(given, self._source.device, trusts_code)
-        inner = inner_module(self._runner.layout, module)
+    def with_module(self, module: nn.Module, label: str, scratch: Path) -> Candidate:
+        inner, method = inner_module(self._runner.layout, module), vars(module).get(METHOD)
+        runtime = self._runtime if method is None else f"a server's arithmetic, emulated in {self._runtime}"
         # An exported graph may be fixed to the batch size that it was made with.
         first = self.data.load(self.data.split(range(len(self.data)), self._batch_size or 2)[0])
         first = first if is_rewritten(module) else self.data.first_batch()
@@ -169,18 +181,18 @@ class TorchReference(ExportableReference):
                 )
             target = module_target(self.model, runner, self.data, renamed)
             points = target.points()
-            setup = Setup(
-                points, target, _formats(points), self._runtime, not_checked=(*target.gaps(), *unread_settings(module))
-            )
+            setup = Setup(points, target, _formats(points), runtime, not_checked=target.gaps())
             return Case(self.model, setup, self.data)
 
         return Candidate(
             kind="module",
             label=label,
-            runtime=self._runtime,
+            runtime=runtime,
             data=self.data,
             open_case=open_case,
-            size_bytes=_checkpoint_size(given) or _size(module),
+            notes=() if method is None else (_NO_SERVER.format(method),),
+            size_bytes=_size(module),
+            decoder=decoder_of(runner),
             whole=whole,
         )
 
@@ -211,18 +223,19 @@ class TorchReference(ExportableReference):
             open_case=open_case,
             size_bytes=_size(self._source.module) + self._narrow_bytes if target is None else _size(target.module),
             whole=self._runner.outputs if target is None else target.run_end_to_end,
+            decoder=decoder_of(self._runner if target is None else target.deployed),
         )
 
-    def allocating(self, request: AllocationRequest) -> tuple[Candidate, PlanBackend]:
+    def allocating(self, request: AllocationRequest, data: Dataset) -> tuple[Candidate, PlanBackend]:
         """Returns the model with every layer at its fewest bits, and the backend that gives some layers more."""
-        backend = WidthsBackend(self.model, self.data.first_batch(), request)
+        backend = WidthsBackend(self.model, request)
         points = {unit: own for layer in backend.layers for unit, own in layer.widths[0].points.items()}
-        case = Case(self.model, Setup(points, None, request.recipe.name, self._runtime), self.data)
+        case = Case(self.model, Setup(points, None, request.recipe.name, self._runtime), data)
         candidate = Candidate(
             kind=None,
             label=None,
             runtime=self._runtime,
-            data=self.data,
+            data=data,
             open_case=lambda: case,
             size_bytes=backend.footprint(1).size_bytes,
         )
@@ -251,12 +264,6 @@ def _size(module: nn.Module) -> int:
         sum(part.nbytes for part in parts) if parts and type(tensor.data) is not torch.Tensor else tensor.nbytes
         for tensor, parts in inside.items()
     )
-
-
-def _checkpoint_size(given: Any) -> int:
-    """In memory, a checkpoint's weights may have been unpacked."""
-    files = Path(given).expanduser().glob("*.safetensors") if is_checkpoint(given) else ()
-    return sum(file.stat().st_size for file in files)
 
 
 def _formats(points: Mapping[str, Sequence[Point]]) -> str:

@@ -84,6 +84,24 @@ class Runner:
         with_gradients: bool = False,
     ) -> Any:
         """What the module returns. Raises CannotRun."""
+        return self._run(lambda: arguments.give_to(self.layout.root), handle, bystander, with_gradients)
+
+    def run_steps(self, work: Callable[[], Any], handle: Handler | None = None) -> Any:
+        """For `work` that calls the module again and again. Its units have the same names each time."""
+        return self._run(work, handle, None, False, repeats=True)
+
+    def named_inputs(self, feed: Arrays) -> dict[str, torch.Tensor]:
+        binding = Binding((), {name: name for name in feed}, self.binding.dtype)
+        return dict(binding.arguments(feed, self.device).kwargs)
+
+    def _run(
+        self,
+        work: Callable[[], Any],
+        handle: Handler | None,
+        bystander: Bystander | None,
+        with_gradients: bool,
+        repeats: bool = False,
+    ) -> Any:
         failed: list[str] = []
 
         def handled(call: Call) -> Any:
@@ -94,7 +112,7 @@ class Runner:
                 failed.append(call.name)
                 raise
 
-        watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander)
+        watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander, repeats)
         on_autocast = None if self._as_deployed else self._note_autocast
         try:
             with (
@@ -103,7 +121,7 @@ class Runner:
                 widening(self._widened),
                 watching,
             ):
-                return arguments.give_to(self.layout.root)
+                return work()
         except _Escape as escape:
             assert escape.__cause__ is not None
             raise escape.__cause__ from None

@@ -10,7 +10,7 @@ import torch
 
 from tracer.backends.device.calls import Operands, UnitCall, as_numbers
 from tracer.backends.torch.catalog import WRITTEN, Entry, results_of, written_slots
-from tracer.backends.torch.emulation import Emulation, RoundedWeights, at_point, site_of
+from tracer.backends.torch.emulation import Emulation, RoundedWeights, as_rounded, basis_of, site_of
 from tracer.backends.torch.intercept import Call, numbered
 from tracer.backends.torch.runner import reason
 from tracer.backends.torch.state import lent, undone
@@ -107,13 +107,13 @@ class TorchStep:
                 seen = emulation.seen
         if seen is None:
             raise CannotRun(f"{point.tensor!r} is not there on these samples")
-        return seen.detach()
+        return basis_of(point).into(seen.detach())
 
     def exact(self, point: Point) -> np.ndarray:
         return to_array(self._reaching(point))
 
     def rounded(self, point: Point) -> np.ndarray:
-        return to_array(at_point(point, self._reaching(point), self._weights))
+        return to_array(as_rounded(point, self._reaching(point), self._weights))
 
     def finish(self, replacements: Arrays) -> Any:
         """What the module goes on with: the unit's real result, with these taps in place of its own."""

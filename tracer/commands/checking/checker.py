@@ -10,6 +10,7 @@ from reports.layouts.closeness import faults, goal_line
 from reports.records.check import CheckResult, Status
 from reports.records.trace import TraceReport
 from reports.records.verdict import Verdict
+from tracer.analysis.serving import with_serving
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
 from tracer.commands.resolving import Keywords, resolve
@@ -19,7 +20,7 @@ from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
 from tracer.core.request import Request
 from tracer.execution.candidates import Candidate, timer_if_any
-from tracer.execution.judge import Judge
+from tracer.execution.judge import Judge, token_kl
 from tracer.execution.workers import Threads
 from tracer.metrics.goals import Goal, require_means, split_latency
 from tracer.metrics.scores import Scores
@@ -126,6 +127,7 @@ class Checker(ExitStack):
             (report,) = run_traces([traced], TraceOptions(), partial(Threads, progress=self._progress))
         except Exception as error:  # The verdict stands without a finding, and the other checks must still run.
             return None, f"It could not be traced: {error}"
+        report = with_serving(report, candidate.faults, judge.decoding(candidate, token_kl(scores)))
         if not report.findings:
             return report, "A trace found no unit that stands out as the cause."
         return report, f"The finding is from a trace of the {len(data)} samples with most error." if is_cut else None

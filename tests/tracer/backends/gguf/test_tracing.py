@@ -55,16 +55,16 @@ def test_a_sound_file_is_its_emulation_on_ggmls_kernels(architecture, preset, te
 
 @needs_llama_cpp
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_slow_kernels_get_some_tokens_and_the_report_says_so(architecture, text, tmp_path, monkeypatch):
+def test_slow_kernels_get_some_tokens_in_a_unit_and_all_of_them_end_to_end(architecture, text, tmp_path, monkeypatch):
     module = models.model(architecture, num_hidden_layers=1)
     target = models.quantize(convert(module, tmp_path / "float.gguf"), tmp_path / "q.gguf", "Q4_0")
     options = {"target": target, "context": 64, "samples": 2, "processor": text.parent}
     whole = tracer.trace(module, text, **options)
-    monkeypatch.setattr(LlamaCpp, "is_rationed", lambda *_: True)
+    monkeypatch.setattr(LlamaCpp, "is_slow_for", lambda *_: True)
     report = tracer.trace(module, text, **options)
-    assert not faults(report) and report.outputs[0].kl == pytest.approx(whole.outputs[0].kl, rel=0.05)
+    assert not faults(report) and report.outputs[0].kl == whole.outputs[0].kl
     assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
-    assert sum("16" in note for note in {*report.notes} - {*whole.notes}) == 2
+    assert sum("16 tokens" in note for note in {*report.notes} - {*whole.notes}) == 1
 
 
 @needs_llama_cpp
@@ -109,8 +109,52 @@ def test_a_conversion_fault_is_a_graph_mismatch_at_its_place(fault, places, word
 def test_a_tokenizer_that_gives_other_tokens_is_found(fault, llama, text, tmp_path):
     report = trace(llama, convert(llama, tmp_path / "q.gguf", "Q8_0", metadata=fault), text)
     (finding,) = report.findings
-    assert finding.cause == "graph_mismatch" and "tokenizer gives other tokens" in finding.evidence
-    assert report.verdict != "ok"
+    assert (report.verdict, finding.cause) == ("lost", "graph_mismatch") and "its tokenizer" in finding.evidence
+
+
+@needs_llama_cpp
+def test_template_and_stop_tokens_are_compared_as_for_a_folder(llama, text, tmp_path):
+    template, folder = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}", tmp_path / "hf"
+    (models.save(llama, folder) / "chat_template.jinja").write_text(template)
+    for metadata, words in [
+        ({"chat_template": template.replace("m.content", "m['content']")}, None),
+        ({"chat_template": template.replace("{{ eos_token }}", "")}, "chat template writes"),
+        ({"chat_template": template.replace("{{ eos_token }}", models.END), "eos_token_id": 70}, "as a stop token"),
+        ({"chat_template": template, "rope_scaling_factor": 2.0}, "RoPE scaling"),
+    ]:
+        target = convert(llama, tmp_path / "q.gguf", "Q8_0", metadata=metadata)
+        (result,) = tracer.check(folder, text, target=target, samples=1, explain=False, goal="kl<=9").results
+        assert result.status == "PASS" if words is None else words in " ".join(result.reasons)
+
+
+@needs_llama_cpp
+def test_a_quantized_cache_is_emulated_and_a_key_bias_is_named(text, tmp_path):
+    module = models.model("qwen2", width=128)
+    module.model.layers[1].self_attn.k_proj.bias.data[[31, 63]] = 150
+    options = {"target": convert(module, tmp_path / "q.gguf", "F32"), "context": 32, "samples": 2}
+    report = tracer.trace(module, text, **options, processor=text.parent, kv_cache="Q4_0, f16", generate=6)
+    first = report.findings[0]
+    assert (report.verdict, faults(report), first.cause) == ("lost", [], "outliers") and "bias" in first.evidence
+    assert first.units == ("model.layers.1.self_attn.scaled_dot_product_attention",)
+    assert first.impact == pytest.approx(report.outputs[0].kl, rel=0.1) and "--cache-type-k" in first.remedy
+    plain = tracer.trace(module, text, **options, processor=text.parent, generate=3)
+    assert not faults(plain) and plain.decoding.kl < 0.01 * report.decoding.kl and plain.generations[0].parts_at is None
+    with pytest.raises(tracer.InputError, match="Give one of f32, f16"):
+        tracer.trace(module, text, **options, kv_cache="q4_k")
+
+
+def test_homebrews_backends_in_libexec_are_tried(tmp_path):
+    from tracer.backends.gguf.worker import Library
+
+    folders = []
+
+    class Recording(Library):
+        def call(self, name, result, *arguments):
+            folders.extend(arguments if name == "ggml_backend_load_all_from_path" else ())
+
+    with pytest.raises(RuntimeError, match="no CPU backend"):
+        Recording(str(tmp_path / "lib" / "libllama.dylib"), 1, [])
+    assert folders[1] == os.fsencode(tmp_path / "libexec") and folders[-1] is None
 
 
 def test_llama_3s_rope_scaling_is_compared_with_its_tensor(text, tmp_path):
@@ -126,18 +170,20 @@ def test_llama_3s_rope_scaling_is_compared_with_its_tensor(text, tmp_path):
 
 @needs_llama_cpp
 def test_the_fp16_block_sum_breaks_q4_1_and_not_q4_0(text, tmp_path):
-    module = models.model("llama", num_hidden_layers=1)
+    module = models.model("llama", num_hidden_layers=1, intermediate_size=288)
     with torch.no_grad():  # a block of large activations of one sign
         mlp = module.model.layers[0].mlp
         mlp.gate_proj.weight[:32] = mlp.up_proj.weight[:32] = 60 * mlp.gate_proj.weight[0]
         mlp.down_proj.weight[:, :32] *= 1e-4
     both = trace(module, [convert(module, tmp_path / f"{kind}.gguf", kind) for kind in ("Q4_0", "Q4_1")], text)
+    fallen = trace(module, models.quantize(convert(module, tmp_path / "f.gguf"), tmp_path / "k.gguf", "Q5_K_S"), text)
+    assert "fell back to from Q5_K, since its rows of 288" in fallen.findings[0].evidence
     sound, broken = (one.trace for one in both.configurations)
     assert sound.outputs[0].kl < 0.1 and all(finding.cause != "overflow" for finding in sound.findings)
     first = broken.findings[0]
     assert broken.verdict == "lost" and broken.outputs[0].kl is None
     assert (first.cause, first.units) == ("overflow", ("model.layers.0.mlp.down_proj",))
-    assert "Q8_1 stores that sum" in first.evidence and "Q4_0" in first.remedy
+    assert "Q8_1 stores that sum" in first.evidence and "Q8_0" in first.remedy
 
 
 def test_without_llama_cpp_a_file_in_parts_is_emulated_and_the_report_says_so(llama, text, tmp_path, monkeypatch):
@@ -160,6 +206,7 @@ def test_a_crash_in_llama_cpp_leaves_the_report(llama, text, tmp_path, monkeypat
     monkeypatch.setattr(LlamaCpp, "multiply", crashing)
     report = trace(llama, convert(llama, tmp_path / "q.gguf", "Q8_0"), text)
     assert report.verdict == "incomplete" and "llama.cpp crashed with SIGKILL" in report.not_checked[0]
+    assert (report.findings[0].cause, report.findings[0].title) == ("runtime", "The runtime crashes")
     assert report.outputs_from == "target" and report.outputs[0].kl < 1e-3
 
 

@@ -18,7 +18,7 @@ from tracer.analysis.estimates import token_output
 from tracer.backends.gguf.candidate import RUNTIME, run_file, start_llama
 from tracer.backends.gguf.file import GgufFile, Tensor, bytes_in
 from tracer.backends.gguf.formats import bits_of
-from tracer.backends.gguf.llama_cpp import QUANTIZER, RATIONED, LlamaCpp
+from tracer.backends.gguf.llama_cpp import QUANTIZER, LlamaCpp
 from tracer.backends.gguf.pairing import EMBEDDING, Pairing
 from tracer.backends.gguf.plan.importance import Importance, read_importance, write_importance
 from tracer.backends.gguf.plan.quantizer import Quantizer, type_file
@@ -71,7 +71,6 @@ class TypesBackend(PlanBackend):
         self, model: GgufFile, case: Case, llama: LlamaCpp, request: TypesRequest, resources: ExitStack
     ) -> None:
         """`case` is the model alone. `llama` quantizes rows for the estimates."""
-        self._is_rationed = llama.is_rationed(model)
         self._model, self._case, self._request, self._resources = model, case, request, resources
         self._type_file, self._own_imatrix = request.beside(".tensor-types.txt"), request.beside(".imatrix")
         self._running: tuple[GgufFile, LlamaCpp] | None = None
@@ -202,7 +201,6 @@ class TypesBackend(PlanBackend):
         command += [self._model.label, request.beside(".gguf"), self.preset]
         line = shlex.join(map(str, command))
         notes = [f'"Before" is the preset {self.preset}, with the same importance matrix.']
-        notes += [RATIONED] if self._is_rationed else []
         if request.imatrix is None:
             notes.append("That matrix is from the search's samples, with each token weighted by its gradient.")
         else:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from emulators.affine import INT8, UINT8
+from emulators.compensation import compensated
 from tracer.backends.onnx.graph.writing import GraphWriter, float_weight, shape_of, tidy
 from tracer.backends.onnx.quantize.ranges import Ranges
 from tracer.backends.onnx.quantize.selecting import Selection
@@ -20,7 +21,6 @@ _PEAK_CODES = {REDUCED: 64, INT8: 127, UINT8: 127.5}  # where ONNX Runtime's qua
 _MOST_INPUTS = 1280  # of one output; time and memory grow with its square, and wide layers average their errors out
 _PATCHES_A_BATCH = 1024
 _DAMPING = 0.01  # of the mean energy, added to each input's, so that a few samples are not trusted too far
-_COLUMNS_AT_ONCE = 64
 
 
 def compensate(model: ir.Model, selection: Selection, calibration: Ranges) -> None:
@@ -71,15 +71,10 @@ def _rounded(rows: np.ndarray, moment: np.ndarray, peaks: np.ndarray, peak_code:
     size = moment.shape[1]
     energy = np.trace(moment, axis1=1, axis2=2).astype(np.float64)[:, None, None] / size
     damped = moment + np.eye(size) * np.where(energy > 0, _DAMPING * energy, 1)
-    upper = np.linalg.cholesky(damped[:, ::-1, ::-1])[:, ::-1, ::-1]
-    feedback = (upper / np.diagonal(upper, axis1=1, axis2=2)[:, None, :]).astype(np.float32)
     step, limit = np.where(peaks > 0, peaks, 1)[..., 0] / peak_code, math.floor(peak_code)
-    is_peak, errors = np.abs(rows) == peaks, np.zeros_like(rows)
-    for start in range(0, size, _COLUMNS_AT_ONCE):
-        block = slice(start, start + _COLUMNS_AT_ONCE)
-        wanted = rows[..., block] + errors[..., :start] @ feedback[:, :start, block]
-        for at in range(start, min(block.stop, size)):
-            column = wanted[..., at - start] + (errors[..., start:at] @ feedback[:, start:at, at, None])[..., 0]
-            rounded = np.clip(np.rint(column / step), -limit, limit) * step
-            errors[..., at] = np.where(is_peak[..., at], 0, rows[..., at] - rounded)
-    return (rows - errors).astype(np.float32)
+    is_peak = np.abs(rows) == peaks
+
+    def round_column(at: int, wanted: np.ndarray) -> np.ndarray:
+        return np.where(is_peak[..., at], rows[..., at], np.clip(np.rint(wanted / step), -limit, limit) * step)
+
+    return compensated(rows, damped, round_column)

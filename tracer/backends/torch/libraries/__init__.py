@@ -3,11 +3,13 @@
 from torch import nn
 
 from tracer.backends.torch.libraries import bitsandbytes_layers, compressed_layers, torchao_layers
-from tracer.backends.torch.libraries.layer import StoredWeight
+from tracer.backends.torch.libraries.layer import STORED, StoredWeight
 
 _ADAPTERS = (torchao_layers.read, bitsandbytes_layers.read, compressed_layers.read)
 
 
-def read_layer(layer: nn.Module) -> StoredWeight | None:
-    """None for a layer that no known library has quantized."""
+def read_layer(layer: nn.Module, name: str = "weight") -> StoredWeight | None:
+    """None for a weight that no known library has quantized."""
+    if STORED in vars(layer) or name != "weight":
+        return vars(layer).get(STORED, {}).get(name)
     return next(filter(None, (read(layer) for read in _ADAPTERS)), None)

@@ -23,9 +23,10 @@ from tracer.backends.torch.runner import Runner
 from tracer.backends.torch.state import autocast_dtype, under_autocast, undone
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import Arguments, is_float, to_array
+from tracer.backends.torch.targets.caches import finding_roundings
 from tracer.backends.torch.targets.moved_scales import MovedScales
 from tracer.backends.torch.targets.pairing import Pairing
-from tracer.backends.torch.targets.stored_weights import StoredWeights
+from tracer.backends.torch.targets.stored_weights import StoredWeights, attention_points
 from tracer.core.errors import CannotRun, Skipped
 from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Step, Target, Unit, UnitFacts
 
@@ -50,8 +51,13 @@ class ModuleTarget(Target):
         pairing: Pairing | None = None,
         weights: StoredWeights | None = None,
         rename: Callable[[Arrays], Arrays] = dict,
+        deployed: Runner | None = None,
     ) -> None:
-        """Without a `pairing` it is a cast of the model, so its code and weights are right. Raises CannotRun."""
+        """Without a `pairing` it is a cast of the model, so its code and weights are right. Raises CannotRun.
+
+        The `deployed` runner gives the outputs, where the units are those of its twin.
+        """
+        self.deployed = deployed or runner
         self.module, self.has_graph = runner.layout.root, pairing is not None
         self._model, self._runner, self._rename = model, runner, rename
         self._pairing, self._weights = pairing or Pairing(), weights
@@ -60,18 +66,22 @@ class ModuleTarget(Target):
         self._numbers: dict[Hashable, dict[str, float]] = {}  # that it gives each functional unit
         self._latest: tuple[Batch, Arrays] | None = None
         self._is_shy = is_compiled(self.module) or any(isinstance(part, _SHY) for part in self.module.modules())
+        self._is_shy |= deployed is not None
         self.left_out: set[str] = set()  # units whose differences from the model cancel elsewhere
         self.types = CastTypes()
         for path, part in runner.layout.modules.items():
             own = (*part.named_parameters(path, recurse=False), *part.named_buffers(path, recurse=False))
             self.types.stored |= {name: tensor.dtype for name, tensor in own}
-        for samples in model.probes:
-            runner.run(runner.arguments(data.load(samples)), self._probe, self._watch_masks)
+        with finding_roundings(model.catalog, runner.layout.modules if pairing else {}) as self._roundings:
+            for samples in model.probes:
+                runner.run(runner.arguments(data.load(samples)), self._probe, self._watch_masks)
 
     def points(self) -> dict[str, list[Point]]:
         points = lay_points(self._model.catalog, None, self.types)
         unread = {unit.name for unit in self._model.units if unit.nodes[0] in self._pairing.unread}
         points = {unit: found for unit, found in points.items() if unit not in unread and unit not in self.left_out}
+        for unit in self._roundings.keys() & points.keys():
+            points[unit] += attention_points(self._by_name[unit], self._roundings[unit])
         return self._weights.points(points) if self._weights else points
 
     def gaps(self) -> tuple[str, ...]:
@@ -83,6 +93,11 @@ class ModuleTarget(Target):
             "The weights of {} differ from the model's in ways that cancel, as after a rotation, so only the outputs "
             "check them.": [unit.name for unit in self._model.units if unit.name in self.left_out],
         }
+        gaps["{} is quantized by hooks, which are not emulated. Give the saved checkpoint as the target."] = [
+            path
+            for path, part in self._runner.layout.modules.items()
+            if "quantization_scheme" in vars(part) and not isinstance(part, nn.Linear | nn.Embedding)
+        ]
         return tuple(text.format(some_of(names)) for text, names in gaps.items() if names)
 
     def _entry(self, call: Call) -> Entry | None:
@@ -162,6 +177,11 @@ class ModuleTarget(Target):
         """On the model's inputs and at its scale, with the target's weights and constants."""
         name, numbers = step.unit.name, self._numbers.get(step.entry.key, {})
         operands = self._weights.operands(name) if self._weights and leaf is None else {}
+        roundings = self._weights.roundings(name) if self._weights and leaf is None else {}
+        roundings |= self._roundings.get(name, {})
+
+        def rounded(slot: str, tensor: torch.Tensor) -> torch.Tensor:
+            return roundings[slot](tensor) if slot in roundings else tensor
 
         def own(slot: str, tensor: torch.Tensor) -> torch.Tensor:
             if name in self._moved.inputs:
@@ -170,6 +190,7 @@ class ModuleTarget(Target):
 
         with step.trying(), undone(leaf, step.device) if step.entry.has_state else nullcontext():
             arguments = prepare(step.call.arguments.map(own).map_values(numbers.get))
+            arguments = arguments.map(rounded) if roundings else arguments
             result = arguments.give_to(step.call.function if leaf is None else leaf.forward)
         return self.comparable(step, step.taps(step.results(result, arguments)))
 
@@ -231,7 +252,7 @@ class ModuleTarget(Target):
         latest, self._latest = self._latest, None
         if latest is not None and latest[0] is batch:  # that run was only watched
             return latest[1]
-        return self._rename(self._runner.outputs(batch))
+        return self._rename(self.deployed.outputs(batch))
 
     def run_unoptimized(self, batch: Batch) -> Arrays:
         if not is_compiled(self.module):

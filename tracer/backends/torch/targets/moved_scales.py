@@ -159,4 +159,4 @@ def _gains_between(expected: Arrays, got: Arrays) -> torch.Tensor | None:
         return None
     found = gains(ours, theirs)
     is_explained = bool((theirs / found - ours).norm() <= _SAME * ours.norm())
-    return found if is_explained and bool((found > 0).all()) else None
+    return found if is_explained and bool((found != 0).all()) else None

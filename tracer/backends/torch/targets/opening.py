@@ -16,13 +16,15 @@ from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.runner import Runner, reason
 from tracer.backends.torch.state import inference
 from tracer.backends.torch.targets.module_target import ModuleTarget
-from tracer.backends.torch.targets.pairing import pair_weights
+from tracer.backends.torch.targets.pairing import Pairing, inner_module, pair_weights
+from tracer.backends.torch.targets.rotations import unrotated_parts, with_parts
 from tracer.backends.torch.targets.stored_weights import StoredWeights
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Data
 from tracer.metrics.comparing import compare_taps
 
 _TRIED_ALONE = 3
+_NOISE = 1e-3
 _CANCELLED = 2  # faults that do not cancel make the whole at least about as wrong as any one of them
 
 
@@ -53,14 +55,34 @@ def deployed_runner(module: nn.Module, model: Runner, batch: Batch, inner: nn.Mo
 
 
 def module_target(model: TorchModel, runner: Runner, data: Data, rename: Callable[[Arrays], Arrays]) -> ModuleTarget:
-    pairing = pair_weights(model, runner.layout.modules)
+    pairing, deployed = pair_weights(model, runner.layout.modules), None
+    if (twin := _unrotated(model, runner, pairing, data.load(model.probes[0]), rename)) is not None:
+        pairing, runner, deployed = pair_weights(model, twin.layout.modules), twin, runner
     weights = StoredWeights(model, pairing.stored, data.load(model.probes[0]))
-    target = ModuleTarget(model, runner, data, pairing, weights, rename)
+    target = ModuleTarget(model, runner, data, pairing, weights, rename, deployed)
     differing = [unit.name for unit in model.units if weights.differences(unit.name)]
     # A gate and its up projection, swapped, cancel in part, and are wrong all the same.
     if len(differing) > 1 and not weights.has_swaps and _cancel(model, target, differing, data.load(model.probes[0])):
         target.left_out = set(differing)
     return target
+
+
+def _unrotated(
+    model: TorchModel, runner: Runner, pairing: Pairing, batch: Batch, rename: Callable[[Arrays], Arrays]
+) -> Runner | None:
+    """The target in the model's basis, if it is rotated and a run shows that the rotation was followed everywhere."""
+    layout = runner.layout
+    if not (parts := unrotated_parts(model, layout.modules, pairing.stored)):
+        return None
+    root = with_parts(layout.root, layout.modules, parts)
+    inner = inner_module(model.runner.layout, root)
+    twin = Runner(root, runner.binding, runner.device, layout.blocks, inner=inner, as_deployed=True)
+    try:
+        golden, whole, got = model.runner.outputs(batch), rename(runner.outputs(batch)), rename(twin.outputs(batch))
+    except CannotRun:
+        return None
+    # The two round in other places, and so may differ as much as the target does from the model.
+    return twin if compare_taps(whole, got).size <= _CANCELLED * compare_taps(golden, whole).size + _NOISE else None
 
 
 def _cancel(model: TorchModel, target: ModuleTarget, units: Sequence[str], batch: Batch) -> bool:

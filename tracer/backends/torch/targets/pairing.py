@@ -10,7 +10,7 @@ from torch import nn
 from tracer.backends.torch.intercept import Layout, modules_by_path
 from tracer.backends.torch.libraries import read_layer
 from tracer.backends.torch.libraries.float_layers import format_in
-from tracer.backends.torch.libraries.layer import StoredWeight
+from tracer.backends.torch.libraries.layer import STORED, StoredWeight
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.backends.torch.structure import is_float
@@ -46,8 +46,8 @@ def pair_weights(model: TorchModel, modules: Mapping[str, nn.Module]) -> Pairing
         if (layer := modules.get(path)) is None:
             continue
         theirs = _tensors(layer)
-        if name == "weight" and (form := read_layer(layer)) is not None:
-            if any(tensor.dtype in ROUNDER_OF_DTYPE for tensor in theirs.values()):
+        if (form := read_layer(layer, name)) is not None:
+            if any(tensor.dtype in ROUNDER_OF_DTYPE for tensor in theirs.values()) or STORED in vars(layer):
                 form = replace(form, spare_roundings=form.spare_roundings + _NARROW_ROUNDINGS)
             pairing.stored[use.name] = form
             pairing.quantized.add(path)

@@ -6,24 +6,41 @@ Any backend whose target is "these weights, this rounding of activations, and a 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from emulators.axes import for_activation
-from emulators.rounder import Rounder
-from tracer.backends.torch.libraries.layer import StoredWeight
+from tracer.backends.torch.basis import Basis
+from tracer.backends.torch.catalog import Entry
+from tracer.backends.torch.libraries.layer import OperandRounding, StoredWeight
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import Site, TorchPoint
-from tracer.backends.torch.rounding import round_tensor
+from tracer.backends.torch.targets.differences import difference_in, not_applied, not_undone, swapped_with
 from tracer.backends.torch.targets.moved_scales import MovedScales, find_moved_scales
 from tracer.backends.torch.targets.weight_fit import WeightFit
 from tracer.backends.torch.targets.weight_uses import WeightUse, weight_uses
 from tracer.core.protocols import Arrays, Batch, Point, Step, UnitFacts
 
-_NAMESAKE = 0.5  # the rel-L2 under which two weights are the same one; unrelated ones have 1.4
-_SAME_OFFSET = 0.05
-_FEW_ROWS = 16
+
+def operand_point(name: str, rounding: OperandRounding, site: Site) -> TorchPoint:
+    return TorchPoint(
+        name,
+        "input",
+        rounding.rounder,
+        origin=rounding.origin,
+        site=site,
+        spares_masks=False,
+        is_keys=rounding.name == "keys",
+        own=rounding.own,
+        basis=rounding.basis,
+    )
+
+
+def attention_points(entry: Entry, roundings: Mapping[str, OperandRounding]) -> list[Point]:
+    key = entry.operations[0].key
+    return [
+        operand_point(f"{entry.unit.name} ({one.name})", one, Site(key, "in", slot)) for slot, one in roundings.items()
+    ]
 
 
 class StoredWeights:
@@ -42,6 +59,24 @@ class StoredWeights:
             self._unsound = {use for use in uses if self._stays_unsound(use)}
         self.has_swaps = False  # known once the differences have been asked for
         self._differences: dict[str, tuple[str, ...]] = {}
+        for norm in [use for use in self._unsound if use.tensor.ndim == 1 and use.name.endswith("weight")]:
+            self._blame_norm(norm)
+
+    def _blame_norm(self, norm: WeightUse) -> None:
+        """Where its readers undo just the scale that its weight was given, they are right and the norm is not."""
+        unit, weight = norm.entry.unit, norm.tensor.detach().float()
+        factors = torch.where(weight != 0, self._stored[norm.name].values() / weight, 1).cpu()
+        readers = [use for use in self._unsound if use.is_linear and use.entry.unit.inputs == unit.outputs]
+        if not readers or not all(self._fit(use, factors).is_sound() for use in readers):
+            return
+        self._unsound.difference_update(readers)
+        self.moved.outputs[unit.name] = factors
+        for name in (use.entry.unit.name for use in readers):
+            self.moved.inputs[name] = factors
+            self.moved.outputs.pop(name, None)
+            self.moved.unsound.discard(name)
+        has_bias = any(use.entry is norm.entry and use.name.endswith("bias") and use.tensor.any() for use in self._all)
+        self._differences[unit.name] = (not_applied(norm, factors, has_bias),)
 
     def _fit(self, use: WeightUse, arriving: torch.Tensor | None) -> WeightFit:
         form = self._stored[use.name]
@@ -61,10 +96,23 @@ class StoredWeights:
 
     def operand(self, use: WeightUse) -> Callable[[torch.Tensor], torch.Tensor]:
         """From the model's operand to the target's."""
-        return lambda tensor: use.as_operand(self._stored[use.name].values(), tensor)
+        return lambda tensor: use.as_operand(use.at_models_basis(self._stored[use.name]), tensor)
 
     def operands(self, unit: str) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
         return {use.slot: self.operand(use) for use in self._uses.get(unit, ())}
+
+    def roundings(self, unit: str) -> dict[str, OperandRounding]:
+        """By slot, of the activations that the unit multiplies by a weight."""
+        return dict(filter(None, map(self._rounding, self._uses.get(unit, ()))))
+
+    def _rounding(self, use: WeightUse) -> tuple[str, OperandRounding] | None:
+        form, product = self._stored[use.name], use.operation.product
+        if form.activations is None or not use.is_matrix or not (product or use.operation.op == "grouped_mm"):
+            return None
+        slot, axis = (product.x, product.reduction.x_axis) if product else ("0", -1)
+        basis = Basis.of(form.input_factor(self.moved.inputs.get(use.entry.unit.name))).then(form.input_basis)
+        name = use.operation.operands[slot][0].name
+        return slot, OperandRounding(name, for_activation(form.activations, axis), basis, origin=form.origin)
 
     def points(self, others: Mapping[str, Sequence[Point]]) -> dict[str, list[Point]]:
         """The points of the target's float types, with those of its weights and their kernels laid over them."""
@@ -79,8 +127,7 @@ class StoredWeights:
             weight = self._weight_point(use, None if use in self._unsound else self._at_models_scale(use))
             points = [point for point in points if not (isinstance(point, TorchPoint) and point.site == site)]
             points.insert(sum(point.role == "input" for point in points), weight)
-            if use.operation.product is not None and use.is_matrix:
-                points += self._activation_points(use, form)
+            points += self._activation_points(use, form)
         return points
 
     def _weight_point(self, use: WeightUse, own: Callable[[torch.Tensor], torch.Tensor] | None) -> TorchPoint:
@@ -89,6 +136,7 @@ class StoredWeights:
             "bias" if use.name.endswith("bias") else "weight",
             use.laid(self._stored[use.name].format),
             channel_axis=use.axes[0] if use.is_matrix else None,
+            origin=self._stored[use.name].weight_origin,
             site=Site(use.operation.key, "in", use.slot),
             spares_masks=False,
             own=own,
@@ -101,7 +149,7 @@ class StoredWeights:
             return self.operand(use)
 
         def unscaled(operand: torch.Tensor) -> torch.Tensor:
-            rows = use.rows(form.values())
+            rows = use.rows(use.at_models_basis(form))
             rows = rows if inputs is None else rows * inputs.to(rows.device)
             return use.as_operand(
                 use.rows(rows if outputs is None else rows / outputs.to(rows.device)[:, None]), operand
@@ -110,14 +158,10 @@ class StoredWeights:
         return unscaled
 
     def _activation_points(self, use: WeightUse, form: StoredWeight) -> list[Point]:
-        product, entry, found = use.operation.product, use.entry, list[Point]()
-        assert product is not None
-        if form.activations is not None:
-            rounder = for_activation(form.activations, product.reduction.x_axis)
-            factor = form.input_factor(self.moved.inputs.get(entry.unit.name))
-            site, name = Site(use.operation.key, "in", product.x), use.operation.operands[product.x][0].name
-            own = None if factor is None else partial(_round_scaled, rounder, factor)
-            found.append(TorchPoint(name, "input", rounder, site=site, spares_masks=False, own=own))
+        entry, found = use.entry, list[Point]()
+        if rounding := self._rounding(use):
+            slot, one = rounding
+            found.append(operand_point(one.name, one, Site(use.operation.key, "in", slot)))
         if form.results is not None:
             for slot, tap in entry.outputs.items():
                 site = Site(None, "out", slot)
@@ -139,53 +183,13 @@ class StoredWeights:
         if unit not in self._differences:
             found = [self._difference(use) for use in self._uses.get(unit, ()) if use in self._unsound]
             if not found and unit in self.moved.unsound:  # it was left as it is
-                found = [_not_undone(self.moved.inputs[unit])]
+                found = [not_undone(self.moved.inputs[unit])]
             self._differences[unit] = tuple(dict.fromkeys(found))
         return self._differences[unit]
 
     def _difference(self, use: WeightUse) -> str:
-        arriving, values = self.moved.inputs.get(use.entry.unit.name), self._stored[use.name].values()
-        if arriving is not None and self._fit(use, None).is_sound():
-            return _not_undone(arriving)
-        if use.tensor.ndim == 2 and _is_like(values, use.tensor.T):
-            return f"{use.name} is transposed"
-        fit = self._fit(use, arriving)
-        others = (other for other in self._all if other.tensor is not use.tensor and fit.error > _NAMESAKE)
-        if use.is_matrix and (other := next((one for one in others if _is_like(values, one.tensor)), None)):
+        form = self._stored[use.name]
+        if other := swapped_with(use, form, self._all):
             self.has_swaps = True
             return f"{use.name} holds the model's {other.name}"
-        if not use.is_matrix:
-            offsets = fit.stored - fit.expected
-            if offsets.numel() > 1 and offsets.std() < _SAME_OFFSET * offsets.mean().abs():
-                return (
-                    f"{use.name} is the model's {'plus' if offsets.mean() > 0 else 'minus'} {offsets.mean().abs():.2g}"
-                )
-            return f"{use.name} is off by rel-L2 {fit.error:.2g}"
-        if fit.error > _NAMESAKE and _are_among(fit.stored[:_FEW_ROWS], use.rows(use.tensor.detach()).float()):
-            return f"the rows of {use.name} are in another order than the runtime reads them in"
-        label, rows = fit.form.format.label, fit.row_gains()
-        text = f"{use.name} is off by rel-L2 {fit.error:.2g}, where {label} costs {fit.nearest_error:.2g}"
-        if fit.scaled(None, rows).is_sound():
-            return f"{text}, since its rows are scaled by {rows.min():.2g} to {rows.max():.2g} and nothing undoes that"
-        agree = (fit.stored * fit.expected >= 0).float().mean() > 0.99
-        return f"{text}, with the signs right, as when scales lie on the wrong groups" if agree else text
-
-
-def _not_undone(arriving: torch.Tensor) -> str:
-    return f"its input is scaled by {arriving.min():.2g} to {arriving.max():.2g}, and its weight does not undo that"
-
-
-def _is_like(values: torch.Tensor, other: torch.Tensor) -> bool:
-    if values.shape != other.shape:
-        return False
-    start = other[:4].detach().float()
-    return bool((values[:4] - start).norm() < _NAMESAKE * start.norm())
-
-
-def _are_among(rows: torch.Tensor, others: torch.Tensor) -> bool:
-    return bool(torch.cdist(rows, others).amin(1).norm() < _NAMESAKE * rows.norm())
-
-
-def _round_scaled(rounder: Rounder, factor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    factor = factor.to(tensor.device)
-    return round_tensor(tensor * factor, rounder, False) / factor
+        return difference_in(use, form, self.moved.inputs.get(use.entry.unit.name))

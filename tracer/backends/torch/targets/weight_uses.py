@@ -9,6 +9,7 @@ from emulators.axes import for_weight
 from emulators.matching import op_family
 from emulators.rounder import Rounder
 from tracer.backends.torch.catalog import Entry, Operation
+from tracer.backends.torch.libraries.layer import StoredWeight
 from tracer.backends.torch.model import TorchModel
 from tracer.core.errors import CannotRun
 
@@ -53,6 +54,11 @@ class WeightUse:
             return values.T if self.axes[0] else values
         is_kernel = self.operation.product is not None and self.operation.product.reduction.window_axes
         return values.flatten(1) if is_kernel else values.reshape(-1, values.shape[-1] if values.ndim else 1)
+
+    def at_models_basis(self, form: StoredWeight) -> torch.Tensor:
+        """The target's values, without its rotations."""
+        values = form.values()
+        return self.rows(form.unrotated(self.rows(values))) if form.input_basis or form.output_basis else values
 
     def as_operand(self, values: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
         """The same view of `values` as the operand is of the parameter: its transpose, or one expert's part."""

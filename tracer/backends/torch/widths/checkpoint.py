@@ -4,23 +4,39 @@ import copy
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from emulators.affine import DynamicAffine
 from tracer.backends.hf.sources import quietly
-from tracer.backends.torch.widths.weights import as_rows, fitted, is_transposed
+from tracer.backends.torch.loading import copy_of
+from tracer.backends.torch.pretrained import is_pretrained
+from tracer.backends.torch.widths.shards import SHARD_BYTES, Shards
+from tracer.backends.torch.widths.weights import as_rows, is_transposed
 from tracer.core.errors import InputError
 
 _FORMAT = "pack-quantized"
 _ENTRY_BYTES = 96  # of a tensor in the file's header, besides its name
 _LINE_BYTES, _GROUP_BYTES = 16, 400  # in config.json: around a layer's path, and for a format
-_EXPERTS = "re:.*experts.*"  # transformers knows their scheme by such a target
+# transformers knows their scheme by a pattern with this word. It must spare shared experts, which vLLM tries it on.
+_EXPERTS = r"re:.*\.experts(\.\d+\..*)?$"
+
+
+class Codes(NamedTuple):
+    """A row for each output channel. The scales and zero points have a column for each group."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+    zero_point: torch.Tensor
+
+
+Quantize = Callable[[Callable[["Matrix", Codes], None]], None]  # it hands each matrix's codes to its argument
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +82,22 @@ class Checkpoint:
 
         return revert_weight_conversion(self._module, {name: tensor})
 
+    @cached_property
+    def needs_unpacking(self) -> bool:
+        """Whether the model's own code asks each Linear for its weight as it loads, as T5's does."""
+        outline: Any = copy_of(self._module, lambda tensor: tensor.to("meta"))
+        parents = [part for part in outline.modules() if not isinstance(part, nn.Linear)]
+        for layer in set(outline.modules()) - {*parents, outline.get_output_embeddings()}:
+            del layer.weight
+        try:
+            for part in parents:
+                outline._init_weights(part)
+        except AttributeError:
+            return True
+        except RuntimeError:  # It needs values, so it is not known.
+            pass
+        return False
+
     def can_hold(self, matrix: Matrix) -> bool:
         parts = self.parts(matrix.name, torch.empty_like(matrix.weight, device="meta"))
         width = matrix.weight.shape[-1]
@@ -76,15 +108,24 @@ class Checkpoint:
         return _ENTRY_BYTES + sum(self._plain_bytes(name, tensor) for name, tensor in self._tensors.items())
 
     def config_bytes(self, formats: int) -> int:
-        """At most, with so many formats: the model's settings, those for generation, and the name of each layer."""
+        """At most, with so many formats: the settings of model and generation, the index, and each layer's name."""
         paths = (name for name, weight in self._module.named_parameters(remove_duplicate=False) if weight.ndim > 1)
         settings = len(self._module.config.to_json_string(use_diff=False).encode())
+        is_sharded = self.plain_bytes() > SHARD_BYTES
+        index = sum(4 * self._entries(name, one) * (len(name) + _ENTRY_BYTES) for name, one in self._tensors.items())
+        generation = len(self._module.generation_config.to_json_string()) if self._module.can_generate() else 0
+        settings += generation + (index if is_sharded else 0)
         return settings + (formats + 2) * _GROUP_BYTES + sum(len(path) + _LINE_BYTES for path in paths)
 
     def _plain_bytes(self, name: str, tensor: torch.Tensor) -> int:
-        entries = 2 * len(tensor) if tensor.ndim > 2 else 1
+        entries = self._entries(name, tensor)
         size = 2 if tensor.is_floating_point() else tensor.element_size()
         return tensor.numel() * size + entries * (len(name) + _ENTRY_BYTES)
+
+    def _entries(self, name: str, tensor: torch.Tensor) -> int:
+        """A stack of experts is saved in parts, and a convolution's kernel is not."""
+        is_split = tensor.ndim > 2 and is_pretrained(self._module)
+        return len(self.parts(name, torch.empty_like(tensor, device="meta"))) if is_split else 1
 
     def bytes_of(self, matrix: Matrix, rounder: DynamicAffine | None) -> int:
         if rounder is None:
@@ -93,47 +134,47 @@ class Checkpoint:
         scales = rows * (columns // rounder.block_size if rounder.block_size else 1)
         lines, length = (columns, rows) if is_transposed(matrix.owner) else (rows, columns)
         codes = lines * 4 * math.ceil(length * bits / 32)
-        parts = 2 * len(matrix.weight) if matrix.is_stacked else 1
-        return codes + 2 * scales + parts * (16 + 3 * (len(matrix.name) + _ENTRY_BYTES))
+        zeros = 0 if rounder.symmetric else 4 * math.ceil(rows * bits / 32) * scales // rows
+        entries = (3 if rounder.symmetric else 4) * (len(matrix.name) + _ENTRY_BYTES)
+        return codes + 2 * scales + zeros + self._entries(matrix.name, matrix.weight) * (16 + entries)
 
-    def write(self, folder: Path, formats: Mapping[Matrix, DynamicAffine]) -> int:
-        """Returns the size of the weights."""
-        from safetensors.torch import save_file
-
-        by_name, tensors = {matrix.name: matrix for matrix in formats}, dict[str, torch.Tensor]()
-        for name, tensor in self._tensors.items():
-            if (matrix := by_name.get(name)) is None:
-                stored = tensor.to(self._half) if tensor.is_floating_point() else tensor
-                tensors |= {key: part.cpu().contiguous() for key, part in self.parts(name, stored).items()}
-            else:
-                tensors.update(self._packed(matrix, formats[matrix]))
-        save_file(tensors, file := folder / "model.safetensors", {"format": "pt"})
+    def write(self, folder: Path, formats: Mapping[Matrix, DynamicAffine], quantize: Quantize) -> int:
+        """Returns the size of the weights. Each tensor goes to the disk as soon as it is made."""
+        with Shards(folder) as shards:
+            quantize(lambda matrix, codes: shards.add(dict(self._packed(matrix, formats[matrix], codes))))
+            for name in self._tensors.keys() - {matrix.name for matrix in formats}:
+                tensor = self._tensors[name]
+                shards.add(self.parts(name, tensor.to(self._half) if tensor.is_floating_point() else tensor))
+            size = shards.write()
         config = copy.deepcopy(self._module.config)
         config.get_text_config().use_cache, config.architectures = True, [type(self._module).__name__]
+        for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+            part.dtype = self._half
         with quietly():
             config.save_pretrained(folder)
             if self._module.can_generate():
-                self._module.generation_config.save_pretrained(folder)
+                # Its own method refuses settings that many published models have.
+                self._module.generation_config.to_json_file(folder / "generation_config.json")
         settings = json.loads((folder / "config.json").read_text("utf-8"))
         settings |= {"quantization_config": self.settings(formats)} if formats else {}
         (folder / "config.json").write_text(json.dumps(settings, indent=2), "utf-8")
-        return file.stat().st_size
+        return size
 
-    def _packed(self, matrix: Matrix, rounder: DynamicAffine) -> Iterator[tuple[str, torch.Tensor]]:
+    def _packed(self, matrix: Matrix, rounder: DynamicAffine, found: Codes) -> Iterator[tuple[str, torch.Tensor]]:
         try:
             from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
         except ImportError:
             raise InputError("A checkpoint needs compressed-tensors. Run: pip install compressed-tensors") from None
-        for name, part in self.parts(matrix.name, matrix.weight.detach()).items():
-            rows = as_rows(matrix.owner, part).float().cpu().contiguous()
-            affine = fitted(rows, rounder, self._half)
-            codes = torch.from_numpy(affine.quantize(rows.numpy())).to(torch.int8)
-            scales = torch.from_numpy(affine.scale).reshape(len(rows), -1).to(self._half)
+        numbered = torch.arange(len(found.codes)).view(*matrix.weight.shape[: matrix.weight.ndim - 2], -1, 1)
+        for name, rows in self.parts(matrix.name, numbered).items():
+            codes, scales, zeros = (one[rows[:, 0]] for one in found)
             if is_transposed(matrix.owner):
                 codes, scales = codes.T, scales.T
-            yield f"{name}_packed", pack_to_int32(codes.contiguous(), rounder.format.bits).contiguous()
-            yield f"{name}_scale", scales.contiguous()
-            yield f"{name}_shape", torch.tensor(part.shape)
+            yield f"{name}_packed", pack_to_int32(codes.contiguous(), rounder.format.bits)
+            yield f"{name}_scale", scales.to(self._half)
+            yield f"{name}_shape", torch.tensor(codes.shape)
+            if not rounder.symmetric:
+                yield f"{name}_zero_point", pack_to_int32(zeros.to(torch.int8), rounder.format.bits, packed_dim=0)
 
     def settings(self, formats: Mapping[Matrix, DynamicAffine]) -> dict[str, Any]:
         targets: dict[tuple[DynamicAffine, bool], list[str]] = defaultdict(list)
@@ -158,12 +199,16 @@ class Checkpoint:
                 for path, part in self._module.named_modules()
                 if isinstance(part, nn.Linear) and path not in quantized
             ],
-            **({"dequantize": True} if any(matrix.needs_unpacking for matrix in formats) else {}),
+            **(
+                {"dequantize": True}
+                if self.needs_unpacking or any(matrix.needs_unpacking for matrix in formats)
+                else {}
+            ),
         }
 
 
 def _arguments(rounder: DynamicAffine, is_transposed: bool) -> dict[str, Any]:
-    common = {"num_bits": rounder.format.bits, "type": "int", "symmetric": True}
+    common = {"num_bits": rounder.format.bits, "type": "int", "symmetric": rounder.symmetric}
     if is_transposed:
         return common | {"strategy": "block", "block_structure": [rounder.block_size, 1]}
     return common | (

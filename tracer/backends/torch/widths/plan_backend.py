@@ -2,9 +2,11 @@
 
 import re
 import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,22 +16,22 @@ from emulators.affine import DynamicAffine
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe, Rule
 from reports.records.plan import Footprint
-from tracer.backends.hf.sources import Source
-from tracer.backends.torch.loading import widened
+from tracer.backends.torch.loading import load_target
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.points import Site, TorchPoint
-from tracer.backends.torch.pretrained import is_pretrained, load_pretrained
+from tracer.backends.torch.pretrained import is_pretrained
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.backends.torch.runner import Runner as ModuleRunner
-from tracer.backends.torch.targets.opening import deployed_runner
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.backends.torch.widening import narrow_blocks
 from tracer.backends.torch.widths import settings
 from tracer.backends.torch.widths.checkpoint import Checkpoint, Matrix
 from tracer.backends.torch.widths.layers import Fused, formats_for, fused_layers
+from tracer.backends.torch.widths.quantizing import Quantizer
 from tracer.backends.torch.widths.weights import is_transposed, rounded, with_rounded_weights
 from tracer.core.errors import CannotRun, InputError
+from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Batch, Point, Runner
 from tracer.core.request import listed
 from tracer.planning.backend import PlanBackend, Trial, WrittenModel
@@ -37,7 +39,14 @@ from tracer.planning.groups import Fix, Layer, Layout, Width
 
 Formats = Mapping[Matrix, DynamicAffine]
 
-_JUDGED_ON = "Measured on the written folder, as transformers loads it, with activations in FP32."
+_COMPENSATED = (
+    "Scales were searched, and rounding errors compensated as in GPTQ. The plan's recipe and settings hold only its "
+    "widths, and round to nearest."
+)
+_NOT_COMPENSATED = "Scales were searched. Rounding errors were not compensated, which needs 8 samples of plain text."
+_LARGEST_GROUP = 128
+_KEPT_DRAFTS = 2
+_JUDGED_ON = "Measured on the written folder, in {} as a server runs it. No server ran."
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class AllocationRequest:
     most_bytes: int | None = None
     is_folder: bool = False
     counts_whole_folder: bool = False  # as a budget in bytes does; one in bits is for the weights
+    calibration: Batch | None = None  # on which a checkpoint's rounding errors are compensated
+    progress: Progress = silent
 
 
 def read_bits(given: str | int | Iterable[int] | None) -> tuple[int, ...] | None:
@@ -68,28 +79,31 @@ def _folder_bytes(folder: Path) -> int:
 class WidthsBackend(PlanBackend):
     weight_shapes = staticmethod(weight_shapes)
 
-    def __init__(self, model: TorchModel, batch: Batch, request: AllocationRequest) -> None:
-        self._model, self._batch, self._request, module = model, batch, request, model.source.module
+    def __init__(self, model: TorchModel, request: AllocationRequest) -> None:
+        self._model, self._request, module = model, request, model.source.module
         self.recipe, self.judged = request.recipe, "checkpoint" if request.is_folder else "emulated"
         base = request.recipe.rules[-1].rounders.get("weight")
         assert isinstance(base, DynamicAffine)
         if request.is_folder and not is_pretrained(module):
             raise InputError("A checkpoint is for a Hugging Face model. Give --output plan.toml for this module.")
-        if base.axis is None or (request.is_folder and not base.symmetric):
-            raise InputError(
-                "Bits are allocated per channel or in groups, and symmetric for a checkpoint. Change that."
-            )
-        self._half = model.source.stored_as or torch.float16
-        if (
-            max(float(one.detach().abs().max()) for one in module.parameters() if one.numel())
-            > torch.finfo(self._half).max
-        ):
-            self._half = torch.bfloat16
+        if base.axis is None:
+            raise InputError("Bits are allocated per channel or in groups. Give the recipe one of those.")
+        peak = max(float(one.detach().abs().max()) for one in module.parameters() if one.numel())
+        needs_range = peak > torch.finfo(torch.float16).max or getattr(module, "_keep_in_fp32_modules", None)
+        self._half = model.source.stored_as or (torch.bfloat16 if needs_range else torch.float16)
+        if request.is_folder:  # The format's codes are signed, which changes no value.
+            base = replace(base, format=replace(base.format, signed=True))
         self._checkpoint = Checkpoint(module, self._half)
         self._bits = sorted(request.bits or {base.format.bits, 8, 16})
         self.notes: list[str] = []
         self._other_bytes = self._beside_the_weights() if request.counts_whole_folder else 0
-        fused = fused_layers(model, request.recipe, self._checkpoint.can_hold if request.is_folder else lambda _: True)
+        fused = fused_layers(model, request.recipe, self._checkpoint.can_hold if request.is_folder else None)
+        odd = (one for layer in fused for one in layer.matrices if one.is_stacked or is_transposed(one.owner))
+        if request.is_folder and not base.symmetric and any(odd):
+            raise InputError("Servers take experts and Conv1D layers only with symmetric scales. Give such a --recipe.")
+        uses = {matrix: found for layer in fused for matrix, found in layer.matrices.items()}
+        self._quantizer = Quantizer(model, uses, self._half, request.calibration)
+        self._drafts: dict[frozenset[tuple[Matrix, DynamicAffine]], tuple[Path, int]] = {}
         self._choices = self._offer(fused, base)
         if not self._choices:
             raise InputError("The model has no Linear layer that the recipe quantizes. Plan with another --recipe.")
@@ -109,9 +123,22 @@ class WidthsBackend(PlanBackend):
         transposed = [one for one in inner if all(is_transposed(matrix.owner) for matrix in one.matrices)]
         if is_folder and transposed:
             return self._offer_one_format(transposed, base, "Conv1D layers")
+        if is_folder and self._checkpoint.needs_unpacking:
+            choices = self._offer_one_format(inner, base, "this architecture")
+            if not self._fits(choices):
+                self.notes.pop()
+            return choices if self._fits(choices) else self._offer_one_format(fused, base, "an embedding")
         choices = {one: formats_for(one, base, self._bits, False) for one in inner}
-        if len(inner) == len(fused) or self._fits(choices):
+        if self._fits(choices):
             return choices
+        # Larger groups cost less than a quantized head, and every server takes them.
+        coarse = {one: formats_for(one, replace(base, block_size=_LARGEST_GROUP), self._bits, False) for one in inner}
+        coarse = {
+            one: [*(f for f in coarse[one][:1] if f.block_size > own[0].block_size > 0), *own]
+            for one, own in choices.items()
+        }
+        if self._fits(coarse) or len(inner) == len(fused):
+            return coarse
         self.notes.append("The budget needs the head or the embedding quantized too. Not every server takes that.")
         others = [one for one in fused if not is_folder or not any(matrix.needs_unpacking for matrix in one.matrices)]
         choices = {one: formats_for(one, base, self._bits, False) for one in others}
@@ -202,19 +229,35 @@ class WidthsBackend(PlanBackend):
         return self._base_bytes + sum(fix.added_bytes for fix in fixes)
 
     def trial(self, layout: Layout | None, fixes: Sequence[Fix]) -> Trial:
+        if self._request.is_folder:
+            return Trial(self._served(self._draft(self._chosen(fixes))[0]), self._size(fixes))
         module = with_rounded_weights(self._model.source.module, self._recipe(self._chosen(fixes)))
         return Trial(self._runner(module), self._size(fixes))
+
+    def _draft(self, formats: Formats) -> tuple[Path, int]:
+        """Returns a written checkpoint, and the size of its weights. The plan is nearly always among the latest."""
+        if (key := frozenset(formats.items())) not in self._drafts:
+            if len(self._drafts) >= _KEPT_DRAFTS:
+                shutil.rmtree(self._drafts.pop(next(iter(self._drafts)))[0], ignore_errors=True)
+            folder = Path(tempfile.mkdtemp(dir=self._request.scratch))
+
+            def tick(done: int) -> None:
+                self._request.progress("Rounding the weights", done, len(formats))
+
+            quantize = partial(self._quantizer.run, formats, tick=tick)
+            self._drafts[key] = folder, self._checkpoint.write(folder, formats, quantize)
+        return self._drafts[key]
 
     def write(self, layout: Layout, fixes: Sequence[Fix]) -> WrittenModel:
         request, formats = self._request, self._chosen(fixes)
         recipe, notes = self._recipe(formats), list(self.notes)
         uniform = ", ".join(dict.fromkeys(layer.widths[0].name for layer in self.layers))
-        notes.append(f'"Before" is uniform quantization: {uniform}.')
+        notes.append(f'"Before" is uniform quantization by the same rounding: {uniform}.')
         if request.is_folder:
-            shutil.rmtree(draft := request.scratch / "checkpoint", ignore_errors=True)
-            draft.mkdir()
-            size, runner = self._checkpoint.write(draft, formats), self._reloaded(draft)
+            draft, size = self._draft(formats)
+            runner = self._served(draft)
             notes += [] if request.save_tokenizer(draft) else ["The model has no tokenizer, so the folder has none."]
+            notes.append(_NOT_COMPENSATED if request.calibration is None else _COMPENSATED)
             size = _folder_bytes(draft) if request.counts_whole_folder else size
         else:
             size, runner = self._size(fixes), self.trial(layout, fixes).runner
@@ -230,16 +273,15 @@ class WidthsBackend(PlanBackend):
             else (),
             footprint=Footprint(float_mac_share=1, size_bytes=size),
             notes=tuple(notes),
-            judged_on=_JUDGED_ON if request.is_folder else "",
+            judged_on=_JUDGED_ON.format(ROUNDER_OF_DTYPE[self._half].label) if request.is_folder else "",
             allocated_from="uniform",
         )
 
-    def _reloaded(self, folder: Path) -> Runner:
-        """With the weights that transformers unpacks, and FP32 arithmetic as in golden."""
-        source, device = Source(str(folder), str(folder), False, self._request.trusts_code), self._model.source.device
+    def _served(self, folder: Path) -> Runner:
+        """As `tracer check` runs it."""
         try:
-            module = load_pretrained(source, device_map=str(device))
+            module, _ = load_target(folder, self._model.source.device, self._request.trusts_code)
         except InputError as error:
             raise CannotRun(str(error).rstrip(".")) from None
-        deployed_runner(module, self._model.runner, self._batch, None)  # its first run unpacks it
-        return self._runner(widened(module, device))
+        binding = replace(self._model.runner.binding, dtype=self._half)
+        return ModuleRunner(module, binding, self._model.source.device, as_deployed=True).outputs

@@ -37,12 +37,12 @@ def for_torchao(formats: Mapping[Matrix, DynamicAffine]) -> Settings:
 
 def for_llm_compressor(formats: Mapping[Matrix, DynamicAffine], checkpoint: Mapping[str, Any]) -> Settings:
     lines = [
-        "from llmcompressor.modifiers.quantization import QuantizationModifier  # or GPTQModifier",
+        "from llmcompressor.modifiers.quantization import GPTQModifier",
         "",
         "groups = {",
         *(f"    {name!r}: {group!r}," for name, group in checkpoint["config_groups"].items()),
         "}",
-        f"recipe = QuantizationModifier(config_groups=groups, ignore={checkpoint['ignore']!r})",
+        f"recipe = GPTQModifier(config_groups=groups, ignore={checkpoint['ignore']!r})",
     ]
     dense = {matrix: rounder for matrix, rounder in formats.items() if not matrix.is_stacked}
     return Settings(tool="llm-compressor", code="\n".join(lines), gaps=_gaps(dense))

@@ -1,0 +1,58 @@
+"""A GGUF file in llama.cpp, run whole or one token at a time."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from tracer.backends.gguf.file import GgufFile
+from tracer.backends.gguf.llama_cpp import LlamaCpp
+from tracer.backends.gguf.pairing import EMBEDDING
+from tracer.core.decoding import Decoder
+from tracer.core.protocols import Arrays, Batch
+
+_KEPT_BYTES = 256 * 2**20
+
+
+def texts_in(batch: Batch) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each row, with the positions that are no padding and their tokens."""
+    ids = batch.feed.get("input_ids", next(iter(batch.feed.values())))
+    mask = batch.feed.get("attention_mask", np.ones_like(ids))
+    for row, (tokens, kept) in enumerate(zip(ids, mask != 0, strict=True)):
+        if kept.any():
+            yield row, kept, tokens[kept]
+
+
+class FileDecoder(Decoder):
+    def __init__(self, llama: LlamaCpp, file: GgufFile) -> None:
+        self._llama, self._file = llama, file
+        self._kept: dict[bytes, np.ndarray] = {}  # by the tokens; a trace asks for its first windows several times
+        self._room = _KEPT_BYTES if llama.is_slow_for(file) else 0
+
+    def outputs(self, batch: Batch) -> Arrays:
+        ids = batch.feed.get("input_ids", next(iter(batch.feed.values())))
+        logits = np.zeros((*ids.shape, self._file.tensors[EMBEDDING].shape[0]), np.float32)
+        for row, kept, tokens in texts_in(batch):
+            if (found := self._kept.get(tokens.tobytes())) is None:
+                found = self._llama.prefill(self._file, tokens)
+                if found.nbytes <= self._room:
+                    self._kept[tokens.tobytes()], self._room = found, self._room - found.nbytes
+            logits[row, slice(None) if kept.all() else kept] = found
+        return {"logits": logits}
+
+    def prefill(self, feed: Arrays, count: int) -> np.ndarray:
+        rows = ((self._kept.get(ids.tobytes()), ids) for ids in feed["input_ids"])
+        return np.stack(
+            [self._llama.prefill(self._file, ids, count) if at is None else at[-count:] for at, ids in rows]
+        )
+
+    def decode(self, feed: Arrays, count: int) -> np.ndarray:
+        return np.stack([self._llama.decode(self._file, ids, count) for ids in feed["input_ids"]])
+
+    @cached_property
+    def _stop_ids(self) -> frozenset[int]:
+        return self._llama.stop_ids(self._file)
+
+    def generate(self, feed: Arrays, most: int) -> tuple[list[int], bool]:
+        tokens = self._llama.generate(self._file, feed["input_ids"][0], most)
+        return tokens, tokens[-1] in self._stop_ids
