@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: $(VENV)/.base
 	$(BIN)/tracer demo
 
-setup: $(VENV)/.dev $(VENV)/.llama
+setup: $(VENV)/.dev $(VENV)/.vulkan
 
 test: setup
 	PATH="$$PATH:$(abspath $(VENV))/llama/bin" $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -29,7 +29,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 # The tested PyTorch goes in first; the extra's range would take the newest.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[dev,torch,hf,gguf,audio,dask,openvino,qnn]"
+	$(INSTALL) --editable ".[dev,torch,hf,gguf,audio,dask,openvino,qnn,webgpu]"
 	@touch $@ $(VENV)/.base
 
 # The tested llama.cpp, unless there is one on the PATH.
@@ -39,3 +39,11 @@ $(VENV)/.llama: | $(BIN)/pip
 		micromamba create --quiet --yes --prefix "$(abspath $(VENV))/llama" --override-channels --channel conda-forge \
 			"llama.cpp=9222=cpu*" && touch $@; \
 	else echo "Neither llama.cpp nor micromamba is on the PATH, so the tests that need llama.cpp will be skipped."; fi
+
+# A software Vulkan driver, on which WebGPU runs without a GPU. It waits for llama.cpp, as micromamba has one lock.
+$(VENV)/.vulkan: | $(VENV)/.llama
+	@if [ "$$(uname)" != Linux ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(abspath $(VENV))/vulkan" --override-channels --channel conda-forge \
+			mesa-lavapipe libvulkan-loader && touch $@; \
+	else echo "micromamba is not on the PATH, so the tests on WebGPU need a Vulkan driver of this system's."; fi

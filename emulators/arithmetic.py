@@ -72,13 +72,13 @@ def product(arithmetic: Arithmetic, linear: Linear, x: np.ndarray, w: np.ndarray
         return linear(x, w)
     with np.errstate(all="ignore"):
         if arithmetic.saturate_pairs:
-            pairs = (np.clip(linear(*pair), _INT16.min, _INT16.max) for pair in _chunks(x, w, reduction, 2))
+            pairs = (np.clip(linear(*pair), _INT16.min, _INT16.max) for pair in chunks(x, w, reduction, 2))
             return np.asarray(sum(pairs, np.zeros((), np.float64)))
         passes = _passes(arithmetic.fidelity, x, w)
         total = np.zeros((), np.float32)
         if arithmetic.accumulator is None:
             return np.asarray(sum((linear(*operands) for operands in passes), total))
-        for chunk in zip(*(_chunks(*operands, reduction, arithmetic.chunk) for operands in passes), strict=True):
+        for chunk in zip(*(chunks(*operands, reduction, arithmetic.chunk) for operands in passes), strict=True):
             for operands in chunk:
                 total = arithmetic.accumulator.round(total + linear(*operands))
         return total
@@ -103,7 +103,7 @@ def _cut(values: np.ndarray, mantissa_bits: int) -> np.ndarray:
     return FloatRounder(format, "truncate", flush_to_zero=True).round(values)
 
 
-def _chunks(x: np.ndarray, w: np.ndarray, reduction: Reduction, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def chunks(x: np.ndarray, w: np.ndarray, reduction: Reduction, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Operands whose products add up to the whole, each with at most `size` terms in an output.
 
     Channels are sliced. A window cannot be without moving the output, so its other positions are set to zero.

@@ -31,6 +31,12 @@ class Encoding:
     block_size: int = 0  # neighbours that share a scale; 0 per tensor or per channel
     static_scales: int = 0
     largest_block_sum: float | None = None  # where it also stores the sum of each block
+    joins_rows: bool = False  # what it makes of one row depends on the others, though each has scales of its own
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """Whether, for an activation, a sample's result depends on the samples beside it."""
+        return self.joins_rows or (self.scaling == "dynamic" and not self.block_size)
 
 
 class Rounder(Protocol):

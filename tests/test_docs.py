@@ -12,6 +12,7 @@ import pytest
 import tracer
 from tests.support.onnx_models import Net, dynamic, half, run, static
 from tests.support.stateful_models import decoder
+from tests.support.webgpu import require_webgpu
 from tracer.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -97,6 +98,7 @@ def pytorch_files(folder):
 
 def fp16_files(folder):
     """A norm whose square overflows."""
+    require_webgpu()
     net = Net()
     x = net.dense(net.input("x", net.normal(16, 16)), 16, 16, factor=300)
     size = net.op("Sqrt", net.op("ReduceMean", net.op("Mul", x, x, name="square"), axes=[-1]))

@@ -126,6 +126,6 @@ def _hidden(report: TraceReport) -> str | None:
     if (output := report.hidden_fault) is None:
         return None
     return (
-        f"With every node's result rounded, as the graph asks, {output.name} {_damage(output)}. "
+        f"With every result and inner sum held in fp16, {output.name} {_damage(output)}. "
         "This runtime hides that; expect it on a device that keeps to the format."
     )

@@ -29,13 +29,14 @@ class Advisor:
             return remedy
         own = point.origin.remedies if point.origin else {}
         remedy = own.get(cause.name) or own.get("") or remedy
+        is_one_node = point.origin is not None and bool(own) and not point.origin.is_whole_unit
         if leader.narrower:
             low, high = leader.narrower
             remedy += (
                 f" Or calibrate with a percentile: a range of {low:.3g} to {high:.3g} was tried, and removes most of "
                 "this unit's error."
             )
-        return f"{remedy} {self._tried(members, followers if cause.breaks_values else (), bool(own))}".strip()
+        return f"{remedy} {self._tried(members, followers if cause.breaks_values else (), is_one_node)}".strip()
 
     def _tried(self, members: Mapping[str, Diagnosis], followers: Collection[str], is_one_node: bool) -> str:
         """The whole emulation, with and without the roundings that are blamed."""

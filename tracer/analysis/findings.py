@@ -5,8 +5,9 @@ The format is blamed only where the emulation, run by itself, loses the accuracy
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from emulators.inner_values import InnerRounder
 from reports.records.trace import Finding
 from tracer.analysis import thresholds
 from tracer.analysis.causes import CAUSES, Mismatch, mismatch_in
@@ -17,7 +18,7 @@ from tracer.analysis.format_faults import FormatFaults
 from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Key, Perturbation, Trial, TrialRunner
 from tracer.analysis.unexplained import emulated_error, emulation_short_of, jump_findings, unexplained_loss
-from tracer.core.protocols import Target, Unit
+from tracer.core.protocols import Setup, Target, Unit
 from tracer.metrics.scores import Scores
 
 
@@ -90,9 +91,12 @@ def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int])
         is_approximation = bool(target and target.approximates) and all(
             _mismatch_size(evidence.tallies[name]) < thresholds.APPROXIMATION for name in groups[key]
         )
-        least = thresholds.FORMAT_FINDING if is_approximation else thresholds.MISMATCH_FINDING
+        are_short_sums = _are_short_sums(runner.case.setup, groups[key])
+        least = thresholds.FORMAT_FINDING if is_approximation and not are_short_sums else thresholds.MISMATCH_FINDING
         is_stated = target and any(name in groups[key] for fault in target.stated_faults() for name in fault.units)
         if scores.size < least * evidence.tolerance and not (target and target.is_under_test) and not is_stated:
+            continue
+        if evidence.total_error < evidence.tolerance and are_short_sums:
             continue
         cause, names, wholes = CAUSES[key[0]], list(groups[key]), []
         if cause.spoils_unit:
@@ -107,6 +111,13 @@ def _mismatches(runner: TrialRunner, evidence: Evidence, samples: Sequence[int])
             cause.finding(names, text, mismatch.remedy or cause.remedy("", target), worst, mismatch.figures)
         )
     return findings
+
+
+def _are_short_sums(setup: Setup, units: Iterable[str]) -> bool:
+    """Whether the runtime sums in fp16 in all these kernels, which is a fault only where accuracy is lost."""
+    if setup.target is None or not setup.target.approximates:
+        return False
+    return all(any(isinstance(p.rounder, InnerRounder) for p in setup.points.get(name, ())) for name in units)
 
 
 def _cancelling(

@@ -1,10 +1,11 @@
 """A target that is right with the runtime's graph optimizations off, and wrong with them on."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from emulators.floats import FloatRounder
 from reports.records.trace import Finding
 from tracer.analysis import thresholds
 from tracer.analysis.causes.resolution import Resolution
@@ -16,6 +17,7 @@ from tracer.analysis.notes import off_by
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
+from tracer.core.protocols import Point
 from tracer.execution.candidates import golden_outputs
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
@@ -44,25 +46,72 @@ def with_optimizer_faults(
     )
     if not only_when_whole:
         return [replace(f, evidence=f"{f.evidence} {sentence}") if f.blame == "runtime" else f for f in findings]
-    (fused,) = runner.workers.map("Which fusion", _wrong_fusions, [(tuple(samples), max(tolerance, off.size))])
-    target = runner.case.setup.target
-    assert target is not None
-    where, remedy = "Which nodes it gets wrong is not known.", Runtime().remedy("optimizer", target)
-    if fused:
-        why = target.fusion_fault(fused) or ""
-        where = f"It is right too once the optimizer cannot merge {' and '.join(fused)}. {why}"
-        remedy = f"Keep these units in FP32. Or {remedy[0].lower()}{remedy[1:]}"
-    fault = Runtime().finding(
-        fused,
-        f"The optimizer is at fault: each unit is right when it runs alone. {sentence} {where}".strip(),
-        remedy,
-        end_to_end,
-        {"rel_l2_unoptimized": off.size},
-        "optimizer",
-    )
-    findings = [f for f in findings if f.cause != Unknown.name or f.units]  # the cause is known now
+    fault = _own_casts(runner, end_to_end, samples)
+    if fault is None:
+        (fused,) = runner.workers.map("Which fusion", _wrong_fusions, [(tuple(samples), max(tolerance, off.size))])
+        fault = _optimized_fault(runner.case, measurement, fused, sentence, {"rel_l2_unoptimized": off.size})
+    findings = [
+        f for f in findings if f.cause != Unknown.name or "emulated_error" not in f.figures
+    ]  # the cause is known now
     # Rounding that was only named because the outputs are off is not to blame after all.
     return [fault, *(findings if traced.size >= tolerance else [f for f in findings if f.cause != Resolution.name])]
+
+
+def _optimized_fault(
+    case: Case, measurement: Measurement, fused: Sequence[str], sentence: str, figures: Mapping[str, float]
+) -> Finding:
+    """A fusion may only have chosen another kernel, whose fault is then none of the optimizer's."""
+    cause, target, scores = Runtime(), case.setup.target, measurement.end_to_end
+    assert target is not None
+    remedy = cause.remedy("optimizer", target)
+    if not fused:
+        evidence = f"Each unit is right when it runs alone. {sentence} Which nodes go wrong is not known."
+        return cause.finding(fused, evidence, remedy, scores, figures, "optimized")
+    where = f"It is right too once the optimizer cannot merge {' and '.join(fused)}."
+    why = target.fusion_fault(fused)
+    facts = {name: measurement.units[name].facts for name in fused if name in measurement.units}
+    if not why and (others := [name for name in facts if facts[name].other_kernels]):
+        name = next((name for name in others if facts[name].runtime_hint), others[0])
+        evidence = f"The kernel that {name} is fused into is off. {facts[name].other_kernels} {sentence} {where}"
+        return cause.finding(others, evidence, facts[name].runtime_hint or cause.remedy("", target), scores, figures)
+    evidence = f"The optimizer is at fault: each unit is right when it runs alone. {sentence} {where} {why or ''}"
+    remedy = f"Keep these units in FP32. Or {remedy[0].lower()}{remedy[1:]}"
+    return cause.finding(fused, evidence.strip(), remedy, scores, figures, "optimizer")
+
+
+def _own_casts(runner: TrialRunner, end_to_end: Scores, samples: Sequence[int]) -> Finding | None:
+    """A compiler may leave out a cast that the model itself has. It then differs by being the more exact of the two."""
+    of_model, of_target = Scores(), Scores()
+    for model, target in runner.workers.map("Without its own casts", _against_exact, runner.batches(samples)):
+        of_model, of_target = of_model + model, of_target + target
+    if not thresholds.OPTIMIZER_FACTOR * of_target.size < of_model.size or of_model.failure:
+        return None
+    setup = runner.case.setup
+    units = [name for name, points in setup.points.items() if any(_is_narrow_float(point) for point in points)]
+    evidence = (
+        "The model's own cast to 16 bits loses the accuracy, and the optimized target leaves that cast out. Against "
+        f"the model without such casts, the model is off by {off_by(of_model)} and the target by {off_by(of_target)}, "
+        "so the target is the more exact of the two."
+    )
+    remedy = "Take the cast out of the model, or move it to where the values are small, so that the two agree."
+    figures = {"error_of_model": of_model.size, "error_of_target": of_target.size}
+    finding = Resolution().finding(units[: thresholds.SPREAD_LEADERS], evidence, remedy, end_to_end, figures)
+    return replace(finding, title="The model's own cast loses accuracy")
+
+
+def _is_narrow_float(point: Point) -> bool:
+    return isinstance(point.rounder, FloatRounder) and not point.is_constant
+
+
+def _against_exact(case: Case, samples: tuple[int, ...]) -> tuple[Scores, Scores]:
+    """The model and the target, each against the model without its own casts."""
+    target, batch = case.setup.target, case.data.load(samples)
+    assert target is not None
+    try:
+        judge = GoldenOutputs(target.run_without_own_casts(batch), batch, Scorer(case.tasks))
+        return judge.judge(golden_outputs(case, batch)), judge.judge(target.run_end_to_end(batch))
+    except CannotRun as error:
+        return Scores(failure=str(error)), Scores(failure=str(error))
 
 
 def _wrong_fusions(case: Case, job: tuple[tuple[int, ...], float]) -> list[str]:

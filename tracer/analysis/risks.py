@@ -60,8 +60,12 @@ def _batch_dependence(runner: TrialRunner) -> list[str]:
     ((shift, sample),) = runner.workers.map("Batch dependence", _shift_when_alone, [batch])
     if not thresholds.BATCH_SHIFT < shift < np.inf:
         return []
+    encodings = (point.rounder.encoding for points in setup.points.values() for point in points)
+    shared = (
+        "the choice of columns that stay in float" if any(one.joins_rows for one in encodings) else "its dynamic scales"
+    )
     return [
-        f"A sample's result depends on its batch, which shares its dynamic scales: sample {sample} moves by rel-L2 "
+        f"A sample's result depends on its batch, which shares {shared}: sample {sample} moves by rel-L2 "
         f"{shift:.2g} between a batch of {len(batch)} and running alone. Trace at the batch size that you deploy."
     ]
 

@@ -10,6 +10,7 @@ from reports.records.measures import Comparison, OwnScore
 from reports.records.provenance import Provenance
 from reports.records.trace import BlockReport, Finding, TraceReport, Unaligned, UnitReport
 from tracer.analysis import thresholds
+from tracer.analysis.accumulators import short_sums
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, leading_blocks, measure_blocks
 from tracer.analysis.coverage import Coverage, cover
 from tracer.analysis.estimates import Estimates, estimate_impacts
@@ -31,6 +32,7 @@ from tracer.analysis.variants import name_arithmetic
 from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
 from tracer.core.tasks import Spell
+from tracer.execution.short_sums import ShortSums
 from tracer.execution.workers import Workers
 from tracer.metrics.own_scores import own_scores
 from tracer.metrics.scores import Scores
@@ -202,6 +204,7 @@ def _explain(
 
     block_of = {name: block for block, members in blocks.items() for name in members}
     never_ran = tuple(node for unit in units if unit.name not in tallies for node in unit.nodes)
+    accumulators = ShortSums() if total_error >= tolerance else short_sums(runner, order.samples, tolerance)
     is_emulated = setup.target is None or setup.target.is_free_run_estimated
     return TraceReport(
         samples=count,
@@ -222,6 +225,7 @@ def _explain(
             *setup.not_checked,
             *(setup.target.closing_gaps() if setup.target else ()),
             *_lacking_outputs(outputs, runner.case),
+            *accumulators.gaps,
         ),
         traced_outputs=output_reports(coverage.traced, tolerance)
         if coverage.traced and tracing_changed_result(measurement) and not fed_back
@@ -249,7 +253,7 @@ def _explain(
             *half_window_notes(runner.case, outputs),
             *trust_notes(measurement, tolerance, _of_measured(coverage, count)),
         ),
-        warnings=tuple(risks(runner, measurement)),
+        warnings=(*risks(runner, measurement), *accumulators.warnings),
         provenance=provenance,
     )
 

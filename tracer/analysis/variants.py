@@ -24,6 +24,9 @@ from tracer.metrics.comparing import compare_taps
 
 _CHUNKS = (16, 32, 8, 64, 1)
 _WAYS: Mapping[Rounding, str] = {"truncate": "truncates", "away": "rounds ties away from zero in", "even": "rounds"}
+_SEVEN_BITS = (
+    "Quantize to 7-bit weights (the recipe option reduce_range=true), with which no pair of products saturates."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Variant:
     words: str  # what the target does
     points: Sequence[Point]
     rule: str = ""  # how a recipe says so
+    advice: str = ""  # a way round it, on any runtime
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Verdict:
     words: str = ""  # none, if no variant explains the difference
     rule: str = ""
     left: float = math.inf
+    advice: str = ""
 
     @property
     def is_settled(self) -> bool:
@@ -114,10 +119,11 @@ def _with_verdicts(finding: Finding, verdicts: Mapping[str, Verdict]) -> Finding
             sentences.append(f"No variant of the arithmetic ({first.tried} tried) reproduces it{where}.")
     named = next((verdict for verdict in tried.values() if verdict.words), None)
     advice = f" If that is by design, say so in the recipe: {named.rule}." if named and named.rule else ""
+    own = named.advice if named and "7-bit" not in finding.remedy else ""
     return replace(
         finding,
         evidence=" ".join([finding.evidence, *sentences]),
-        remedy=finding.remedy + advice,
+        remedy=f"{own} {finding.remedy}{advice}".lstrip(),
         figures=finding.figures | ({"rel_l2_target_vs_variant": named.left} if named else {}),
     )
 
@@ -150,7 +156,7 @@ def _try_unit(case: Case, step: Step, in_full: bool) -> Verdict | None:
             # Beside a NaN or an infinity, only the same result counts. A later variant must do clearly better.
             most = thresholds.VARIANT_EXPLAINS * gap.size if math.isfinite(gap.size) else thresholds.VARIANT_SAME
             if left < min(most, thresholds.VARIANT_BETTER * best.left):
-                best = Verdict(tried, gap.size, variant.words, variant.rule, left)
+                best = Verdict(tried, gap.size, variant.words, variant.rule, left, variant.advice)
                 if best.is_settled:
                     break
     except CannotRun:
@@ -164,7 +170,9 @@ def variants(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
     if any(rounder.encoding.is_integer for rounder in operands):
         if any(point.role == "weight" and point.rounder.significant_bits == 8 for point in points):
             saturating = Summing(Arithmetic(saturate_pairs=True))
-            yield Variant("adds pairs of products in a saturating int16", _summed(unit, points, saturating))
+            yield Variant(
+                "adds pairs of products in a saturating int16", _summed(unit, points, saturating), advice=_SEVEN_BITS
+            )
         return
     yield from _casts(unit, points)
     has_weight = any(point.role == "weight" for point in points)
@@ -240,4 +248,5 @@ def _multiplications(unit: Unit, points: Sequence[Point]) -> Iterator[Variant]:
                     f"sums in a 16-bit accumulator ({register.label}, rounded every {chunk} products)",
                     _summed(unit, points, Summing(arithmetic)),
                     f'accumulator = "{spell_rounder(register, {})}", chunk = {chunk}',
+                    "Keep the units with the longest sums in FP32.",
                 )

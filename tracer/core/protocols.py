@@ -50,6 +50,7 @@ class Origin:
 
     words: str  # a noun phrase
     remedies: Mapping[str, str] = field(default_factory=dict)  # by cause, "" for any: advice that names its settings
+    is_whole_unit: bool = False  # it does all of the unit's roundings, so its remedy is tried on them all
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,6 +232,10 @@ class Target(Protocol):
         """The model's outputs as a user gets them."""
         raise CannotRun("the target only runs single units")
 
+    def strictly(self, runner: Runner) -> Runner:
+        """Returns a runner of this target, or of a plan for it, with fp16 inside the kernels where that is hidden."""
+        return runner
+
     def run_unoptimized(self, batch: Batch) -> Arrays:
         """The model's outputs with the runtime's graph optimizations off."""
         raise CannotRun("the target has no optimizer")
@@ -238,6 +243,10 @@ class Target(Protocol):
     def run_unfused(self, batch: Batch, units: Sequence[str]) -> Arrays:
         """The model's outputs with the optimizer on, but kept from merging these units with their readers."""
         raise CannotRun("the target has no optimizer")
+
+    def run_without_own_casts(self, batch: Batch) -> Arrays:
+        """The model's outputs in FP32 throughout, without the casts to 16 bits that its own code has."""
+        raise CannotRun("the model's own casts cannot be left out")
 
     def fusion_fault(self, units: Sequence[str]) -> str | None:
         """A sentence on what goes wrong when these units are merged, if the graph shows it."""
@@ -281,4 +290,4 @@ class Setup:
         """Whether the samples of a batch share scales that come from their values."""
         points = (point for points in self.points.values() for point in points)
         encodings = (point.rounder.encoding for point in points if not point.is_constant)
-        return any(encoding.scaling == "dynamic" and not encoding.block_size for encoding in encodings)
+        return any(encoding.depends_on_batch for encoding in encodings)

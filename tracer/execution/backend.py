@@ -39,6 +39,10 @@ class Reference(ABC):
     def emulating(self, recipe: Recipe) -> tuple[Model, Setup]:
         """Returns the model cut into units, and the recipe's rounding points."""
 
+    def with_inner_points(self, model: Model, setup: Setup) -> Setup:
+        """Returns an emulation's setup with a point inside each fp16 kernel that some runtime is known to have."""
+        return setup
+
     def structure(self) -> Structure:
         return Structure()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from tracer.core.errors import CannotRun, InputError, Skipped, unusable_data
 from tracer.core.protocols import Arrays, Batch, InputSpec, Runner, Step
 from tracer.data import Dataset
 from tracer.execution.profiles import Profile
+from tracer.execution.short_sums import hides_short_sums, with_short_sums
 from tracer.execution.timing import Timer, timer_of
 
 
@@ -74,6 +75,12 @@ class Candidate:
     def strict_runner(self) -> Runner | None:
         """Returns a runner with every 16-bit rounding that its graph asks for, if its runtime leaves some out."""
         return None
+
+    def short_sums_runner(self) -> Runner | None:
+        """Returns a runner that also estimates what fp16 accumulators cost, if its runtime has none."""
+        if self.runs_whole or not hides_short_sums(self.case.setup):
+            return None
+        return partial(run_end_to_end, replace(self.case, setup=with_short_sums(self.case.setup)))
 
     def timer(self) -> Timer | None:
         """Returns None where its time means nothing. Raises CannotRun."""

@@ -22,6 +22,7 @@ from tracer.execution.candidates import Candidate, golden_outputs
 from tracer.execution.decoding import DecodeResult, check_decoding, not_decoded
 from tracer.execution.evaluator import BATCH_SIZE, Evaluator
 from tracer.execution.opener import Opener
+from tracer.execution.short_sums import FEW_SAMPLES, hides_short_sums, judge_short_sums, with_short_sums
 from tracer.execution.state import fed_back
 from tracer.execution.timing import Latency, Timer, latencies, timing_batches
 from tracer.metrics import limits
@@ -41,8 +42,8 @@ _MOST_OUTPUT_VALUES = 2**25  # in one batch; a language model's logits for eight
 _LARGE_BATCH = 64
 _WIDENS = "This runtime computes most fp16 nodes in FP32, and so hides faults that a GPU shows."
 _STRICT = (
-    f"{_WIDENS} Where strict fp16, with every node's result rounded, misses a goal or is much worse, its metrics are "
-    "shown. --no-strict-fp16 judges a model only as this runtime runs it."
+    f"{_WIDENS} Where strict fp16, with every result and inner sum held in fp16, misses a goal or is much worse, "
+    "its metrics are shown. --no-strict-fp16 judges a model only as this runtime runs it."
 )
 _HOLDS_STRICTLY = "fp16 was judged strictly too, with every node's result rounded as on a GPU."
 
@@ -140,10 +141,39 @@ class Judge(Opener):
         case, scorer = self.case(candidate), self.scorer(candidate.data)
         return replace(case, labels=scorer.labels, metric=scorer.metric)
 
+    def case_to_plan(self, candidate: Candidate) -> Case:
+        """Returns the case with fp16 accumulators where its runtime hides them, since a plan must hold with those."""
+        case = self.case(candidate)
+        return replace(case, setup=with_short_sums(case.setup)) if hides_short_sums(case.setup) else case
+
     def evaluate(
         self, candidate: Candidate, name: str, goals: Sequence[Goal], watch: Watch | None = None
     ) -> Evaluation:
         """The goals, or else the default limits, must hold on the runtime and in strict fp16. Raises BrokenModel."""
+        found = self._in_strict_fp16(candidate, name, goals, watch)
+        is_open = self.request.strict_fp16 and found.assessment.verdict != "lost"
+        if (runner := candidate.short_sums_runner() if is_open else None) is None:
+            return found
+        evaluator, run = self.evaluator(candidate.data), fed_back(runner, candidate.data, self.state)
+
+        def estimate(samples: Sequence[int]) -> Scores:
+            batches = candidate.data.split(samples, self.batch_size())
+            return sum(evaluator.each_batch(f"Running {name} with fp16 accumulators", run, batches), Scores())
+
+        def is_lost(scores: Scores) -> bool:
+            return self._assess(candidate, scores, goals).verdict == "lost"
+
+        count = len(candidate.data)
+        few = range(count if goals else min(count, FEW_SAMPLES))  # a goal may be far stricter than the tolerance
+        sums = judge_short_sums(estimate, few, count, self.tolerance(candidate), is_lost)
+        if sums.gaps:
+            reasons = (*found.assessment.reasons, *(gap.removesuffix(".") for gap in sums.gaps))
+            found = replace(found, assessment=replace(found.assessment, verdict="incomplete", reasons=reasons))
+        return replace(found, notes=(*found.notes, *sums.warnings, *sums.gaps))
+
+    def _in_strict_fp16(
+        self, candidate: Candidate, name: str, goals: Sequence[Goal], watch: Watch | None
+    ) -> Evaluation:
         evaluator = self.evaluator(candidate.data)
 
         def run(runner: Runner, stage: str, watch: Watch | None = None) -> tuple[Scores, Assessment]:

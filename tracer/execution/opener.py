@@ -146,7 +146,8 @@ class Opener(ExitStack):
 
     def emulated(self, recipe: Recipe | None, why: str | None = None) -> Candidate:
         """`why` tells why no target runs, where one was tried."""
-        case, note = Case(*self.emulating(recipe or FP32), self.reference.data), why
+        model, setup = self.emulating(recipe or FP32)
+        case, note = Case(model, self.reference.with_inner_points(model, setup), self.reference.data), why
         if why is None and recipe is not None and recipe.base.partition(":")[0] == "int8":
             note = f"{recipe.name} is only emulated, with scales from the values of each batch, not calibrated ones."
         candidate = Candidate(

@@ -53,7 +53,7 @@ def offer_recipe(
             )
         writer.reserve(options.output, "--output")
     candidate = judge.maker(request).open_units(request)
-    case = candidate.case = judge.case(candidate)
+    case = candidate.case = judge.case_to_plan(candidate)
     real = partial(make_real, case.model) if make_real and candidate.kind else None
     shapes = partial(judge.reference.weight_shapes, case.model)
     backend = RecipeBackend(case, candidate.recipe or FP32, judge.new_folder(), shapes, real)

@@ -35,18 +35,25 @@ class RecipeBackend(PlanBackend):
         self.recipe, self._weight_shapes, self._make_real = recipe, weight_shapes, make_real
         self.judged = "emulated" if case.setup.target is None else "target"
 
+    def _strictly(self, runner: Runner) -> Runner:
+        return runner if self._case.setup.target is None else self._case.setup.target.strictly(runner)
+
     def weight_shapes(self, step: Step) -> Shapes:
         return self._weight_shapes(step)
 
     def as_it_is(self) -> Trial:
-        return Trial(partial(run_end_to_end, self._case) if self._make_real is None else self._make_real(self._recipe))
+        return Trial(
+            partial(run_end_to_end, self._case)
+            if self._make_real is None
+            else self._strictly(self._make_real(self._recipe))
+        )
 
     def footprint(self, float_mac_share: float) -> Footprint:
         return Footprint(float_mac_share=float_mac_share)
 
     def trial(self, layout: Layout, fixes: Sequence[Fix]) -> Trial:
         if self._make_real is not None:
-            return Trial(self._make_real(as_recipe(self._recipe, layout, fixes)))
+            return Trial(self._strictly(self._make_real(as_recipe(self._recipe, layout, fixes))))
         return Trial(partial(run_end_to_end, self._case, in_float={fix.group.unit for fix in fixes}))
 
     def write(self, layout: Layout, fixes: Sequence[Fix]) -> WrittenModel:
@@ -58,4 +65,4 @@ class RecipeBackend(PlanBackend):
         on_device = (_OFF_DEVICE,) if fixes and self._make_real is None else ()
         notes = (_EMULATED,) if self.judged == "emulated" else on_device
         timer = None if self._make_real is None else timer_of(runner)
-        return WrittenModel(runner, [self._draft], recipe, timer=timer, notes=notes)
+        return WrittenModel(self._strictly(runner), [self._draft], recipe, timer=timer, notes=notes)

@@ -74,8 +74,9 @@ def test_fp16_has_the_same_metrics_as_it_runs_and_strictly():
     assert others == [pytest.approx(metrics_of(traced.outputs[0]), rel=1e-2)] * 2
     (checked,) = tracer.check(model, [data], target=target).results
     swept = tracer.sweep(model, [data], target=target, recipe="bf16", latency=False).rows[1]
-    strict = [planned, metrics_of(checked.strict_outputs[0]), metrics_of(swept.strict_outputs[0])]
-    assert strict == [pytest.approx(metrics_of(traced.traced_outputs[0]), rel=1e-2)] * 3
+    strict = [metrics_of(checked.strict_outputs[0]), metrics_of(swept.strict_outputs[0])]
+    assert strict == [pytest.approx(metrics_of(traced.traced_outputs[0]), rel=1e-2)] * 2
+    assert 1 < planned["rel_l2"] / traced.traced_outputs[0].rel_l2 < 5  # a plan counts fp16 accumulators too
 
 
 def test_a_goal_that_only_strict_fp16_misses_fails_unless_that_is_turned_off():
@@ -108,7 +109,9 @@ def test_a_module_has_the_metrics_of_pytorch_in_every_command(form):
         assert traced.outputs[0].rel_l2 == pytest.approx(
             rel_l2(module.to(dtype)(x.to(dtype)).float().numpy(), golden), 1e-3
         )
-    assert others == [pytest.approx(metrics_of(traced.outputs[0]), rel=1e-3)] * 3
+    if form == "fp16":  # a plan counts fp16 accumulators too
+        assert 1 < others.pop()["rel_l2"] / traced.outputs[0].rel_l2 < 5
+    assert others == [pytest.approx(metrics_of(traced.outputs[0]), rel=1e-3)] * len(others)
 
 
 def test_a_model_with_integer_ends_equals_itself():

@@ -143,7 +143,7 @@ def test_a_target_with_other_names_types_and_a_batch_of_one_is_paired():
     report = tracer.sweep(model, ours.data, target=target, recipe="fp16")
     (row,) = (row for row in report.rows if row.source == "target")
     assert row.max_abs == np.abs(ours.data["x"] - ours.data["x"].astype(np.float16)).max()
-    assert list(row.latency_ms) == [1] and "Not timed at batch 64" in row.notes[0]
+    assert list(row.latency_ms) == [1] and "Not timed at batch 64" in row.notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from emulators.inner_values import InnerRounder
+from emulators.kernel_facts import KernelFact
 from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
@@ -19,13 +21,19 @@ class Overflow(Cause):
         "widest": "Keep it in FP32, or scale the values down. A mask should be a modest value, such as -1e4.",
         "narrow": "Scale the tensor so that it fits the format, or give it 16 bits.",
         "block_sum": "Use a format for this unit that stores no sum of each block, or scale its input down.",
+        "inner": "Keep this unit in FP32, with a Cast before and after it: its result fits in fp16 again. If your "
+        "runtime is none of those named, trace on it with --provider, and its own kernels decide.",
         "bias": "A bias's scale is the input's times the weight's. Give the nearly dead weight channels a larger "
         "scale, or keep this node in float.",
     }
+    titles = {"inner": "A value overflows inside a kernel"}
     carries_on = thresholds.NEIGHBOUR_HOPS
     breaks_values = True
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
+        if isinstance(values.point.rounder, InnerRounder):
+            yield from _inside_kernel(values, values.point.rounder.fact)
+            return
         yield from _in_block_sums(values)
         if not (excess := values.excess) or (values.is_calibrated and np.isfinite(values.rounded[excess.where]).all()):
             return
@@ -51,6 +59,17 @@ class Overflow(Cause):
                 f"({values.range[1]:,.6g}), so {percent(excess.share)} of the values {fate}"
             )
             yield Symptom(evidence, "float", excess.figures, "out_of_range", advice=advice)
+
+
+def _inside_kernel(values: PointValues, fact: KernelFact) -> Iterator[Symptom]:
+    if excess := values.excess:
+        held = fact.holds if values.exact.ndim else "the number of terms that it divides by"
+        evidence = (
+            f"inside its kernel, {held} reaches {excess.furthest:,.6g}, beyond the largest fp16 value "
+            f"({values.range[1]:,.6g}), for {percent(excess.share)} of the results. That is held in fp16 by "
+            f"{fact.runtimes}"
+        )
+        yield Symptom(evidence, "inner", excess.figures)
 
 
 def _in_block_sums(values: PointValues) -> Iterator[Symptom]:

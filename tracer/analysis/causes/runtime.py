@@ -16,7 +16,11 @@ class Runtime(Cause):
         "crash": "Try another version of the runtime, and report it to its makers.",
         "optimizer": "Turn the runtime's graph optimizations off for this model, and report it to its makers.",
     }
-    titles = {"optimizer": "The runtime's graph optimizer breaks the model", "crash": "The runtime crashes"}
+    titles = {
+        "optimizer": "The runtime's graph optimizer breaks the model",
+        "optimized": "The model is wrong only with the runtime's optimizations on",
+        "crash": "The runtime crashes",
+    }
     blame: Blame = "runtime"
 
     def in_target(self, unit: Unit, tally: Tally) -> Mismatch | None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from emulators.inner_values import InnerRounder
+from emulators.kernel_facts import EXPONENTIALS, SQUARES, KernelFact
 from reports.text import number
 from tracer.analysis import thresholds
 from tracer.analysis.causes.cause import Cause, Symptom
@@ -22,6 +24,9 @@ class Underflow(Cause):
     }
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
+        if isinstance(values.point.rounder, InnerRounder):
+            yield from _inside_kernel(values, values.point.rounder.fact)
+            return
         (low, high), small, smallest_normal = values.range, values.small, values.grid.smallest_normal
         if smallest_normal is not None and (tiny := in_region("subnormal", values.exact, values.grid)).any():
             yield _subnormal(values, tiny, smallest_normal)
@@ -32,6 +37,16 @@ class Underflow(Cause):
                 f"({values.point.label}), and {percent(small.flushed)} of its values become 0"
             )
             yield Symptom(evidence, "probabilities", small.figures)
+
+
+def _inside_kernel(values: PointValues, fact: KernelFact) -> Iterator[Symptom]:
+    if fact in (SQUARES, EXPONENTIALS) and (tiny := in_region("subnormal", values.exact, values.grid)).any():
+        typical = float(np.median(values.exact[tiny]))
+        evidence = (
+            f"inside its kernel, the terms of {fact.holds} are {typical:.2g} or less, too small for fp16, for "
+            f"{percent(float(tiny.mean()))} of the results. They are held in fp16 by {fact.runtimes}"
+        )
+        yield Symptom(evidence, "inner", {"typical_value": typical})
 
 
 def _subnormal(values: PointValues, tiny: np.ndarray, smallest: float) -> Symptom:

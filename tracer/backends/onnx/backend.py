@@ -200,7 +200,7 @@ class OnnxBackend(PlanningBackend):
         if not isinstance(candidate, OnnxCandidate):
             raise InputError(f"{candidate.why_emulated} The plan can then be a recipe. Give --output plan.toml.")
         candidate.opens_loops = False
-        candidate.case, portable = judge.case(candidate), judge.request.backend_options.get("portable", True)
+        candidate.case, portable = judge.case_to_plan(candidate), judge.request.backend_options.get("portable", True)
         backend = OnnxPlanBackend(candidate, judge.new_folder(), output, portable)
         return EditableTarget(candidate, backend, judge.provenance(candidate))
 

@@ -45,9 +45,12 @@ class OnnxCandidate(Candidate):
             raise BrokenModel(f"it lacks the model's output {self.boundary.lacking[0]!r}")
         return partial(self.boundary.run, session.run)
 
-    def strict_runner(self) -> Runner | None:
-        run = strict_run(self.file.graph) if self.hides_fp16 else None
+    def strict_runner(self, loses_precision: bool = False) -> Runner | None:
+        run = strict_run(self.file.graph, loses_precision) if self.hides_fp16 else None
         return None if run is None else partial(self.boundary.run, run)
+
+    def short_sums_runner(self) -> Runner | None:
+        return self.strict_runner(loses_precision=True)
 
     def timer(self) -> Timer:
         if self.runs_on.is_simulated:

@@ -13,7 +13,7 @@ from tracer.backends.onnx.align.aligning import node_by_node, with_target
 from tracer.backends.onnx.align.boundary import Boundary, pair_boundary
 from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.golden.model import OnnxModel
-from tracer.backends.onnx.golden.recipe_points import recipe_setup
+from tracer.backends.onnx.golden.recipe_points import recipe_setup, with_inner_points
 from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, advice_on_loading
@@ -137,6 +137,9 @@ class OnnxReference(ExportableReference):
     def emulating(self, recipe: Recipe) -> tuple[OnnxModel, Setup]:
         """Every recipe gets the same model, so that they can share a golden run."""
         return self._node_by_node, recipe_setup(self._node_by_node, recipe)
+
+    def with_inner_points(self, model: Model, setup: Setup) -> Setup:
+        return with_inner_points(self._node_by_node, setup)
 
     def in_onnx(self, folder: Path) -> tuple[OnnxFile, Dataset]:
         return self.file, self.data

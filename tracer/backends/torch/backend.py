@@ -75,7 +75,7 @@ class TorchBackend(PlanningBackend):
         """A recipe is built from the module's ONNX export, unless the module has a form of its own for it."""
         if (recipe := request.recipe) is None or not OnnxBackend.builds(request):
             return self
-        if "runtime" in request.backend_options:
+        if request.backend_options.keys() & {"runtime", "provider"}:
             return self._onnx
         # A module's units have other names than the nodes of its export.
         is_by_name = any(rule.name != "*" or rule.units for rule in recipe.rules)

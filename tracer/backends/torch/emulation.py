@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from emulators.inner_values import InnerRounder
 from emulators.rounder import Rounder
 from emulators.summing import Summing
 from tracer.backends.torch import operations
 from tracer.backends.torch.basis import Basis
 from tracer.backends.torch.catalog import Entry, operation_results
+from tracer.backends.torch.inner import inner_values, with_inside
 from tracer.backends.torch.intercept import Call, run_operations
 from tracer.backends.torch.kernels import SUMMED_AXES, Kernel, round_rows, run_products
 from tracer.backends.torch.points import Site, TorchPoint
@@ -75,14 +77,17 @@ class Emulation:
         self.seen: torch.Tensor | None = None  # what reached the spied site
         self._points: dict[Site | None, list[Point]] = defaultdict(list)
         self._sums: dict[Hashable, Summing] = {}
+        self._insides: dict[Hashable, InnerRounder] = {}
         for point in points:
             site = site_of(entry, point)
-            if isinstance(point.rounder, Summing):
+            if isinstance(point.rounder, InnerRounder) and site is not None:
+                self._insides[site.operation] = point.rounder
+            elif isinstance(point.rounder, Summing):
                 self._sums[site.operation if site else None] = point.rounder
             else:
                 self._points[site].append(point)
         sites = [site for site in (*self._points, spied) if site is not None]
-        self._opens_unit = bool(self._sums) or any(site.operation is not None for site in sites)
+        self._opens_unit = bool(self._sums or self._insides) or any(site.operation is not None for site in sites)
         self._opened = {site.operation for site in sites if site.side == "product"}
         self._opened |= {one.key for one in entry.operations if one.inner and self._sums.keys() & {one.key, None}}
         self.is_at_outputs = not self._opens_unit and all(site.side == "out" for site in sites)
@@ -122,6 +127,11 @@ class Emulation:
             result = run_products(call.function, arguments, partial(self._kernel, call, summing))
         else:
             result = arguments.give_to(call.function)
+        if call.key in self._insides:
+            result = with_inside(self._insides[call.key], call.op, call.function, arguments, result)
+        if self._spied == Site(call.key, "inside", ""):
+            inner = inner_values(call.op, call.function, arguments, result)
+            self.seen = torch.zeros(0) if inner is None else torch.from_numpy(np.array(inner.extremes()))
         round_result = self.at(call.key, "out")
         if slot is None:
             return map_tensors(result, round_result)

@@ -14,6 +14,7 @@ from torch import nn
 from tracer.backends.hf.sources import Source, is_checkpoint, library
 from tracer.backends.torch.checkpoints.opening import load_served
 from tracer.backends.torch.libraries import read_layer
+from tracer.backends.torch.libraries.ao_layers import is_converted
 from tracer.backends.torch.pretrained import config_of, load_pretrained
 from tracer.backends.torch.widening import kept_narrow, narrow_blocks
 from tracer.core.errors import InputError
@@ -102,7 +103,7 @@ def _loaded(source: Any, trusts_code: bool, **options: Any) -> tuple[nn.Module, 
 def is_quantized(module: nn.Module) -> bool:
     config = config_of(module)
     is_checkpoint = config is not None and config.to_dict().get("quantization_config") is not None
-    return is_checkpoint or any(map(read_layer, module.modules()))
+    return is_checkpoint or any(read_layer(part) or is_converted(part) for part in module.modules())
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -29,10 +29,11 @@ class Site(NamedTuple):
     """A tensor going into or out of one of a unit's operations, or with no operation, of the unit itself.
 
     On the side "product", it goes into the products inside the operation, and the slot is its origin.
+    The side "inside" is the value that an fp16 kernel holds on the way to its result.
     """
 
     operation: Hashable
-    side: Literal["in", "out", "product"]
+    side: Literal["in", "out", "product", "inside"]
     slot: str
 
 
@@ -52,6 +53,7 @@ class CastTypes:
     dtypes: dict[Hashable, dict[Site, torch.dtype]] = field(default_factory=dict)  # by unit
     dtype_arguments: dict[Hashable, dict[str, torch.dtype]] = field(default_factory=dict)
     autocast: dict[Hashable, torch.dtype | None] = field(default_factory=dict)  # where the unit is called
+    autocast_units: set[Hashable] = field(default_factory=set)  # in which autocast narrows an FP32 operand
     stored: dict[str, torch.dtype] = field(default_factory=dict)  # of parameters and buffers, by name
     adapts_masks: bool = True  # False where it asks for FP32's smallest value in any type
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -24,6 +24,8 @@ from tracer.backends.torch.decoding import decoder_of
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
 from tracer.backends.torch.heads import structure_of
+from tracer.backends.torch.inner import with_inner_points
+from tracer.backends.torch.libraries.ao_layers import packed_bytes, uses_ao
 from tracer.backends.torch.loading import LoadedModule, own_tensors
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
@@ -31,6 +33,8 @@ from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay
 from tracer.backends.torch.pretrained import config_of, is_pretrained
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
+from tracer.backends.torch.targets.ao_opening import ao_target
+from tracer.backends.torch.targets.module_target import ModuleTarget
 from tracer.backends.torch.targets.opening import cast_target, deployed_runner, module_target
 from tracer.backends.torch.targets.pairing import inner_module
 from tracer.backends.torch.targets.rewritten import Unfused, exported, is_rewritten, with_own_outputs
@@ -51,6 +55,19 @@ _NO_SERVER = (
     "were emulated as a server computes them."
 )
 _AUTOCAST = "The module's own torch.autocast was switched off, so that golden is FP32 and only the recipe rounds."
+
+
+@dataclass(kw_only=True, eq=False)
+class _CastCandidate(Candidate):
+    target: ModuleTarget | None
+
+    def strict_runner(self, loses_precision: bool = False) -> Runner | None:
+        if self.target is None or not self.hides_fp16:
+            return None
+        return self.target.strictly(self.target.run_end_to_end, loses_precision)
+
+    def short_sums_runner(self) -> Runner | None:
+        return self.strict_runner(loses_precision=True)
 
 
 class TorchReference(ExportableReference):
@@ -140,6 +157,10 @@ class TorchReference(ExportableReference):
         setup = Setup(points, None, recipe.name, "none: emulated only", notes=self._run_notes, not_checked=missed)
         return self.model, setup
 
+    def with_inner_points(self, model: Model, setup: Setup) -> Setup:
+        points = with_inner_points(self.model.catalog, setup.points)
+        return setup if points == setup.points else replace(setup, points=points)
+
     @property
     def _runtime(self) -> str:
         device = self._source.device
@@ -171,6 +192,14 @@ class TorchReference(ExportableReference):
             return renamed(runner.outputs(batch))
 
         def open_case() -> Case:
+            if uses_ao(module) and (
+                paired := ao_target(self._source, self._runner, lambda: self.model, module, whole, self.data)
+            ):
+                model, ao = paired
+                setup = Setup(
+                    ao.points, ao, _formats(ao.points), self._runtime, not_checked=ao.gaps(), has_unread=bool(ao.unread)
+                )
+                return Case(model, setup, self.data)
             if is_rewritten(module):
                 export = self.with_onnx(exported(module, first.feed, scratch, label), Unfused())
                 return with_own_outputs(export.case, whole, self._runtime)
@@ -181,7 +210,9 @@ class TorchReference(ExportableReference):
                 )
             target = module_target(self.model, runner, self.data, renamed)
             points = target.points()
-            setup = Setup(points, target, _formats(points), runtime, not_checked=target.gaps())
+            setup = Setup(
+                points, target, _formats(points), runtime, not_checked=target.gaps(), has_unread=target.has_unread
+            )
             return Case(self.model, setup, self.data)
 
         return Candidate(
@@ -191,7 +222,7 @@ class TorchReference(ExportableReference):
             data=self.data,
             open_case=open_case,
             notes=() if method is None else (_NO_SERVER.format(method),),
-            size_bytes=_size(module),
+            size_bytes=_size(module) + packed_bytes(module),
             decoder=decoder_of(runner),
             whole=whole,
         )
@@ -215,9 +246,11 @@ class TorchReference(ExportableReference):
             points = {} if target is None else target.points()
             return Case(self.model, Setup(points, target, name, runtime, notes=self._run_notes), self.data)
 
-        return Candidate(
+        return _CastCandidate(
             kind="module",
             label=f"the module cast to {name}",
+            target=target,
+            hides_fp16=target is not None and target.skips_roundings,
             runtime=runtime,
             data=self.data,
             open_case=open_case,
@@ -268,5 +301,10 @@ def _size(module: nn.Module) -> int:
 
 def _formats(points: Mapping[str, Sequence[Point]]) -> str:
     """The commonest ones, those with the fewest bits first."""
-    counts = Counter((one.rounder.encoding.bits, one.label) for found in points.values() for one in found)
+    counts = Counter(
+        (one.rounder.encoding.bits, one.label)
+        for found in points.values()
+        for one in found
+        if one.role != "accumulator"
+    )
     return ", ".join(label for _, label in sorted(dict(counts.most_common(4)))) or "fp32"

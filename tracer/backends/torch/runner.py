@@ -12,6 +12,7 @@ from tracer.backends.torch.intercept import Bystander, Call, Handler, Layout, in
 from tracer.backends.torch.state import Snapshot, inference, setting
 from tracer.backends.torch.structure import Arguments
 from tracer.backends.torch.widening import widening
+from tracer.backends.torch.written_weights import finding_writes
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch
 
@@ -56,6 +57,7 @@ class Runner:
         self._as_deployed, self._parts = as_deployed, list(module.modules())
         self.has_autocast = False  # its code has asked for autocast, and was refused
         self._snapshot = Snapshot(module)
+        self._knows_writes = as_deployed  # a deployed module has had its first run
 
     def _note_autocast(self) -> None:
         self.has_autocast = True
@@ -113,9 +115,11 @@ class Runner:
                 raise
 
         watching = nullcontext() if handle is None else intercepting(self.layout, handled, bystander, repeats)
+        is_first, self._knows_writes = not self._knows_writes, True
         on_autocast = None if self._as_deployed else self._note_autocast
         try:
             with (
+                finding_writes(self.layout.root) if is_first else nullcontext(),
                 inference(self._parts, self.device, on_autocast, self._as_deployed and handle is None),
                 self._tracking() if with_gradients else nullcontext(),
                 widening(self._widened),
@@ -129,3 +133,5 @@ class Runner:
             raise CannotRun(f"{failed[-1] if failed else 'forward'} fails with {reason(error)}") from None
         finally:
             self._snapshot.restore()
+            if is_first:
+                self._snapshot = Snapshot(self.layout.root)

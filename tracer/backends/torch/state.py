@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tracer.backends.torch.structure import is_plain
+from tracer.backends.torch.written_weights import is_ordinary, is_written
 
 _PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
 # Called in place of switching autocast on. With None, as in other threads and in a callback, autocast works.
@@ -19,11 +20,12 @@ _set_autocast_enabled: Callable[..., None] = torch.set_autocast_enabled
 
 
 class Snapshot:
-    """A module's attributes, the lists and dicts among them, and the values of its tensors other than parameters."""
+    """A module's attributes, the lists and dicts among them, and its tensors. Of most parameters it keeps no values."""
 
     def __init__(self, module: nn.Module) -> None:
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._places: list[tuple[nn.Parameter, torch.Tensor]] = []  # `forward` may give a parameter other data
         self._seen: set[int] = set()
         self._take(module)
 
@@ -37,8 +39,13 @@ class Snapshot:
             self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
             for item in value.values() if isinstance(value, dict) else value:
                 self._take(item)
-        elif not isinstance(value, nn.Parameter) and is_plain(value):
+        elif is_plain(value) and (not isinstance(value, nn.Parameter) or is_written(value)):
             self._tensors.append((value, value.detach().clone()))
+        elif type(value) is nn.Parameter and is_ordinary(value):
+            self._places.append((value, value.data))
+
+    def _moved(self) -> list[tuple[nn.Parameter, torch.Tensor]]:
+        return [(live, kept) for live, kept in self._places if live.data_ptr() != kept.data_ptr()]
 
     def _changes(self) -> tuple[list[tuple[Any, Any]], list[tuple[torch.Tensor, torch.Tensor]]]:
         return (
@@ -47,7 +54,7 @@ class Snapshot:
         )
 
     def differs(self) -> bool:
-        return any(self._changes())
+        return any(self._changes()) or bool(self._moved()) or any(is_written(live) for live, _ in self._places)
 
     def restore(self) -> None:
         containers, tensors = self._changes()
@@ -56,6 +63,8 @@ class Snapshot:
             (live.update if isinstance(live, dict) else live.extend)(kept)
         for tensor, values in tensors:
             tensor.data = values.clone()
+        for parameter, data in self._moved():
+            parameter.data = data
 
 
 def _is_same(live: Any, kept: Any) -> bool:

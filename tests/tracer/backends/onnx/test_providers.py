@@ -120,3 +120,42 @@ def test_a_plan_is_proven_on_the_npu(tmp_path):
     assert (report.holdout.met, report.not_checked) == (True, ())
     assert not any("integer kernels" in note for note in report.notes)  # a compiled graph does not show its kernels
     assert tracer.check(model, data, target=tmp_path / "fixed.onnx", **options).passed
+
+
+def test_tensorrt_gets_its_switches_in_words_and_cuda_beside_it(monkeypatch):
+    preloaded = []
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.TENSORRT, providers.CUDA])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloaded.append(True))
+    typed = {"trt_fp16_enable": True, "trt_int8_enable": "0", "trt_dump_subgraphs": "1", "device_id": 1}
+    provider = providers.find_provider("tensorrt", sessions._as_text(typed, "tensorrt"))
+    assert provider.add_to(onnxruntime.SessionOptions(), one_thread=True) == [
+        (
+            providers.TENSORRT,
+            {"trt_fp16_enable": "True", "trt_int8_enable": "False", "trt_dump_subgraphs": "True", "device_id": "1"},
+        ),
+        (providers.CUDA, {"use_tf32": "0", "device_id": "1"}),
+    ]
+    assert preloaded
+
+
+def test_any_plug_in_is_found_by_its_name(monkeypatch, tmp_path):
+    names = [providers.CPU]
+    (tmp_path / "onnxruntime_ep_toy.py").write_text(
+        "get_ep_name = lambda: 'ToyExecutionProvider'\nget_library_path = lambda: 'libtoy.so'\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: names)
+    monkeypatch.setattr(onnxruntime, "register_execution_provider_library", lambda name, _: names.append(name))
+    assert providers.find_provider("Toy", {}).name == "ToyExecutionProvider"
+    with pytest.raises(tracer.InputError, match="has no provider 'no"):
+        providers.find_provider("no.such", {})
+
+
+def test_a_software_driver_is_no_gpu(monkeypatch):
+    gpu = SimpleNamespace(ep_name=providers.WEBGPU, device=SimpleNamespace(type=onnxruntime.OrtHardwareDeviceType.GPU))
+    monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: [gpu])
+    monkeypatch.delenv("VK_ICD_FILENAMES", raising=False)
+    monkeypatch.delenv("VK_DRIVER_FILES", raising=False)
+    assert not providers.Provider(providers.WEBGPU).is_simulated
+    monkeypatch.setenv("VK_DRIVER_FILES", "icd.d/lvp_icd.x86_64.json")
+    assert "software adapter" in providers.Provider(providers.WEBGPU).label

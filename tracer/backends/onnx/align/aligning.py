@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from emulators.inner_values import InnerRounder
 from reports.records.trace import Unaligned
 from reports.text import count
 from tracer.backends.onnx.align.boundary import SAME_MODEL, pair_boundary, partners
@@ -28,9 +29,10 @@ from tracer.backends.onnx.graph.graph import Graph
 from tracer.backends.onnx.opening.bodies import body_of, is_loop
 from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
+from tracer.backends.onnx.runtimes.probing import overflows_inside
 from tracer.backends.onnx.runtimes.protocols import Runtime
 from tracer.core.errors import CHECK_THE_DATA, CannotRun, InputError
-from tracer.core.protocols import Batch, Setup, Step, Unit
+from tracer.core.protocols import Batch, Point, Setup, Step, Unit
 
 
 def node_by_node(graph: Graph, opens_loops: bool, loop: Part | None = None) -> OnnxModel:
@@ -49,6 +51,7 @@ class _Alignment:
         cache = WeightCache(golden.weight_bytes)
         self._runner = LiftedRunner(lift(pair.target, {n for n in inputs if golden.is_float(inputs[n])}, golden), cache)
         pairs = match_tensors(golden, self._runner, pair.taps, inputs, pair.outputs)
+        pairs = {name: tap for name, tap in pairs.items() if not self._runner.lifted.is_fused_into_clamp(name)}
         lifted = self._runner.lifted.graph
         also_reads = {
             tap: [pairs[name] for name in lifted.region([base], pairs.__contains__)[1]] for base, tap in pairs.items()
@@ -115,7 +118,7 @@ def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unalig
     pieces = target.counterparts
     # A unit that the target lacks is computed inside others there, and loses nothing of its own.
     points = {unit.name: pieces[unit.name].points if unit.name in pieces else () for unit in units}
-    emulated = {name: unit_points for name, unit_points in points.items() if unit_points is not None}
+    emulated = {name: _on_runtime(own, runtime) for name, own in points.items() if own is not None}
     unread = [piece.unread for piece in pieces.values() if piece.unread]
     more = [f"{count(len(unread) - 1, 'more unit')} of the target cannot be read either."] if unread[1:] else []
     is_quantized = any(ops.is_quantizing(node.op) for node in target.lifted.real.nodes)
@@ -123,6 +126,17 @@ def setup_of(units: Sequence[Unit], target: OnnxTarget, runtime: Runtime, unalig
     placed = target.placement, target.lifted.real
     gaps = (*unread[:1], *more, *fallback_gaps(*placed))
     return Setup(emulated, target, formats, runtime.label, unaligned, fallback_notes(*placed), gaps, bool(unread))
+
+
+def _on_runtime(points: Sequence[Point], runtime: Runtime) -> Sequence[Point]:
+    """A runtime that really computes in fp16 decides for itself what can overflow inside its kernels."""
+    return tuple(
+        point
+        for point in points
+        if not isinstance(point.rounder, InnerRounder)
+        or runtime.widens_fp16
+        or overflows_inside(runtime, point.rounder.fact)
+    )
 
 
 def _check_order(model: OnnxFile, target: OnnxFile) -> None:
@@ -177,7 +191,8 @@ def _check_same_model(
 def _summarize_formats(counterparts: Mapping[str, Counterpart]) -> str:
     """The formats that the target uses, most used first."""
     counts: dict[str, Counter[str]] = {"weights": Counter(), "biases": Counter(), "activations": Counter()}
-    for point in (point for piece in counterparts.values() for point in piece.points or () if point.owned):
+    points = (point for piece in counterparts.values() for point in piece.points or ())
+    for point in (point for point in points if point.owned and point.role != "accumulator"):
         counts[{"weight": "weights", "bias": "biases"}.get(point.role, "activations")][point.label] += 1
     kinds = [
         f"{kind} {' and '.join(label for label, _ in labels.most_common())}"

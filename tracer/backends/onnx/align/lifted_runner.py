@@ -1,15 +1,17 @@
 """Runs a lifted graph: what the target says that it computes, on FP32 kernels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from emulators.affine import Affine
+from emulators.inner_values import InnerRounder
 from emulators.rounder import Rounder
 from tracer.backends.onnx.align.differences import is_rounding_of
 from tracer.backends.onnx.align.lifted import Lifted
+from tracer.backends.onnx.golden.inner import inner_values
 from tracer.backends.onnx.golden.program import round_through
 from tracer.backends.onnx.golden.weights import Weight, WeightCache
 from tracer.backends.onnx.graph.graph import Node, guard_holds
@@ -49,6 +51,28 @@ class LiftedRunner:
         return values
 
     def run_node(self, node: Node, values: Mapping[str, Any], rounded: bool) -> dict[str, Any]:
+        try:
+            return self._interpreter.run_node(*self._call(node, values, rounded))
+        except KeyError:  # of an If
+            raise CannotRun(f"node {node.name!r} reads a tensor that was not computed") from None
+
+    def run_strictly(self, node: Node, values: Mapping[str, Any], loses_precision: bool) -> dict[str, Any]:
+        """Runs a node with its roundings, and with fp16 inside its kernel where a runtime is known to have that."""
+        call = self._call(node, values, rounded=True)
+        results = self._interpreter.run_node(*call)
+        if (fact := self.lifted.fact_of(node)) is not None:
+            rounder, name = InnerRounder(fact, loses_precision), node.outputs[0]
+            results[name] = rounder.applied(inner_values(*call, self._interpreter), results[name])
+        return results
+
+    def leaves_inner_range(self, nodes: Sequence[Node], values: Mapping[str, Any]) -> bool:
+        """Whether a value inside one of these kernels leaves fp16's range."""
+        values = self.run(nodes[:-1], values, rounded=False)
+        running = (node for node in nodes if self.lifted.fact_of(node) and guard_holds(node.guard, values))
+        found = (inner_values(*self._call(node, values, rounded=False), self._interpreter) for node in running)
+        return any(inner is not None and inner.leave_range for inner in found)
+
+    def _call(self, node: Node, values: Mapping[str, Any], rounded: bool) -> tuple[Node, dict[str, Any]]:
         # One tensor may reach two inputs through different roundings, so each input gets a name of its own.
         slots = tuple(name and f"{slot}" for slot, name in enumerate(node.inputs))
         arguments = {}
@@ -62,7 +86,6 @@ class LiftedRunner:
             if fault.values is not None and (name := node.inputs[fault.slot]) in values:
                 chain = self.lifted.chains[node][fault.slot]
                 arguments[slots[fault.slot]] = fault.values(round_through(values[name], chain[:-1]))
-        try:
-            return self._interpreter.run_node(replace(node, inputs=slots), arguments)
-        except KeyError:
-            raise CannotRun(f"node {node.name!r} reads a tensor that was not computed") from None
+        if not node.is_merge and not arguments.keys() >= set(filter(None, slots + node.captures)):
+            raise CannotRun(f"node {node.name!r} reads a tensor that was not computed")
+        return replace(node, inputs=slots), arguments

@@ -17,7 +17,7 @@ from emulators.floats import rounder_for_dtype
 from emulators.rounder import Rounder
 from emulators.scaled import ScaledFloat
 from tracer.backends.onnx.align import origins
-from tracer.backends.onnx.align.lifted import Chain, Lifted, Misreading, View
+from tracer.backends.onnx.align.lifted import UNBIASED, Chain, Lifted, Misreading, View
 from tracer.backends.onnx.align.schemas import NotUnderstood, require_readable
 from tracer.backends.onnx.golden.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
 from tracer.backends.onnx.graph import ops
@@ -538,7 +538,7 @@ class _Lifter:
         if not bias:
             self._emit(matmul, [activation, weight])
             return
-        unbiased = f"{node.outputs[0]}#product"
+        unbiased = node.outputs[0] + UNBIASED
         self._emit(replace(matmul, outputs=(unbiased,)), [activation, weight])
         self.dtypes[unbiased] = ops.FLOAT32
         self._emit(replace(matmul, op="Add"), [View(unbiased), self._view(bias)])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from emulators.affine import INT32, Affine
+from emulators.inner_values import INSIDE, InnerRounder
 from emulators.rounder import Role, Rounder
 from tracer.backends.onnx.align.differences import describe_nodes, describe_weight, distance, shifted_codes
 from tracer.backends.onnx.align.lifted import Chain, View
@@ -77,6 +78,12 @@ class Placer:
         """Whether the node is in low precision, so that its output is rounded on its own account."""
         if name in self.lifted.born_rounded or name in self.target.outputs.values():
             return True
+        if (
+            node.op in ops.CLAMPS
+            and node.inputs[0] not in self.pairs
+            and self.lifted.is_fused_into_clamp(node.inputs[0])
+        ):
+            return True
         golden_node = self.golden.producers.get(self.pairs.get(name, ""))
         if golden_node is not None and golden_node.op in ops.CLAMPS and node.op not in ops.CLAMPS:
             return True
@@ -128,7 +135,13 @@ class Placer:
             note = "Emulated on the target's own nodes: they differ from the model's, but compute the same function."
             points = self._points_in_target(nodes, inputs | outputs, inner)
             return counterpart((*before, *points, *after), (), (note,), False)
-        piece = counterpart((*before, *weights, *after), tuple(differences), (), bool(unplaced))
+        kernels = {node.op: fact for node in nodes if (fact := self.lifted.fact_of(node))}
+        inside = [
+            Point(node.outputs[0] + INSIDE, "accumulator", InnerRounder(kernels[node.op]))
+            for node in part.nodes
+            if node.op in kernels
+        ]
+        piece = counterpart((*before, *weights, *inside, *after), tuple(differences), (), bool(unplaced))
         return replace(piece, is_replica=not differences and not unplaced and self._is_replica(part, piece, before))
 
     def _is_replica(self, part: Part, piece: Counterpart, before: Sequence[Point]) -> bool:
@@ -279,6 +292,11 @@ class Placer:
         ]
         points += [
             TargetPoint(renamed(name), "input", r, program=program) for name, chain in inner.items() for r in chain
+        ]
+        points += [
+            TargetPoint(renamed(node.outputs[0]) + INSIDE, "accumulator", InnerRounder(fact), program=program)
+            for node in nodes
+            if (fact := self.lifted.fact_of(node))
         ]
         return points
 

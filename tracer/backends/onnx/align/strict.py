@@ -12,8 +12,12 @@ from tracer.backends.onnx.graph.graph import Graph, guard_holds
 from tracer.core.protocols import Arrays
 
 
-def strict_run(graph: Graph) -> Callable[[Arrays], Arrays] | None:
-    """One node at a time on FP32 kernels. None if a node rounds inside, where that cannot be seen."""
+def strict_run(graph: Graph, loses_precision: bool = False, rounded: bool = True) -> Callable[[Arrays], Arrays] | None:
+    """One node at a time on FP32 kernels. None if a node rounds inside, where that cannot be seen.
+
+    The values inside kernels have fp16's range, and with `loses_precision` its precision too. Without
+    `rounded`, no tensor is rounded at all.
+    """
     lifted = lift(graph, {spec.name for spec in graph.inputs if graph.is_float(spec.name)})
     if lifted.opaque:
         return None
@@ -29,13 +33,17 @@ def strict_run(graph: Graph) -> Callable[[Arrays], Arrays] | None:
         left = reads.copy()
         for node in nodes:
             if guard_holds(node.guard, values):
-                values.update(runner.run_node(node, values, rounded=True))
+                values.update(
+                    runner.run_strictly(node, values, loses_precision)
+                    if rounded
+                    else runner.run_node(node, values, False)
+                )
             left.subtract(node.reads)
             for name in node.reads:
                 if not left[name] and name not in kept:
                     values.pop(name, None)
         return {
-            name: round_through(values[view.base], view.chain)
+            name: round_through(values[view.base], view.chain if rounded else ())
             if view.base in values
             else lifted.weights[view.base].decode()
             for name, view in views.items()

@@ -8,12 +8,14 @@ from functools import cache
 import numpy as np
 
 from emulators.affine import INT8, Affine, DynamicAffine
+from emulators.inner_values import InnerRounder
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.align.cutouts import Cutout
 from tracer.backends.onnx.align.folding import folding_overflow
 from tracer.backends.onnx.align.lifted import View
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
+from tracer.backends.onnx.align.strict import strict_run
 from tracer.backends.onnx.graph.graph import Node
 from tracer.backends.onnx.graph.ops import op_set
 from tracer.backends.onnx.opening.file import OnnxFile
@@ -22,18 +24,19 @@ from tracer.backends.onnx.runtimes.interpreter import Interpreter
 from tracer.backends.onnx.runtimes.protocols import Runtime, Session
 from tracer.backends.onnx.runtimes.sessions import CPU
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Arrays, Batch, Point, Step, Target, Unit, UnitFacts
+from tracer.core.protocols import Arrays, Batch, FreeRun, Model, Point, Step, Target, Unit, UnitFacts
 from tracer.metrics.comparing import are_equal
 
 _BYTE_PRODUCTS = op_set(
     "ConvInteger DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat QGemm QLinearConv QLinearMatMul"
 )
 _AVOID_SATURATION = (
-    "Store the weights as uint8 (weight_type=QuantType.QUInt8), quantize with reduce_range=True, "
+    "Quantize to 7-bit weights (reduce_range=True), store the weights as uint8 (weight_type=QuantType.QUInt8), "
     "or set the session entry session.x64quantprecision=1."
 )
 _SATURATION_HINT = (
-    f"This CPU has no VNNI, so its uint8 by int8 kernels add pairs of products in 16 bits. {_AVOID_SATURATION}"
+    "This CPU has no VNNI, so its uint8 by int8 kernels add pairs of products in 16 bits, which saturates. "
+    f"{_AVOID_SATURATION}"
 )
 _SATURATION_RISK = (
     "the int8 weights use all 8 bits, so on an x86 CPU without VNNI the kernel's 16-bit sums can saturate "
@@ -104,10 +107,20 @@ class OnnxTarget(Target):
         self._counterpart(step.unit)
         return self.cutouts[step.unit.name].run(step.inputs, self._whole.kernels, self._interpreter)
 
+    def run_free(self, model: Model, batch: Batch) -> FreeRun:
+        return model.follow(batch, self._run_strictly if self.skips_roundings else self.run_unit)
+
+    def _run_strictly(self, step: Step) -> Arrays:
+        """This runtime's kernels are FP32 inside, so the emulation stands in where an fp16 kernel would overflow."""
+        piece = self._counterpart(step.unit)
+        is_exposed = any(isinstance(point.rounder, InnerRounder) for point in piece.points or ())
+        if is_exposed and self._runner.leaves_inner_range(piece.nodes, _given(piece, step)):
+            return step.emulate(piece.points or ())
+        return self.run_unit(step)
+
     def run_as_written(self, step: Step) -> Arrays:
         piece = self._counterpart(step.unit)
-        given = {name: step.inputs[tap] for name, tap in piece.inputs.items() if tap in step.inputs}
-        values = self._runner.run(piece.nodes, given, rounded=True)
+        values = self._runner.run(piece.nodes, _given(piece, step), rounded=True)
         if missing := [name for name in piece.outputs if name not in values]:
             raise CannotRun(f"{missing[0]!r} was not computed")
         return {tap: round_through(values[name], piece.output_chains[name]) for name, tap in piece.outputs.items()}
@@ -131,6 +144,11 @@ class OnnxTarget(Target):
         kept = [base for base in bases if base in real.producers and not real.producers[base].guard]
         runnable = self._source.with_outputs(name for name in kept if name not in real.outputs)
         return self.boundary.run(self._runtime.load(runnable, folder=self._source.folder).run, batch)
+
+    def run_without_own_casts(self, batch: Batch) -> Arrays:
+        if (run := strict_run(self.lifted.real, rounded=False)) is None:
+            return super().run_without_own_casts(batch)
+        return self.boundary.run(run, batch)
 
     def fusion_fault(self, units: Sequence[str]) -> str | None:
         nodes = [node for name in units if name in self.cutouts for node in self.cutouts[name].core]
@@ -162,7 +180,9 @@ class OnnxTarget(Target):
 
     def can_saturate(self, name: str) -> bool:
         """On a CPU without VNNI. Two products of 255 and a weight fit in 16 bits while the weights keep to ±64."""
-        if self._runtime.provider != CPU or _BYTE_PRODUCTS.isdisjoint(self.cutouts[name].kernels):
+        cutout = self.cutouts[name]
+        kernels = (*cutout.kernels, *(self._whole.kernels.get(node.name) for node in cutout.core))
+        if self._runtime.provider != CPU or _BYTE_PRODUCTS.isdisjoint(kernels):
             return False
         if name not in self._saturable:
             points = self.counterparts[name].points or ()
@@ -170,6 +190,10 @@ class OnnxTarget(Target):
             signed = filter(_is_signed_byte, weights or points)
             self._saturable[name] = any(map(_passes_seven_bits, signed))
         return self._saturable[name]
+
+
+def _given(piece: Counterpart, step: Step) -> Arrays:
+    return {name: step.inputs[tap] for name, tap in piece.inputs.items() if tap in step.inputs}
 
 
 def _passes_seven_bits(point: Point) -> bool:

@@ -34,7 +34,8 @@ from tracer.planning.recipes import as_recipe
 
 _FORCED = (
     "This runtime computes most fp16 nodes in FP32, and so hides faults that a GPU shows. The metrics are those of "
-    "the written file in strict fp16, with every result rounded; the goals were checked in a default session as well."
+    "the written file in strict fp16, with every result rounded and an estimate of what fp16 accumulators cost. "
+    "The goals were checked in a default session as well."
 )
 _MAY_SATURATE = (
     "The target has int8 weights, and this CPU's kernels do not saturate. Those of a CPU without VNNI can, so check "
@@ -96,7 +97,7 @@ class OnnxPlanBackend(PlanBackend):
         return partial(self._target.boundary.run, self._load(file, deployed=deployed).run)
 
     def _strict_runner(self, file: OnnxFile) -> Runner:
-        if (run := strict_run(file.graph)) is None:
+        if (run := strict_run(file.graph, loses_precision=True)) is None:
             raise CannotRun("its roundings cannot be read")
         return partial(self._target.boundary.run, run)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from emulators.inner_values import InnerRounder
 from emulators.summing import Summing
 from tracer.backends.device.calls import Operands, UnitCall, as_numbers
 from tracer.backends.onnx.golden.loops import IteratedStep, join_taps, run_loop
@@ -74,6 +75,10 @@ class OnnxStep:
         return {name: values[name] for name in self.unit.outputs}
 
     def exact(self, point: Point) -> np.ndarray:
+        if isinstance(point.rounder, InnerRounder):
+            if isinstance(point, TargetPoint):
+                return point.program.inner_extremes(point.program.run(self.inputs, {}), point)
+            return self._program.inner_extremes(self._values, point)
         if isinstance(point, TargetPoint):
             return point.program.run(self.inputs, {})[point.tensor]
         if (tensor := point.tensor.removesuffix(SUM)) not in self._values:

@@ -1,18 +1,20 @@
 """A unit's nodes, run in FP32 with roundings between them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from emulators.arithmetic import Reduction
+from emulators.inner_values import INSIDE, InnerRounder
 from emulators.rounder import Rounder
 from emulators.summing import Summing
+from tracer.backends.onnx.golden.inner import inner_values, without_bias
 from tracer.backends.onnx.graph.graph import Graph, Node, guard_holds
-from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS
+from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS, reduction_of
 from tracer.backends.onnx.runtimes.interpreter import Interpreter
+from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Point
 
 SUM = " (sum)"  # after the output of a MatMul or Conv, the name of its accumulator
@@ -29,14 +31,6 @@ def round_through(value: Any, rounders: Iterable[Rounder]) -> Any:
             with np.errstate(over="ignore"):
                 value = rounder.round(value.astype(np.float32)).astype(value.dtype)
     return value
-
-
-def reduction_of(node: Node, weight_rank: int) -> Reduction:
-    if node.op == "Gemm":
-        return Reduction(0 if node.attribute("transA") else 1, 1 if node.attribute("transB") else 0)
-    if node.op == "MatMul":
-        return Reduction()
-    return Reduction(1, 1 if node.op == "Conv" else 0, node.attribute("group", 1), weight_rank - 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +56,8 @@ class Program:
     ) -> dict[str, Any]:
         """Every tensor of the program. `given` holds its inputs, and any constants that are to be replaced.
 
-        MatMuls and Convs are computed by `summing`, which is told the `formats` of their operands.
+        MatMuls and Convs are computed by `summing`, which is told the `formats` of their operands. Those also name
+        the kernels whose inner values are held in fp16.
         """
         values = {name: load() for name, load in self.constants.items() if name not in given}
         values.update({name: round_through(value, roundings.get(name, ())) for name, value in given.items()})
@@ -74,21 +69,26 @@ class Program:
                     results = self.loops[node.name](values) or self.interpreter.run_node(node, values)
                 else:
                     results = self.interpreter.run_node(node, values)
+                if formats and isinstance(rounder := formats.get(node.outputs[0] + INSIDE), InnerRounder):
+                    result = rounder.applied(inner_values(node, values, self.interpreter), results[node.outputs[0]])
+                    results = {**results, node.outputs[0]: result}
                 for name, value in results.items():
                     values[name] = round_through(value, roundings.get(name, ()))
         return values
 
+    def inner_extremes(self, values: Mapping[str, Any], point: Point) -> np.ndarray:
+        """The values at a point inside a kernel, from every tensor of a run."""
+        node = next(node for node in self.nodes if node.outputs[0] + INSIDE == point.tensor)
+        if node.outputs[0] not in values:
+            raise CannotRun("its branch was not taken")
+        inner = inner_values(node, values, self.interpreter)
+        return np.zeros(0, np.float32) if inner is None else inner.extremes()
+
     def _summed(
         self, node: Node, values: Mapping[str, Any], summing: Summing, formats: Mapping[str, Rounder]
     ) -> np.ndarray:
-        # Before opset 11 a Gemm must have a bias.
-        bare = replace(node, inputs=("x", "w", "zero")[: 3 if node.op == "Gemm" else 2])
-
-        def linear(x: np.ndarray, w: np.ndarray) -> np.ndarray:
-            return self.interpreter.run_node(bare, {"x": x, "w": w, "zero": np.zeros(1, np.float32)})[node.outputs[0]]
-
         x, w = node.inputs[:2]
-        reduction = reduction_of(node, values[w].ndim)
+        linear, reduction = without_bias(node, self.interpreter), reduction_of(node, values[w].ndim)
         total = summing.product(linear, values[x], values[w], reduction, (formats.get(x), formats.get(w)))
         if not node.input(2):
             return total

@@ -1,17 +1,22 @@
 """Lays a recipe's rules over the nodes of an FP32 graph."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from emulators.axes import for_activation, for_weight
+from emulators.floats import FP16, FloatRounder
+from emulators.inner_values import INSIDE, InnerRounder
 from emulators.matching import is_activation
 from emulators.recipes import ROLES, Recipe
 from emulators.rounder import Role, Rounder
 from emulators.summing import Summing
+from tracer.backends.onnx.golden.inner import fact_of
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.parts import Part
-from tracer.backends.onnx.golden.program import SUM, reduction_of
+from tracer.backends.onnx.golden.program import SUM
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph, Node, listed_nodes, nested_nodes, subgraphs
+from tracer.backends.onnx.graph.ops import reduction_of
 from tracer.backends.onnx.graph.products import Product, product_of
 from tracer.core.protocols import Point, Setup
 
@@ -28,6 +33,17 @@ def recipe_setup(model: OnnxModel, recipe: Recipe) -> Setup:
                 omitted[sentence].append((part.unit.name, part.unit.op))
     not_checked = tuple(sentence.format(listed_nodes(nodes)) for sentence, nodes in omitted.items())
     return Setup(points, None, recipe.name, "none: emulated only", not_checked=not_checked)
+
+
+def with_inner_points(model: OnnxModel, setup: Setup) -> Setup:
+    """A recipe that names a kernel's arithmetic has said what happens inside it."""
+    points = dict(setup.points)
+    for part in (part for one in model.with_bodies() for part in one.parts):
+        own, result = points.get(part.unit.name, ()), part.main.outputs[0]
+        is_half = any(point.tensor == result and point.rounder == FloatRounder(FP16) for point in own)
+        if is_half and (fact := fact_of(part.main)) and all(point.role != "accumulator" for point in own):
+            points[part.unit.name] = [*own, Point(result + INSIDE, "accumulator", InnerRounder(fact))]
+    return setup if points == setup.points else replace(setup, points=points)
 
 
 class _Layer:

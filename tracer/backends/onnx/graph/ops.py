@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
+from emulators.arithmetic import Reduction
 from tracer.backends.onnx.graph.graph import Node
 
 
@@ -68,6 +69,14 @@ def weight_channel_axis(node: Node, slot: int) -> int | None:
     if node.op == "Gemm" and slot == 1:
         return 0 if node.attribute("transB") else 1
     return {("Conv", 1): 0, ("ConvTranspose", 1): 1, ("MatMul", 1): -1, ("Gather", 0): 0}.get((node.op, slot))
+
+
+def reduction_of(node: Node, weight_rank: int) -> Reduction:
+    if node.op == "Gemm":
+        return Reduction(0 if node.attribute("transA") else 1, 1 if node.attribute("transB") else 0)
+    if node.op == "MatMul":
+        return Reduction()
+    return Reduction(1, 1 if node.op == "Conv" else 0, node.attribute("group", 1), weight_rank - 2)
 
 
 def is_bias(node: Node, slot: int) -> bool:

@@ -93,7 +93,10 @@ class OnnxFile:
 
     @cached_property
     def has_half(self) -> bool:
-        return any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in stored_tensors(self._proto.graph))
+        """Whether a weight, an input or the result of a Cast is fp16."""
+        casts = (node for node in nested_nodes(self._proto.graph.node) if node.op_type == "Cast")
+        types = (attribute.i for node in casts for attribute in node.attribute if attribute.name == "to")
+        return np.dtype(np.float16) in self.declared_types or onnx.TensorProto.FLOAT16 in types
 
     @property
     def has_noise(self) -> bool:

@@ -20,7 +20,7 @@ class Interpreter:
     """Weights are fed like any input, so one small session serves every node of a kind, exact or rounded."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = opsets
+        self._opsets, self.opset = opsets, opsets.get("", 0)
         self._runtime = OnnxRuntime()
         self._sessions: dict[Hashable, tuple[Session, tuple[str, ...]]] = {}
 

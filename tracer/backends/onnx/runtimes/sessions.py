@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,11 +19,12 @@ from tracer.backends.onnx.graph.ops import RUNTIME_DOMAINS, op_set
 from tracer.backends.onnx.graph.weight_reader import release_pages
 from tracer.backends.onnx.internals import drop_model_bytes
 from tracer.backends.onnx.runtimes.fixed_shapes import Run, compiled_by_shape
+from tracer.backends.onnx.runtimes.plug_ins import NO_ADAPTER_ADVICE
 from tracer.backends.onnx.runtimes.probing import hides_fp16_overflow, require_a_node
 from tracer.backends.onnx.runtimes.profiling import read_profile
 from tracer.backends.onnx.runtimes.protocols import Loading, Placement, Runnable, Runtime, RuntimeOptions, Session
 from tracer.backends.onnx.runtimes.providers import CPU as CPU
-from tracer.backends.onnx.runtimes.providers import Provider, find_provider
+from tracer.backends.onnx.runtimes.providers import WEBGPU, Provider, find_provider, option_text
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import StrPath, require_file, scratch_folder
 from tracer.core.protocols import Arrays
@@ -107,6 +109,22 @@ def _run(session: ort.InferenceSession, names: Sequence[str], feed: Mapping[str,
             release_pages()
 
 
+class _OnSharedDevice:
+    """All WebGPU sessions share one device and its queue, which only one thread may use at a time."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session, self._names = session, [output.name for output in session.get_outputs()]
+
+    def __call__(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        with _ONE_AT_A_TIME:
+            return _run(self._session, self._names, feed)
+
+    def __del__(self) -> None:
+        with _ONE_AT_A_TIME:
+            del self._session
+
+
+_ONE_AT_A_TIME = threading.RLock()
 _QUIET = ort.RunOptions()
 _QUIET.log_severity_level = _FATAL_ONLY
 
@@ -150,7 +168,10 @@ class OnnxRuntime(Runtime):
     @classmethod
     def choose(cls, options: RuntimeOptions) -> Self:
         super().choose(RuntimeOptions(precision_hint=options.precision_hint))
-        config, given = _as_text(options.session_options), _as_text(options.provider_options)
+        config, given = (
+            _as_text(options.session_options, CPU),
+            _as_text(options.provider_options, options.provider or CPU),
+        )
         for key, value in given.items():
             if not key or not value:
                 raise InputError(f"{key}={value} is no provider option. Write it as in --provider-option device_id=1.")
@@ -188,9 +209,12 @@ class OnnxRuntime(Runtime):
     def _options(self, model: Runnable, folder: Path | None = None, deployed: bool = False) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        # Threads that spin on after a run would take the cores of the next model's. Neither entry changes a result.
-        entries = {"session.use_env_allocators": "1", "session.force_spinning_stop": "1", **self.config}
-        if self.provider != CPU:
+        # Threads that spin on after a run would take the cores of the next model's. No result changes.
+        entries = {"session.force_spinning_stop": "1", **self.config}
+        if self.provider == CPU:
+            entries.setdefault("session.use_env_allocators", "1")
+        else:  # with the shared arena, WebGPU gives zeros for some models
+            options.enable_cpu_mem_arena = False
             entries["session.record_ep_graph_assignment_info"] = "1"
         if folder is not None and not isinstance(model, Path):
             entries["session.model_external_initializers_file_folder_path"] = str(folder)
@@ -299,8 +323,13 @@ class OnnxRuntime(Runtime):
         return session
 
     def _open(self, model: Runnable, options: ort.SessionOptions, optimized: Path | None) -> Session:
-        session = self._session(model, options)
-        run = partial(_run, session, [output.name for output in session.get_outputs()])
+        run: Run
+        if self.provider == WEBGPU:
+            with _ONE_AT_A_TIME:
+                run = _OnSharedDevice(session := self._session(model, options))
+        else:
+            session = self._session(model, options)
+            run = partial(_run, session, [output.name for output in session.get_outputs()])
         opened = Session(run, {} if optimized is None else _kernels(optimized))
         return opened if self.provider == CPU else replace(opened, placement=_placement(session, self.provider))
 
@@ -310,10 +339,9 @@ def _require_running(provider: str, options: tuple[tuple[str, str], ...]) -> Non
     try:
         require_a_node(OnnxRuntime(provider, {}, dict(options)))
     except CannotRun as error:
-        raise InputError(
-            f"{provider} is installed but does not run: {error}. "
-            "Check its libraries, its device and any --provider-option, or leave --provider out to run on the CPU."
-        ) from None
+        advice = "Check its libraries, its device and any --provider-option, or leave --provider out to run on the CPU."
+        adapter = f"{NO_ADAPTER_ADVICE} " if provider == WEBGPU else ""
+        raise InputError(f"{provider} is installed but does not run: {error}. {adapter}{advice}") from None
 
 
 @cache
@@ -321,8 +349,8 @@ def _widens_fp16(provider: str, options: tuple[tuple[str, str], ...]) -> bool:
     return hides_fp16_overflow(OnnxRuntime(provider, {}, dict(options)))
 
 
-def _as_text(entries: Mapping[str, Any] | None) -> dict[str, str]:
-    return {key.strip(): str(int(v) if isinstance(v, bool) else v).strip() for key, v in (entries or {}).items()}
+def _as_text(entries: Mapping[str, Any] | None, provider: str) -> dict[str, str]:
+    return {key.strip(): option_text(provider, value) for key, value in (entries or {}).items()}
 
 
 def _placement(session: ort.InferenceSession, provider: str) -> Placement:

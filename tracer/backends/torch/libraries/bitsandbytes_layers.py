@@ -1,7 +1,7 @@
 """bitsandbytes: `Linear4bit` (NF4 and FP4) and `Linear8bitLt` (LLM.int8), once they have run."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import nn
 from emulators.affine import INT8, DynamicAffine
 from emulators.codebook import Codebook
 from emulators.granularity import WHOLE_AXIS
+from emulators.rounder import Encoding
 from tracer.backends.torch.libraries.layer import StoredWeight
 
 
@@ -19,6 +20,10 @@ class _WithoutOutliers(DynamicAffine):
     """A column that reaches the threshold in any row stays in float."""
 
     threshold: float = 0.0
+
+    @property
+    def encoding(self) -> Encoding:
+        return replace(super().encoding, joins_rows=bool(self.threshold))
 
     def round(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):

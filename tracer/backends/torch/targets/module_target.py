@@ -14,11 +14,12 @@ from tracer.backends.device.masks import with_golden_masks
 from tracer.backends.torch import operations
 from tracer.backends.torch.binding import output_arrays
 from tracer.backends.torch.catalog import Entry, operation_results, results_of, written_slots
+from tracer.backends.torch.inner import StrictKernels, with_inner_points
 from tracer.backends.torch.intercept import Call, run_operations
 from tracer.backends.torch.loading import copy_of, is_compiled
 from tracer.backends.torch.model import FinishedRun, TorchModel
 from tracer.backends.torch.points import CastTypes, Site, lay_points
-from tracer.backends.torch.rounding import is_mask_value, narrowed
+from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE, is_mask_value, narrowed
 from tracer.backends.torch.runner import Runner
 from tracer.backends.torch.state import autocast_dtype, under_autocast, undone
 from tracer.backends.torch.steps import TorchStep
@@ -28,7 +29,8 @@ from tracer.backends.torch.targets.moved_scales import MovedScales
 from tracer.backends.torch.targets.pairing import Pairing
 from tracer.backends.torch.targets.stored_weights import StoredWeights, attention_points
 from tracer.core.errors import CannotRun, Skipped
-from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Point, Step, Target, Unit, UnitFacts
+from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Origin, Point, Step, Target, Unit, UnitFacts
+from tracer.core.protocols import Runner as BatchRunner
 
 # They have a fused kernel, which they do not use while they are watched.
 _SHY = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -37,6 +39,11 @@ _REMEDIES = {
     "compressed-tensors, whose formats can be read.",
     ("runtime", "optimizer"): "Run the module without torch.compile, or with another backend, and report it.",
 }
+_AUTOCAST = Origin(
+    "torch.autocast, which narrows the operands of a product even where the code has made them FP32 with .float()",
+    {"": "Run this unit under torch.autocast(device_type, enabled=False), on FP32 inputs. A .float() alone is undone."},
+    is_whole_unit=True,
+)
 
 
 class ModuleTarget(Target):
@@ -75,6 +82,9 @@ class ModuleTarget(Target):
         with finding_roundings(model.catalog, runner.layout.modules if pairing else {}) as self._roundings:
             for samples in model.probes:
                 runner.run(runner.arguments(data.load(samples)), self._probe, self._watch_masks)
+        # A cast names no runtime, so it must hold on all that are known. A user's own module runs on PyTorch's kernels.
+        has_half = any(torch.float16 in dtypes.values() for dtypes in self.types.dtypes.values())
+        self.skips_roundings = has_half and not self.has_graph and runner.device.type == "cpu"
 
     def points(self) -> dict[str, list[Point]]:
         points = lay_points(self._model.catalog, None, self.types)
@@ -82,7 +92,15 @@ class ModuleTarget(Target):
         points = {unit: found for unit, found in points.items() if unit not in unread and unit not in self.left_out}
         for unit in self._roundings.keys() & points.keys():
             points[unit] += attention_points(self._by_name[unit], self._roundings[unit])
+        if self.skips_roundings:
+            points = with_inner_points(self._model.catalog, points)
+        for name in points.keys() & {self._model.catalog.entries[key].unit.name for key in self.types.autocast_units}:
+            points[name] = [replace(point, origin=_AUTOCAST) for point in points[name]]
         return self._weights.points(points) if self._weights else points
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._pairing.unread)
 
     def gaps(self) -> tuple[str, ...]:
         """What cannot be checked."""
@@ -139,6 +157,8 @@ class ModuleTarget(Target):
                 note(inner.key, "in", dict.fromkeys(operations.numbers_in(inner.op, inner.arguments), results[""]))
                 if results[""].dtype == autocast:  # it has cast the operands, below where they are seen
                     note(inner.key, "in", {slot: results[""] for slot, one in operands.items() if is_float(one)})
+                    if any(one.dtype == torch.float32 for one in operands.values()):
+                        self.types.autocast_units.add(entry.key)
             return result
 
         note(None, "in", call.arguments.tensors())
@@ -240,11 +260,12 @@ class ModuleTarget(Target):
             return result
 
         try:
-            outputs = self._rename(output_arrays(self._runner.run(self._runner.arguments(batch), recorded)))
+            with (kernels := StrictKernels()) if self.skips_roundings else nullcontext():
+                outputs = self._rename(output_arrays(self._runner.run(self._runner.arguments(batch), recorded)))
         except CannotRun as error:
             return _FreeRun(self, FinishedRun(taps, error))
         taps |= dict.fromkeys(self._moved.between, CannotRun("the target holds it at another scale"))
-        if not self._is_shy:
+        if not self._is_shy and not (self.skips_roundings and kernels.has_changed):
             self._latest = batch, outputs
         return _FreeRun(self, FinishedRun(taps, outputs))
 
@@ -253,6 +274,25 @@ class ModuleTarget(Target):
         if latest is not None and latest[0] is batch:  # that run was only watched
             return latest[1]
         return self._rename(self.deployed.outputs(batch))
+
+    def strictly(self, runner: BatchRunner, loses_precision: bool = True) -> BatchRunner:
+        def run(batch: Batch) -> Arrays:
+            with StrictKernels(loses_precision):
+                return runner(batch)
+
+        return run if self.skips_roundings else runner
+
+    def run_without_own_casts(self, batch: Batch) -> Arrays:
+        def without_casts(op: str, function: Callable[..., Any], arguments: Arguments) -> Any:
+            result = arguments.give_to(function)
+            is_narrowed = op in operations.CASTS and result.dtype in ROUNDER_OF_DTYPE
+            return arguments.args[0].to(result.device, torch.float32) if is_narrowed else result
+
+        def whole_unit(call: Call) -> Any:
+            return run_operations(call.function, call.arguments, Call.run, without_casts)
+
+        runner = self._model.runner
+        return output_arrays(runner.run(runner.arguments(batch), whole_unit, without_casts))
 
     def run_unoptimized(self, batch: Batch) -> Arrays:
         if not is_compiled(self.module):

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from tracer.backends.torch.targets.module_target import ModuleTarget
 from tracer.backends.torch.targets.pairing import Pairing, inner_module, pair_weights
 from tracer.backends.torch.targets.rotations import unrotated_parts, with_parts
 from tracer.backends.torch.targets.stored_weights import StoredWeights
+from tracer.backends.torch.written_weights import finding_writes
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Data
 from tracer.metrics.comparing import compare_taps
@@ -47,7 +48,7 @@ def deployed_runner(module: nn.Module, model: Runner, batch: Batch, inner: nn.Mo
     binding = Binding(binding.positional, binding.keywords, dtype if dtype.itemsize == 2 else torch.float32)
     # Libraries unpack their weights in the first run, which a Runner would undo each time.
     try:
-        with quietly(), inference(list(module.modules()), model.device, None):
+        with quietly(), finding_writes(module), inference(list(module.modules()), model.device, None):
             binding.arguments(batch.feed, model.device).give_to(module)
     except Exception as error:
         raise CannotRun(f"forward fails with {reason(error)}") from None
@@ -64,6 +65,7 @@ def module_target(model: TorchModel, runner: Runner, data: Data, rename: Callabl
     # A gate and its up projection, swapped, cancel in part, and are wrong all the same.
     if len(differing) > 1 and not weights.has_swaps and _cancel(model, target, differing, data.load(model.probes[0])):
         target.left_out = set(differing)
+    target.left_out |= _perhaps_fused(model, runner, pairing.unread.keys())
     return target
 
 
@@ -83,6 +85,17 @@ def _unrotated(
         return None
     # The two round in other places, and so may differ as much as the target does from the model.
     return twin if compare_taps(whole, got).size <= _CANCELLED * compare_taps(golden, whole).size + _NOISE else None
+
+
+def _perhaps_fused(model: TorchModel, runner: Runner, unread: Collection[str]) -> set[str]:
+    """The layers that are gone from the target, behind one whose format is unread. That one may do their work."""
+    found: set[str] = set()
+    taps = {tap for unit in model.units if unit.nodes[0] in unread for tap in unit.outputs}
+    for unit in model.units:
+        if isinstance(runner.layout.modules.get(unit.nodes[0]), nn.Identity) and not taps.isdisjoint(unit.inputs):
+            found.add(unit.name)
+            taps.update(unit.outputs)
+    return found
 
 
 def _cancel(model: TorchModel, target: ModuleTarget, units: Sequence[str], batch: Batch) -> bool:
