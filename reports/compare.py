@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from reports.errors import ReportError
+from reports.layouts.criteria import shortfall
 from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
 from reports.records.measures import BROKEN, Missing, severity
 from reports.records.trace import Finding, OutputReport, PointReport, TraceReport, UnitReport
@@ -36,13 +37,14 @@ def compare(before: TraceReport, after: TraceReport, names: tuple[str, str], thr
     findings = tuple(_finding_changes(before, after, successors, units))
     notable = _NOTABLE * before.tolerance
     if scaled := next((unit for unit in before.units if unit.task_error and unit.impact), None):
-        notable = (scaled.impact or 0) * (notable / (scaled.task_error or 1)) ** 2  # these measures are quadratic
+        power = 2 if scaled.impact_measure in ("kl", "cosine_distance") else 1  # those go as a squared error
+        notable = (scaled.impact or 0) * (notable / (scaled.task_error or 1)) ** power
     changed = [unit for unit in units.values() if unit.direction != "same" and max(_sizes(unit)) >= notable]
     return DiffReport(
         before=names[0],
         after=names[1],
         threshold=threshold,
-        regressions=tuple(_regressions(outputs, findings)),
+        regressions=(*_newly_lost(before, after), *_regressions(outputs, findings)),
         outputs=outputs,
         findings=findings,
         units=tuple(sorted(changed, key=_movement, reverse=True)),
@@ -234,6 +236,20 @@ def _finding_changes(
         yield FindingChange(
             fate=fate, cause=finding.cause, title=finding.title, units=finding.units, impact=finding.impact
         )
+
+
+def _newly_lost(before: TraceReport, after: TraceReport) -> Iterator[str]:
+    """Answers can be lost while the rel-L2 hardly moves. Where that is the measure, its own change tells."""
+    held = {output.name: output.task for output in before.outputs if output.verdict == "ok"}
+    for output in after.outputs:
+        missed = next((one for one in output.criteria if not one.met and one.value is not None), None)
+        if (
+            output.verdict == "lost"
+            and held.get(output.name) == output.task
+            and missed
+            and "rel_l2" not in missed.measure
+        ):
+            yield f"Output {printable(output.name)} held before, and now {printable(shortfall(output))}."
 
 
 def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...]) -> Iterator[str]:

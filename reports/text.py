@@ -104,7 +104,7 @@ MEASURE_NAMES: dict[ImpactMeasure, str] = {
     "label_error": "probability error",
     "mask_error": "mask error",
     "peak_error": "heatmap error",
-    "spread_error": "error over spread",
+    "spread_error": "normalized error",
     "wer": "word error rate",
 }
 

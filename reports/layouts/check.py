@@ -94,6 +94,7 @@ def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
 
 def commands(result: CheckResult) -> list[tuple[str, str]]:
     titled = [("To fix it", result.finding.command if result.finding else None), ("To trace it", result.trace_command)]
+    titled += [(one.title, one.line) for one in result.next_commands]
     return [(title, line) for title, line in titled if line]
 
 

@@ -19,11 +19,17 @@ def _level(value: float, measure: str) -> str:
     return figure(value, measure) if MEASURES[measure].range in ("share", "rate") else number(value, 4)
 
 
+def is_borderline(criterion: Criterion) -> bool:
+    """Whether its value misses the limit, but by less than the samples can show."""
+    if criterion.value is None or not criterion.met or criterion.value == criterion.limit:
+        return False
+    return (criterion.value > criterion.limit) == (MEASURES[criterion.measure].sign == "<=")
+
+
 def against_limit(criterion: Criterion) -> str:
     noun = "tolerance" if criterion.measure == "rel_l2" else "limit"
     limit, is_rising = _level(criterion.limit, criterion.measure), MEASURES[criterion.measure].sign == ">="
-    is_inside = criterion.value is not None and (criterion.value >= criterion.limit) == is_rising
-    if not is_inside and criterion.met and criterion.value != criterion.limit:
+    if is_borderline(criterion):
         return f"which these samples cannot tell from the {noun} of {limit}"
     return (
         f"where at least {limit} is needed"
@@ -92,12 +98,12 @@ def doubt_about(output: OutputReport) -> str:
         advice = "Give more samples"
         if output.task in ("detections", "multilabel", "segmentation", "keypoints"):
             advice = f"Give data in which the model finds something, or a lower threshold in {output.task_option}"
-        return f"These samples hold too few answers of {output.name} to measure its {label}. {advice}."
+        return f"These samples hold too few answers of {output.name} to measure {label}. {advice}."
     worst = first.low if MEASURES[first.measure].sign == ">=" else first.high
     advice = "It lies too near the limit for more samples to settle; give your own --goal"
     if first.samples_needed is not None:
         advice = f"About {count(max(first.samples_needed - output.samples, 1), 'more sample')} should settle it"
     return (
-        f"Too few samples: the {label} of {output.name} may be as bad as {figure(worst, first.measure)}, "
+        f"Too few samples: for {output.name}, {label} may be as bad as {figure(worst, first.measure)}, "
         f"and a pass must rule out {_level(first.floor, first.measure)}. {advice}."
     )

@@ -90,8 +90,9 @@ def metric_cell(comparison: Comparison | None, metric: str) -> Value:
 
 
 def task_metrics(rows: Sequence[OutputReport | Closeness]) -> list[str]:
-    """Those that any of the rows has."""
-    return [name for name in TASK_FIGURES if any(getattr(row, name) is not None for row in rows)]
+    """Returns those that any of the rows has. A measure of answers comes before one of errors."""
+    found = (name for name in TASK_FIGURES if any(getattr(row, name) is not None for row in rows))
+    return sorted(found, key=lambda name: MEASURES[name].range not in ("share", "rate"))
 
 
 def metric_column(metric: str, cells: Sequence[Value], group: str = "", optional: bool = False) -> Column:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from reports.document import Block, Column, Document, Headline, Inline, Name, Paragraph, Table
+from reports.document import Block, Code, Column, Document, Headline, Inline, Name, Paragraph, Table
 from reports.layouts.criteria import own_score
 from reports.layouts.examples import examples
 from reports.layouts.findings import finding_cards, fix_commands, overview
@@ -55,7 +55,9 @@ def layout(report: TraceReport, view: View) -> Document:
     lacking = ": no unit was found to be the cause. See the ranking and the notes" if verdict.level == "bad" else ""
     cards = finding_cards(report.findings, view) if report.findings else [Paragraph(f"No findings{lacking}.")]
     findings = section("Findings", *cards, terse=True)
-    fixes = section("", *fix_commands(report.findings, view))
+    fixes = section(
+        "", *fix_commands(report.findings, view), *(Code([one.line], one.title) for one in report.next_commands)
+    )
     warnings = bullets("Warnings", report.warnings, view, tone="warn")
     language = [
         part(report, view) for part in (generations, kl_by_position, sensitivity_map, worst_tokens, massive_activations)
@@ -120,13 +122,18 @@ def _outputs(report: TraceReport, view: View) -> Block:
         for output in outputs
         if (output.small_channel_rel_l2 or 0) > max(report.tolerance, 2 * (output.rel_l2 or 0))
     ]
-    tasks = {(output.task, output.task_reason): output.name for output in reversed(outputs) if output.task_reason}
-    remarks += [
-        f"{name} is judged as --task {task}, since {reason}." for (task, reason), name in reversed(tasks.items())
-    ]
+    remarks += reversed(
+        {(one.task, one.task_reason): _task_remark(one) for one in reversed(outputs) if one.task_reason}.values()
+    )
     if len(outputs) < len(report.outputs):
         remarks.append(f"These are the worst {len(outputs)} of {len(report.outputs):,} outputs.")
     return Table([Column("output", names, words=True), *columns], sentences(*remarks))
+
+
+def _task_remark(output: OutputReport) -> str:
+    if output.verdict is not None and not output.criteria:
+        return f"{output.name} only has to be finite, since {output.task_reason}."
+    return f"{output.name} is judged as {output.task_option or f'--task {output.task}'}, since {output.task_reason}."
 
 
 def _are_alike(first: OutputReport, second: OutputReport) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reports.document import Level
-from reports.layouts.criteria import against_limit, deciding, doubt_about, ground, standing
+from reports.layouts.criteria import against_limit, deciding, doubt_about, ground, is_borderline, standing
 from reports.records.measures import Criterion, severity
 from reports.records.trace import OutputReport, TraceReport
 from reports.records.verdict import is_lost
@@ -61,7 +61,11 @@ def verdict_of(report: TraceReport) -> Verdict:
         level = "good" if report.verdict == "ok" and not report.findings else "warn"
         title = f"Within tolerance{basis}" if report.verdict == "ok" else f"Incomplete{basis}"
         title += f", with {findings}" if report.findings else ""
-    doubts = [doubt_about(output) for output in judged if output.verdict == "incomplete" and level != "bad"]
+    doubts = [doubt_about(output) for output in report.open_outputs if level != "bad"]
+    if doubts and worst.verdict == "ok":
+        doubts = [
+            f"With every node's result rounded, as the graph asks: {doubt[0].lower()}{doubt[1:]}" for doubt in doubts
+        ]
     return Verdict(level, title, summary, source, _hidden(report), ground_of(worst), tuple(doubts[:3]))
 
 
@@ -78,6 +82,8 @@ def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
         return f"{lead} {_damage(worst)}.{_changed_answers(worst)}"
     plain = Criterion(measure="rel_l2", value=worst.rel_l2, limit=tolerance, met=not is_lost(worst, tolerance))
     main, *guards = worst.criteria or [plain]
+    if is_borderline(main):  # then a limit that is shown to be missed says more
+        main = next((guard for guard in guards if not guard.met), main)
     summary = f"{lead} {standing(main) if main.value is not None else _damage(worst)}, {against_limit(main)}."
     for guard in [guard for guard in guards if main.met and not guard.met][:1]:
         if guard.measure == "channel_rel_l2":

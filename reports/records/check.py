@@ -7,7 +7,7 @@ from reports.records.closeness import Closeness
 from reports.records.provenance import Provenance
 from reports.records.record import FORMS, Report
 from reports.records.trace import Finding
-from reports.records.verdict import Verdict
+from reports.records.verdict import NextCommand, Verdict
 
 # INCOMPLETE: nothing failed, but the evidence does not earn a pass. XFAIL: a known limit. XPASS: a known limit that
 # now passes. ERROR: the check's own input is bad.
@@ -22,6 +22,7 @@ class CheckResult(Closeness):
     status: Status
     reasons: tuple[str, ...] = ()  # why it does not pass
     known_limit: str | None = None
+    next_commands: tuple[NextCommand, ...] = ()  # that would settle an incomplete verdict
     finding: Finding | None = None  # the first of a trace
     runtime: str | None = None
     samples: int = 0

@@ -10,7 +10,7 @@ from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import RUN, Blame, title_and_blame
 from reports.records.tokens import Decoding, Generation, MassiveActivation, PositionKl, WorstToken
-from reports.records.verdict import Verdict, hidden_fault, is_lost, task_error, worst_first
+from reports.records.verdict import NextCommand, Verdict, hidden_fault, is_lost, task_error, worst_first
 
 # Such as "overflow". Any name will do: a finding brings its own title and blame.
 Cause = str
@@ -180,6 +180,7 @@ class TraceReport(Report):
     steps: tuple[StepReport, ...] = ()
     worst_tokens: tuple[WorstToken, ...] = ()
     is_text_private: bool = False  # no examples were asked for, so a saved form leaves out the text of those
+    next_commands: tuple[NextCommand, ...] = ()  # that would settle an incomplete verdict
     own_scores: tuple[OwnScore, ...] = ()
     examples: tuple[Example, ...] = field(default=(), repr=False)  # only where they were asked for
     massive_activations: tuple[MassiveActivation, ...] = ()
@@ -197,6 +198,15 @@ class TraceReport(Report):
     def judged_outputs(self) -> list[OutputReport]:
         """Those that could be compared, worst first."""
         return [output for output in worst_first(self.outputs, self.tolerance) if task_error(output) is not None]
+
+    @property
+    def open_outputs(self) -> list[OutputReport]:
+        """Those whose verdict is incomplete end to end, or else in strict fp16."""
+        strictly = self.traced_outputs if self.is_strict else ()
+        whole, strict = (
+            [one for one in side if one.verdict == "incomplete"] for side in (self.judged_outputs, strictly)
+        )
+        return whole or strict
 
     @property
     def hidden_fault(self) -> OutputReport | None:
@@ -218,8 +228,9 @@ class TraceReport(Report):
         has_fault = self.faults or self.hidden_fault or self.dead_channel
         if has_fault or any(is_lost(output, self.tolerance) for output in judged):
             return "lost"
-        is_open = any(output.verdict == "incomplete" for output in judged)
-        return "incomplete" if is_open or self.not_checked or not judged or len(judged) < len(self.outputs) else "ok"
+        return (
+            "incomplete" if self.open_outputs or self.not_checked or not 0 < len(judged) == len(self.outputs) else "ok"
+        )
 
     def for_saving(self) -> "TraceReport":
         tokens = (replace(token, context="", expected="", chosen="") for token in self.worst_tokens)

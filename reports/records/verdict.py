@@ -1,12 +1,19 @@
 """Decides what a trace's outputs amount to. The sentences are in layouts/verdict.py."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from reports.records.measures import OutputReport, severity
 from reports.records.measures import Verdict as Verdict
 
 # Rounding at every node moves a healthy result a little. This many times the error is a fault.
 HIDDEN_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class NextCommand:
+    title: str
+    line: str
 
 
 def runtime_hides_fault(end_to_end: float, unit_by_unit: float, tolerance: float) -> bool:

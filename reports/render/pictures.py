@@ -7,6 +7,7 @@ from reports.records.examples import Answer, Marking
 from reports.render.markup import Child, Markup, tag
 
 _WIDTH = 300
+_MOST_LABELS = 4  # more would cover the image
 
 
 def pictures(block: doc.Pictures) -> Markup:
@@ -21,7 +22,11 @@ def pictures(block: doc.Pictures) -> Markup:
 
     def side(title: str, answer: Answer, is_first: bool) -> Markup:
         image = png(block.image, id=key) if is_first else tag("use", href=f"#{key}") if block.image else None
-        drawn = png(answer.overlay, class_="mask"), (_marking(one, height) for one in answer.markings)
+        ordered = sorted(answer.markings, key=lambda one: not one.is_changed)  # those that changed lie on top
+        drawn = (
+            png(answer.overlay, class_="mask"),
+            (_marking(one, height, at < _MOST_LABELS) for at, one in reversed(list(enumerate(ordered)))),
+        )
         svg = tag("svg", image, drawn, viewBox=f"0 0 {_WIDTH} {height:.6g}", role="img", aria_label=title)
         return tag("figure", svg, tag("figcaption", title))
 
@@ -30,7 +35,7 @@ def pictures(block: doc.Pictures) -> Markup:
     return tag("div", (side(*one, not at) for at, one in enumerate(sides)), class_="pictures")
 
 
-def _marking(marking: Marking, height: float) -> Markup:
+def _marking(marking: Marking, height: float, is_labelled: bool) -> Markup:
     x, y = _WIDTH * marking.left, height * marking.top
     across, down = _WIDTH * marking.right - x, height * marking.bottom - y
     if across > 0 or down > 0:
@@ -40,4 +45,10 @@ def _marking(marking: Marking, height: float) -> Markup:
     label = tag(
         "text", marking.label, x=min(max(x, 0) + 2, _WIDTH - 6 * len(marking.label)), y=min(max(y - 4, 11), height)
     )
-    return tag("g", shape, label, class_="changed" if marking.is_changed else "kept")
+    return tag(
+        "g",
+        tag("title", marking.label),
+        shape,
+        label if is_labelled else None,
+        class_="changed" if marking.is_changed else "kept",
+    )

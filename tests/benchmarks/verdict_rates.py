@@ -1,6 +1,6 @@
 """How often the default verdict is `ok` on a few samples, for targets whose true agreement with FP32 is known.
 
-    python tests/benchmarks/verdict_rates.py [FOLDER...] [--draws 300]
+    python tests/benchmarks/verdict_rates.py [FOLDER...] [--draws 1000]
 
 Each folder holds a trained classifier as float.onnx, with inputs.npz and perhaps test.npz. The demo's model is always
 included. All of a model's samples are the population, from which each draw takes some with replacement. The targets
@@ -22,7 +22,7 @@ sys.path.insert(0, str(ROOT))
 
 from tests.support.scoring import judged  # noqa: E402
 
-SIZES = (8, 16, 32, 64, 128, 256)
+SIZES = (8, 32, 64, 128, 256)
 
 
 def logits_of(model, data):
@@ -77,14 +77,14 @@ def at_small_margins(golden, errors, flips):
 def rates(golden, got, draws):
     generator = np.random.default_rng(0)
     for size in SIZES:
-        picks = generator.integers(len(golden), size=(draws, size))
+        picks = generator.integers(len(golden), size=(min(draws, 32 * draws // size), size))
         yield np.mean([judged({"logits": golden[one]}, {"logits": got[one]}).verdict == "ok" for one in picks])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="*", type=Path)
-    parser.add_argument("--draws", type=int, default=300)
+    parser.add_argument("--draws", type=int, default=1000, help="for 32 samples, and fewer for more")
     options = parser.parse_args()
     print("| Model | Errors | True agreement |", " | ".join(map(str, SIZES)), "|")
     for folder in (ROOT / "tracer" / "demo_model", *options.folders):

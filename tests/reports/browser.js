@@ -42,6 +42,7 @@ const layout = (root) => ({
   spill: root.scrollWidth - root.clientWidth,
   height: root.scrollHeight,
   names: shown(root, "td :is(code, .name)").map(lines),
+  pictures: shown(root, ".pictures svg").map((picture) => picture.getBoundingClientRect().toJSON()),
   chart_right: shown(root, ".chart").map((chart) => chart.getBoundingClientRect().right),
   chart_text: shown(root, ".chart text").map((text) => text.getBoundingClientRect().height),
   chart_labels: shown(root, ".chart .label").map((text) => text.textContent),

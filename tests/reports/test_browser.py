@@ -9,15 +9,18 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from reports.compare import compare
+from reports.records.examples import Answer, Example, Marking, Word
 from reports.records.measures import Comparison
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.tokens import MassiveActivation, WorstToken
 from reports.stored import from_json
 from reports.text import printable
 from tests.support import records
+from tracer.metrics.views import png
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs chromium on the PATH")
@@ -51,6 +54,29 @@ def language_model():
     )
 
 
+def examples():
+    """Boxes, points, a mask and words, all with a hostile name."""
+    image, words = png(np.full((30, 40, 3), 128)), (Word(AWKWARD, True), Word("word" * 40))
+    box, point = (
+        Marking(left=0.2, top=0.2, right=end, bottom=end, label=AWKWARD, is_changed=True) for end in (0.9, 0.2)
+    )
+    drawn = Answer(words=words, markings=(box, point), overlay=png(np.full((3, 4, 4), 99)))
+    pictured = Example(
+        sample=3,
+        output=AWKWARD,
+        task="detections",
+        measure="box_error",
+        loss=0.3,
+        golden=drawn,
+        target=Answer(),
+        image=image,
+        aspect=0.75,
+    )
+    return pictured, replace(
+        pictured, golden=Answer(words=words), image=None, text=AWKWARD, losses_by_position=(0.1, 0, 2)
+    )
+
+
 def stored(kind):
     """With names as long as a real model's."""
     text = (Path(__file__).parents[1] / f"released/files/{kind}.json").read_text("utf-8")
@@ -66,13 +92,14 @@ def pages():
     return {
         "trace": TRACE,
         "language_model": language_model(),
+        "examples": replace(MODEL, examples=examples()),
         "side_by_side": SideBySideReport(configurations=both),
         "diff": compare(MODEL, fixed, ("before.json", "after.json"), 0.1),
         **{kind: stored(kind) for kind in ("plan", "sweep", "check")},
     }
 
 
-KINDS = ("trace", "language_model", "side_by_side", "diff", "plan", "sweep", "check")
+KINDS = ("trace", "language_model", "examples", "side_by_side", "diff", "plan", "sweep", "check")
 every_page = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -119,7 +146,7 @@ def test_names_and_charts_stay_readable(results, kind, width):
     seen = results[f"{kind} {width}"]
     assert seen["names"]
     assert_readable(seen, width)
-    assert bool(seen["chart_text"]) == (kind in ("trace", "language_model", "plan", "sweep"))
+    assert bool(seen["chart_text"]) == (kind in ("trace", "language_model", "examples", "plan", "sweep"))
 
 
 @every_page
@@ -163,6 +190,13 @@ def test_a_row_opens_its_panel_and_names_stay_text(results, width):
     assert seen["bars"] == ["held", "held", "held", "held", "outside"]
     assert seen["selected"] == COMMAND
     assert seen["images"] == 0
+
+
+def test_examples_stand_side_by_side_and_their_words_stay_text(results, width):
+    seen = results[f"examples {width}"]
+    first, second = seen["pictures"]
+    assert first["top"] == second["top"] and first["right"] <= second["left"] < second["right"] <= width
+    assert second["width"] > 120 and printable(AWKWARD) in seen["text"]
 
 
 def test_a_nan_sorts_as_the_worst_error(results, width):

@@ -9,7 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from reports.measures import MEASURES
+from reports.records.measures import OutputReport
 from reports.records.trace import Finding, TraceReport
+from reports.records.verdict import NextCommand
 from tracer.commands.keywords import options_of
 from tracer.core.request import Request, listed
 from tracer.data import Dataset
@@ -17,6 +20,7 @@ from tracer.execution.candidates import Candidate
 from tracer.execution.opener import Opener
 
 _MOST_PINS = 8
+_SPARE_SAMPLES = 2  # times those that settle a verdict if the new ones are just like the old
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
 _SAMPLES_FOR_AGREEMENT, _SAMPLES_FOR_AN_ERROR = 256, 32
 
@@ -81,7 +85,38 @@ def with_commands(opener: Opener, report: TraceReport, request: Request, candida
         aim = _aim(report, finding)
         return replace(finding, command=plan_command(opener, request, candidate, finding.blame, samples=samples, **aim))
 
-    return replace(report, findings=tuple(map(with_command, report.findings)))
+    settling = settling_commands(opener, "trace", request, report.open_outputs) if report.verdict != "lost" else ()
+    return replace(report, findings=tuple(map(with_command, report.findings)), next_commands=settling)
+
+
+def settling_commands(
+    opener: Opener, command: str, request: Request, outputs: Sequence[OutputReport]
+) -> tuple[NextCommand, ...]:
+    """Returns the commands that would settle the first output whose verdict is incomplete."""
+    output = next((one for one in outputs if one.verdict == "incomplete"), None)
+    if output is None:
+        return ()
+    found: dict[str, str | None] = {}
+    if output.rivals:
+        tasks = (
+            request.task.items() if isinstance(request.task, Mapping) else [(None, one) for one in listed(request.task)]
+        )
+        given = [task if name is None else f"{name}:{task}" for name, task in tasks]
+        for option in (output.task_option, *(one.option for one in output.rivals)):
+            task = option.removeprefix("--task ").replace(" --pooling ", ":pooling=")
+            found[f"To judge it as {task}"] = command_line(
+                opener, command, request, task=[*given, f"{output.name}:{task}"]
+            )
+    elif unsettled := [one for one in output.criteria if one.is_open and one.value is not None]:
+        needed = max(one.samples_needed or 0 for one in unsettled)
+        if needed and request.samples == output.samples:  # so the data may hold more
+            found["To settle it"] = command_line(opener, command, request, samples=_SPARE_SAMPLES * needed)
+        else:
+            goals = [f"{output.name}:{one.measure}{MEASURES[one.measure].sign}{one.limit:g}" for one in unsettled]
+            found["Without more data, to judge these samples alone"] = command_line(
+                opener, "check", request, goal=goals
+            )
+    return tuple(NextCommand(title, line) for title, line in found.items() if line)
 
 
 def _aim(report: TraceReport, finding: Finding) -> dict[str, Any]:

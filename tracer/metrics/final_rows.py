@@ -20,6 +20,7 @@ class RowPairs:
     overlaps: np.ndarray  # of the pairs, if they have boxes
 
 
+@np.errstate(all="ignore")
 def match_rows(
     golden: Mapping[str, np.ndarray],
     got: Mapping[str, np.ndarray],
@@ -29,7 +30,8 @@ def match_rows(
     """The outputs are columns of one table. Rows under the threshold do not count, and nor does padding."""
     ours, theirs = (_table([_columns(side[name], axis) for name, axis in axes.items()]) for side in (golden, got))
     if ours.shape[1] != theirs.shape[1] or not ours.shape[1]:
-        return RowPairs(np.zeros(0, int), np.zeros(0, int), len(ours) + len(theirs), np.zeros(0))
+        has_values = any(side[name].size for side in (golden, got) for name in axes)
+        return RowPairs(np.zeros(0, int), np.zeros(0, int), len(ours) + len(theirs) if has_values else 0, np.zeros(0))
     known = ours if ours.any() else theirs
     is_float = np.concatenate(
         [[golden[name].dtype.kind == "f"] * _columns(golden[name], axis).shape[1] for name, axis in axes.items()]

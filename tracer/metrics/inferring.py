@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
+import numpy as np
+
 from reports.records.measures import TaskKind
 from tracer.core.errors import InputError
 from tracer.core.protocols import Data, Runner
@@ -97,7 +99,7 @@ def _set_aside(output: ProbedOutput, tasks: Mapping[str, Task]) -> Task | None:
     others = {name: task for name, task in tasks.items() if name != output.name and task.is_judged}
     kind = tasks[output.name].kind
     if scores := [name for name, task in others.items() if task.layout and task.layout.boxes == output.name]:
-        return Task("detections", f"it holds the boxes for {scores[0]}, and is judged with that")
+        return Task("detections", f"its boxes are judged with the scores in {scores[0]}")
     if kind in ("tensor", "embedding") and any(task.kind == "tokens" for task in others.values()):
         return Task(reason="it is state or a hidden value beside the logits")
     decoded = [name for name, task in others.items() if task.kind in ("detections", "transcript", "segmentation")]
@@ -108,6 +110,7 @@ def _set_aside(output: ProbedOutput, tasks: Mapping[str, Task]) -> Task | None:
     return None
 
 
+@np.errstate(all="ignore")  # FP32 itself may give infinities
 def _task_of(output: ProbedOutput, own: AskedTask | None, general: AskedTask | None) -> Task:
     """`own` was asked for this output, and `general` for all."""
     if (asked := own or general) and (task := _fitted(output, asked.kind, "--task says so", asked.settings)):

@@ -94,6 +94,7 @@ class GoldenOutputs:
         nan_count = sum(output.nan_count for output in self._outputs.values())
         return Scores(scores, None, Rows((table,)), nan_count, labelled=frozenset(self._labels), recorded=recorded)
 
+    @np.errstate(all="ignore")
     def view(self, name: str, sample: ViewedSample) -> Answers:
         if name in self._outputs:
             return self._outputs[name].readings[0].view(sample)
@@ -143,6 +144,7 @@ class GoldenOutputs:
 
 
 class _Output:
+    @np.errstate(all="ignore")
     def __init__(self, golden: GoldenOutput, task: Task, samples_a_row: int) -> None:
         self._is_codes = task.kind == "tensor" and golden.values.dtype.kind in "iu" and golden.values.itemsize == 1
         values = golden.values.astype(np.float32) if self._is_codes else golden.values

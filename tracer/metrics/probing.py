@@ -193,16 +193,24 @@ class ProbedOutput:
         return bool(np.mean(np.concatenate(shares)) >= _DECISIVE)
 
     @cached_property
-    def one_stands_out(self) -> bool:
+    def has_clear_winner(self) -> bool:
         """That is so in a trained classifier, and neither in a regression nor with random weights."""
         rows = np.concatenate([rows for rows in self.logits if rows.shape[1] == self.logits[0].shape[1]])
-        if rows.shape[1] < 3 or not self.is_decisive or np.isnan(rows).any():
-            return False
-        if abs(rows.mean()) > _LARGEST_OFFSET * rows.std():
+        if rows.shape[1] < 3 or np.isnan(rows).any() or abs(rows.mean()) > _LARGEST_OFFSET * rows.std():
             return False
         ranked = np.sort(rows, 1)
         gaps = (ranked[:, -1] - ranked[:, -2]) / np.maximum(ranked[:, :-1].std(1), 1e-30)
         return len(set(rows.argmax(1))) > 1 and bool(np.median(gaps) >= _CLEAR_WINNER)
+
+    @property
+    def one_stands_out(self) -> bool:
+        return self.is_decisive and self.has_clear_winner
+
+    @cached_property
+    def has_offsets(self) -> bool:
+        """Whether its typical column lies far from 0, for how little it varies."""
+        table = self.table()
+        return len(table) > 2 and bool(np.median(np.abs(table.mean(0)) - _LARGEST_OFFSET * table.std(0)) > 0)
 
     @cached_property
     def is_causal(self) -> bool:

@@ -21,8 +21,8 @@ from tracer.metrics.tasks import READINGS
 
 _ONE_ROUNDING = 0.1  # of the tolerance; a single rounded constant does act as a gain or an offset
 # An error is negligible under this share of the smallest margin between two classes, or else of the values' spread.
-# An FP32 export is at 1e-6 to 1e-5 of the spread, and int8 at 1e-2.
-_OF_MARGIN, _OF_SPREAD = 1e-3, 1e-4
+# An FP32 export is at 1e-7 to 1e-5 of the spread, fp16 at 1e-3, and int8 at 1e-2.
+_OF_MARGIN, _OF_SPREAD = 5e-5, 2e-5
 _SPARE = ("pcc", "worst_class")  # guards that a plan takes only once they are missed, since few samples may lack them
 _CLEARLY = 0.5  # of a rival's limit, which it must keep to for a loss in the likeliest reading to be in doubt
 
@@ -119,7 +119,7 @@ def _is_negligible(output: OutputScores) -> bool:
         return False
     if margins.all() and sums.max_abs <= _OF_MARGIN * margins.min():
         return True
-    return sums.error <= _OF_SPREAD**2 * (sums.spread or sums.power) and output.error.size <= 10 * _OF_SPREAD
+    return sums.error <= _OF_SPREAD**2 * (sums.spread or sums.power) and output.error.size <= 50 * _OF_SPREAD
 
 
 def _excusing(rival: OutputScores, tolerance: float) -> Criterion | None:

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support.scoring import judged, scores_by_task
@@ -14,7 +14,9 @@ from tracer.core.errors import InputError
 from tracer.core.tasks import Declared
 from tracer.metrics.declared import files_beside, read_declared
 from tracer.metrics.inferring import read_tasks
+from tracer.metrics.tasks import READINGS
 from tracer.metrics.tasks.transcript import edit_distance
+from tracer.metrics.verdict import assess
 
 
 def normal(*shape, seed=0):
@@ -321,3 +323,42 @@ def test_a_metric_over_the_whole_data_set_sees_all_samples_in_order():
     scores = scores_by_task(golden, got, labels={None: labels}, metric=metric)
     found = [scores.metric(measure, None) for measure in ("golden_metric", "metric")]
     assert found == [auc(golden[:, 0]), auc(got[:, 0])]
+
+
+def test_weak_signs_of_a_task_still_keep_a_broken_output_from_passing():
+    regions = np.zeros((20, 24, 24), int)
+    regions[:, :, 12:], regions[:, :3, :3] = 1, 2
+    scores = np.moveaxis(np.eye(3, dtype=np.float32)[regions], -1, 1) + 0.01 * normal(20, 3, 24, 24)
+    scores[:, 0, :3, :3] += 0.9
+    forecast = normal(64, 200) + 290
+    for golden, got in (
+        (scores, np.minimum(scores, np.float32([9, 9, 0.85])[:, None, None])),
+        (forecast, forecast + normal(64, 1, seed=1) * (np.arange(200) == 0)),
+    ):
+        report = judged(golden, got)
+        assert report.rel_l2 < 0.05 and report.verdict == "incomplete"
+
+
+def test_pictures_and_small_values_are_plain_tensors():
+    grey = np.repeat(np.cumsum(normal(20, 1, 16, 16), -1), 3, 1) + 0.01 * np.cumsum(normal(20, 3, 16, 16, seed=1), -1)
+    assert judged(grey, grey + 0.02 * normal(20, 3, 16, 16, seed=2), head="other").verdict == "ok"
+    small = 1e-3 * np.abs(normal(20, 4))
+    assert judged(small, 0 * small, head="other").verdict == "lost"
+
+
+@settings(max_examples=150, deadline=None)
+@given(
+    st.lists(st.sampled_from([0, 1, 2, 4, 6, 9, 17]), max_size=3),
+    st.sampled_from([None, *READINGS]),
+    st.sampled_from(["linear", "other", "softmax", "sigmoid", "selection"]),
+    st.sampled_from([np.positive, np.zeros_like, np.int64, lambda x: np.where(x > 5, -np.inf, x), lambda x: x * 1e36]),
+)
+def test_no_output_is_lost_against_itself_whatever_its_shape_and_task(shape, task, head, form):
+    values = form(5 * normal(3, *shape))
+    assume(np.isfinite(values).all() or (head != "selection" and task not in ("detections", "embedding")))
+    try:
+        scores = scores_by_task({"logits": values}, {"logits": values.copy()}, task, head=head)
+    except InputError as error:
+        assert "shape" in str(error)
+    else:
+        assert assess(scores, 0.05).verdict != "lost"

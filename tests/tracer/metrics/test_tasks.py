@@ -1,5 +1,7 @@
 """Each output is judged by what it is for. The metrics are checked against NumPy on plain runs."""
 
+import shlex
+
 import numpy as np
 import onnx
 import pytest
@@ -143,3 +145,36 @@ def test_an_error_of_our_own_has_status_3_and_says_whose_it_is(tmp_path, monkeyp
     np.savez(tmp_path / "x.npz", **data)
     done = tracer_command("check", tmp_path / "m.onnx", "--data", tmp_path / "x.npz", "--recipe", "bf16")
     assert done.status == 3 and "bug in precision-tracer" in done.err and "Traceback" not in done.err
+
+
+def test_an_incomplete_verdict_gives_the_commands_that_settle_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net(0)
+    x = net.input("x", np.eye(6, dtype=np.float32)[np.arange(70) % 6])
+    model = net.model(net.op("MatMul", x, 9 * np.eye(6) - 6, name="logits"))
+    onnx.save(model, "float.onnx")
+    onnx.save(models.with_weight(model, "logits", lambda weight: weight - 4), "shifted.onnx")
+    onnx.save(models.with_weight(model, "logits", lambda weight: weight + 0.1 * np.float32(np.eye(6))), "near.onnx")
+    np.savez("x.npz", **net.data)
+
+    def statuses(result):
+        assert result.verdict == "incomplete"
+        return [tracer_command(*shlex.split(one.line)[1:]).status for one in result.next_commands]
+
+    assert statuses(tracer.trace("float.onnx", "x.npz", target="shifted.onnx", tolerance=0.05)) == [0, 0]
+    np.savez("x.npz", x=net.data["x"][:8])
+    report = tracer.trace("float.onnx", "x.npz", target="near.onnx", tolerance=0.05)
+    assert statuses(report) == [0] and "24 more samples" in " ".join(str(report).split())
+
+
+def test_a_diff_sees_answers_that_are_lost_at_the_same_rel_l2():
+    net = Net(0)
+    model = net.model(net.op("MatMul", net.input("x", net.normal(64, 2)), np.diag([100.0, 1.0]), name="head"))
+    changes = (np.float32([[0, 0], [0.5, 0]]), np.float32([[0, 0], [0, -0.5]]))
+    before, after = (
+        tracer.trace(
+            model, net.data, target=models.with_weight(model, "head", one.__add__), task="regression", tolerance=0.05
+        )
+        for one in changes
+    )
+    assert "held before, and now has an R2" in tracer.diff(before, after).regressions[0]

@@ -107,7 +107,8 @@ class Classes(Reading):
 def fit_scores(kind: TaskKind, output: ProbedOutput, is_guess: bool = False) -> Task:
     """Scores that hardly decide have a small KL whatever happens, so their limit is the KL of ordinary noise."""
     is_trained = not is_guess and output.is_decisive
-    spread = float(np.mean(np.concatenate([np.nanvar(rows, 1) for rows in output.logits])))
+    spreads = np.concatenate([np.nanvar(rows[np.isfinite(rows).any(1)], 1) for rows in output.logits])
+    spread = float(spreads.mean()) if spreads.size else 0.0
     of_noise = limits.TOLERANCE**2 * spread / 2
     return Task(
         kind,

@@ -147,16 +147,19 @@ def view_boxes(ours: Boxes, theirs: Boxes, task: Task, image_size: tuple[int, in
     threshold = task.settings["score"]
     ours, theirs = (side[side.scores >= (1 - TIE) * threshold] for side in (ours, theirs))
     pairs = match_boxes(ours, theirs, threshold, task.settings["iou"])
-    is_near = overlap(ours.corners[pairs[0]], theirs.corners[pairs[1]]) >= 2 * _BOX_IOU - 1
+    overlaps = overlap(ours.corners[pairs[0]], theirs.corners[pairs[1]])
     furthest = max(float(side.corners.max(initial=0)) for side in (ours, theirs))
     height, width = (1, 1) if furthest <= 2 else image_size or (furthest, furthest)  # else they are in pixels
 
     def shown(boxes: Boxes, paired: np.ndarray) -> Answer:
         markings = []
-        for at in np.union1d(np.flatnonzero(boxes.scores >= threshold), paired).tolist():
+        found = np.union1d(np.flatnonzero(boxes.scores >= threshold), paired)
+        for at in found[np.argsort(-boxes.scores[found], kind="stable")].tolist():
             left, top, right, bottom = (boxes.corners[at] / [width, height, width, height]).tolist()
             label = f"{class_name(task, int(boxes.classes[at]))} {boxes.scores[at]:.2f}"
-            is_changed = at not in paired[is_near]
+            fit = float(overlaps[paired == at].sum())  # 0 without a partner
+            is_changed = fit < 2 * _BOX_IOU - 1
+            label += f" (IoU {fit:.2f})" if is_changed and fit else ""
             markings.append(Marking(left=left, top=top, right=right, bottom=bottom, label=label, is_changed=is_changed))
         return Answer(words=listed((one.label, one.is_changed) for one in markings), markings=tuple(markings))
 

@@ -44,7 +44,9 @@ class Multilabel(Reading):
             return None
         chances = values if is_sigmoid else sigmoid(values)
         is_decided = np.mean(np.abs(chances - 0.5)) >= _DECIDED and chances.min() < 0.5
-        if is_sigmoid and output.rank <= 2 and (is_decided or output.is_named(SCORE_NAMES)):
+        # Any small positive values lie from 0 to 1, so without a sigmoid some must be near 1.
+        is_marked = is_decided and (output.head == "sigmoid" or chances.max() > 0.5 + _DECIDED)
+        if is_sigmoid and output.rank <= 2 and (is_marked or output.is_named(SCORE_NAMES)):
             return Clue(Likelihood.LIKELY, "it holds a probability for each label")
         if is_decided and output.rank <= 2 and (output.is_named(SCORE_NAMES) or values.size == len(output.values)):
             return Clue(Likelihood.PLAUSIBLE, "its scores lie far to either side of 0")

@@ -12,7 +12,7 @@ from tracer.metrics.probing import SCORE_NAMES, ProbedOutput
 from tracer.metrics.tasks.reading import Clue, GoldenOutput, Likelihood, Reading, Settings
 
 SPREAD_ERROR = 0.1  # an R2 of 0.99 against FP32, which few models reach against the truth
-_MOST_GUESSED_COLUMNS = 64
+_MOST_GUESSED_COLUMNS = 64  # unless they have an offset, which would hide their error from rel-L2
 _FEWEST_TO_STAND_OUT = 5  # columns; among fewer, one often stands out by chance
 _CONSTANT = 1e-5  # a column whose spread is under this share of its size is held to its size instead
 _MIRRORED = -0.9  # the correlation of the two scores of a binary classifier is under this
@@ -39,7 +39,7 @@ class Regression(Reading):
         if not output.is_regular or not 1 <= output.rank <= 3 or output.head not in ("linear", "other"):
             return None
         width = output.shape[-1] if output.rank > 1 else 1
-        if width > _MOST_GUESSED_COLUMNS or output.token_axis is not None:
+        if output.token_axis is not None or (width > _MOST_GUESSED_COLUMNS and not output.has_offsets):
             return None
         is_classifier = width >= _FEWEST_TO_STAND_OUT and output.one_stands_out
         if width > 1 and (output.is_probabilities or is_classifier or _is_binary_classifier(output)):
@@ -47,7 +47,9 @@ class Regression(Reading):
         # Unless it passes for class scores, the reading as a tensor covers it.
         is_plausible = output.rank <= 2 and (output.is_named(SCORE_NAMES) or (width > 1 and output.one_stands_out))
         likelihood = Likelihood.PLAUSIBLE if is_plausible else Likelihood.POSSIBLE
-        return Clue(likelihood, "it has few columns", {"has_one_scale": output.is_named(SCORE_NAMES)})
+        return Clue(
+            likelihood, "it has few columns, or columns with an offset", {"has_one_scale": output.is_named(SCORE_NAMES)}
+        )
 
     @classmethod
     def fit(cls, output: ProbedOutput, settings: Settings) -> Task | None:

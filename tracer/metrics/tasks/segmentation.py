@@ -8,6 +8,7 @@ from tracer.core.tasks import Task
 from tracer.metrics.distributions import Distributions, probabilities, sigmoid
 from tracer.metrics.limits import Limit, guard, on_answers
 from tracer.metrics.probing import SCORE_NAMES, ProbedOutput
+from tracer.metrics.tasks.keypoints import Keypoints
 from tracer.metrics.tasks.reading import (
     WORST_CLASS,
     Clue,
@@ -24,7 +25,8 @@ _MASK_ERROR = 0.18  # the smooth loss at which about that IoU is lost
 _SPECK = 0.01  # of an image; a smaller mask is mostly edge, and counts in step with its size
 _SMALLEST_SIDE, _MOST_CLASSES = 8, 256
 _NAMES = "mask|seg|matte|alpha"
-_COHERENT = 0.6  # of the way from chance to always, that neighbouring pixels have one class in a real mask
+_COHERENT = 0.4  # of the way from chance to always, that neighbouring pixels have one class in a real mask
+_TOGETHER = 0.7  # of the variance of all channels, that their mean has in a picture
 _DECIDED = 0.8  # the top probability of a trained head's typical pixel is at least this
 _COLOURS = np.array(
     [(90, 90, 255, 140), (40, 220, 140, 140), (255, 210, 40, 140), (40, 200, 255, 140), (200, 120, 255, 140)]
@@ -66,10 +68,12 @@ class Segmentation(Reading):
         is_decided = np.median(np.maximum(chances.max(2), 1 - chances.sum(2))) >= _DECIDED
         if is_named or output.is_named(SCORE_NAMES) or (output.head == "sigmoid" and is_decided):
             return Clue(Likelihood.LIKELY, "it holds scores for each pixel")
-        if not is_decided or not any(_is_coherent(decode(value, task)[0]) for value in output.values):
+        if (peaks := Keypoints.clue(output)) and peaks.likelihood >= Likelihood.LIKELY:
             return None
-        is_classes = chances.shape[2] > 1
-        return Clue(Likelihood.LIKELY if is_classes else Likelihood.PLAUSIBLE, "its top classes form regions")
+        if _is_picture(output.table(task.axis)) or not any(_is_coherent(decode(one, task)[0]) for one in output.values):
+            return None
+        is_likely = is_decided and chances.shape[2] > 1
+        return Clue(Likelihood.LIKELY if is_likely else Likelihood.PLAUSIBLE, "its top classes form regions")
 
     @classmethod
     def fit(cls, output: ProbedOutput, settings: Settings) -> Task | None:
@@ -156,6 +160,12 @@ def decode(values: np.ndarray, task: Task) -> tuple[np.ndarray, np.ndarray | Non
     else:
         chances, masks = scores if task.is_probabilities else probabilities(scores), scores.argmax(-1)
     return masks, chances.reshape(len(chances), -1, chances.shape[-1])
+
+
+def _is_picture(pixels: np.ndarray) -> bool:
+    """The colours of a picture rise and fall together, and the scores of classes do not."""
+    centred = pixels - pixels.mean(0)
+    return pixels.shape[1] > 1 and bool(np.var(centred.mean(1)) > _TOGETHER * np.var(centred))
 
 
 def _is_coherent(masks: np.ndarray) -> bool:

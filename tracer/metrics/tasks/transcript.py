@@ -51,15 +51,19 @@ class Transcript(Reading):
         chosen = output.table().argmax(1)
         blank = int(np.bincount(chosen).argmax())
         is_long = max(output.shape[:2]) >= _FEWEST_FRAMES
-        if not is_long or not _BLANK_SHARE <= np.mean(chosen == blank) < 1 or not output.is_decisive:
+        if not is_long or not _BLANK_SHARE <= np.mean(chosen == blank) < 1:
+            return None
+        if not output.is_decisive and not output.has_clear_winner:
             return None
         is_head = output.head in ("linear", "softmax") or output.is_probabilities
         if is_head and blank in (0, output.shape[-1] - 1) and len(set(chosen.tolist())) > 2:
             return Clue(Likelihood.LIKELY, f"class {blank} fills most frames, as the blank of a CTC head does")
-        return Clue(Likelihood.POSSIBLE, f"class {blank} fills most frames")
+        return Clue(Likelihood.PLAUSIBLE if is_head else Likelihood.POSSIBLE, f"class {blank} fills most frames")
 
     @classmethod
     def fit(cls, output: ProbedOutput, settings: Settings) -> Task | None:
+        if not output.is_text and output.rank == 1 + output.is_float and output.shape[0] == 1:
+            return None  # one token for each sample is a class
         if not output.is_float:
             blank = None if settings["blank"] is None else int(settings["blank"])
             return Task("transcript", measure="wer", limit=_WER, blank=blank, is_trained=True)
