@@ -22,6 +22,11 @@ REPORTS = {
     "merged.json:nightly": "bf16",
     "check.json": "int8:per=tensor",
     "diff.json": "depthwise",
+    **dict.fromkeys(["fc62fe5/trace.json", "fc62fe5/dump_trace.json"], "depthwise"),
+    **dict.fromkeys(["fc62fe5/check.json", "fc62fe5/sweep.json"], "int8.onnx"),
+    "fc62fe5/incomplete_check.json": "device.py",
+    "fc62fe5/plan.json": "depthwise",
+    "fc62fe5/gguf_plan.json": "proj",
 }
 
 
@@ -68,6 +73,14 @@ def test_a_stored_trace_keeps_its_words():
     assert "Estimated from the emulation" in str(tracer.show("dump_trace.json"))
 
 
+def test_what_a_release_kept_in_a_sentence_or_a_label_is_read():
+    for name in ("trace.json", "fc62fe5/trace.json"):
+        finding = tracer.show(name).findings[0]
+        assert finding.command.startswith("tracer plan float.onnx") and "tracer plan" not in finding.advice
+    assert "PASS, BUT INCOMPLETE" in str(tracer.show("fc62fe5/incomplete_check.json"))
+    assert all(words in str(tracer.show("fc62fe5/gguf_plan.json")) for words in ("of the preset", "in llama.cpp"))
+
+
 def test_a_stored_trace_is_a_baseline_for_a_new_one():
     fresh = tracer.trace("float.onnx", data="inputs.npz", target="int8.onnx")
     changes = tracer.diff("trace.json", fresh)
@@ -75,10 +88,11 @@ def test_a_stored_trace_is_a_baseline_for_a_new_one():
     assert changes.findings[0].fate == "remains"
 
 
-def test_the_recipe_of_a_plan_still_fixes_the_model():
+@pytest.mark.parametrize("saved", ["plan.toml", "fc62fe5/best.toml"])
+def test_the_recipe_of_a_plan_still_fixes_the_model(saved):
     base, planned = (
-        tracer.trace("float.onnx", data="inputs.npz", recipe=recipe).outputs[0].rel_l2
-        for recipe in ("int8:per=tensor", "plan.toml")
+        tracer.trace("float.onnx", data="inputs.npz", recipe=recipe, calibration_data="inputs.npz").outputs[0].rel_l2
+        for recipe in ("int8:per=tensor", saved)
     )
     assert planned <= 0.02 < 0.5 < base
 
