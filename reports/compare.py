@@ -290,6 +290,9 @@ def _differences(before: TraceReport, after: TraceReport) -> Iterator[str]:
             if name in new.versions
         ),
     ]
-    for what, was, now, remark in pairs:
-        if was != now:
-            yield f"The {what} changed from '{was}' to '{now}'.{remark}"
+    if before.samples == after.samples and old.positions != new.positions:
+        was, now = (set(range(before.samples) if one.positions is None else one.positions) for one in (old, new))
+        yield f"{len(now - was)} of the {after.samples} samples are other ones than before.{unlike}"
+    for what, earlier, later, remark in pairs:
+        if earlier != later:
+            yield f"The {what} changed from '{earlier}' to '{later}'.{remark}"

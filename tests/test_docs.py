@@ -150,10 +150,10 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
             for emulated in tmp_path.glob("taps/*/emulated"):
                 shutil.copytree(emulated, tmp_path / "dump" / emulated.parent.name)
         with pytest.raises(SystemExit) as end:
-            main(shlex.split(line.replace("hf:ORG/MODEL", "model"))[1:])
+            main(shlex.split(line.replace("hf:ORG/MODEL", "model"), comments=True)[1:])
         output = capsys.readouterr()
-        # The stand-in target is a broken one, so a gate may close on it.
-        assert end.value.code in ((0, 1) if "--goal" in line else (0,)), f"{line}\n{output.err}"
+        stated = re.search(r"# exits with (\d)", line)
+        assert end.value.code == (int(stated[1]) if stated else 0), f"{line}\n{output.out}{output.err}"
         assert output.out, line
 
 

@@ -40,4 +40,6 @@ def goal_line(result: GoalResult) -> str:
     texts = (number(result.value, digits) for digits in (4, 6, 12))
     value = next((text for text in texts if result.met or not result.goal.endswith(f"={text}")), str(result.value))
     at = f" at {result.output}" if result.output else ""
+    if result.low is not None and result.high is not None and result.low < result.high:
+        value += f" ({number(result.low, 3)} to {number(result.high, 3)})"
     return f"{result.goal} is {'met' if result.met else 'not met'}: {value}{at}"

@@ -1,6 +1,7 @@
 """A plan: whether it meets its goals, what it changes, and what that costs."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,6 +55,7 @@ def layout(report: PlanReport, view: View) -> Document:
             blocks=[_goals(report, view)],
         ),
         bullets("Why not", report.obstacles, view, tone="bad"),
+        bullets("Why not shown", report.doubts, view, tone="warn"),
         section("Before and after", _footprint(report), terse=True),
         _alternatives(report) if report.alternatives else None,
         _changes(report, view) if report.changes else None,
@@ -79,16 +81,32 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
     if report.start:
         summary = f"Quantized with {report.start}{f', with {done}' if done else ''}."
     else:
-        summary = f"{done}." if done else "Nothing had to change." if report.met else "Nothing changed."
-    summary = " ".join([summary, *_costs(report)])
+        summary = (
+            f"{done}." if done else "Nothing had to change." if report.met or report.doubts else "Nothing changed."
+        )
+    summary = " ".join([*_held_out(report), summary, *_costs(report)])
     if report.output:
-        summary += f" {'Wrote' if report.met else 'The best that was reached is in'} {report.output}."
+        summary += f" {'Wrote' if report.met or report.doubts else 'The best that was reached is in'} {report.output}."
     subject = "Goal" if report.search.goals or report.budget_bytes is None else "Budget"
+    if report.doubts:
+        return "warn", f"{subject} not shown", summary
     if not report.met:
         return "bad", f"{subject} not met", summary
     if _is_slower(report):
         return "warn", f"{subject} met, but slower than FP32", summary
     return ("warn" if _doubts(report) or report.warnings else "good"), f"{subject} met", summary
+
+
+def _held_out(report: PlanReport) -> list[str]:
+    """Returns a sentence with the figure that decides, if there is one: the first goal that is missed, or the first."""
+    goals = sorted(report.holdout.goals, key=lambda one: one.met)
+    named = [(re.split("[<>]=", one.goal)[0], one.after) for one in goals]
+    named += [(one.name, one.after) for one in report.holdout.metrics]
+    samples = count(report.holdout.samples, "held-out sample")
+    return [
+        f"On {samples}, {name} is {_value(figure.value)}{'' if figure.low is None else f' ({_interval(figure)})'}."
+        for name, figure in named[:1]
+    ]
 
 
 def _is_allocation(report: PlanReport) -> bool:
@@ -164,8 +182,9 @@ def _goals(report: PlanReport, view: View) -> Block:
         verdict = "met" if report.latency_ratio <= report.latency_goal else "missed"
         goal, batch = f"latency_ratio<={report.latency_goal:g}", f"batch {report.latency_batch}"
         rows.append([goal, batch, "", ratios[0], f"about {ratios[1]} to {ratios[2]}", verdict])
+    bounds = f"{100 * report.confidence:g}% bounds" if report.confidence else "95% interval"
     *values, interval, result = columns(
-        ["goal" if report.search.goals else "metric", "samples", "before", "after", "95% interval", ""], rows, words=2
+        ["goal" if report.search.goals else "metric", "samples", "before", "after", bounds, ""], rows, words=2
     )
     table = Table([*values, replace(interval, words=True), result])
     return section("", table, *map(quiet, _remarks(report)))
@@ -179,12 +198,12 @@ def _doubts(report: PlanReport) -> list[str]:
         f"{count(report.holdout.samples, 'held-out sample')} are too few to tell for sure whether {result.goal} holds: "
         + ("other samples may have larger errors." if result.after.high is None else "the interval spans the limit.")
         for result in report.holdout.goals
-        if not result.certain
-    ]
+        if not result.certain and not report.doubts
+    ][:1]
     if report.holdout_looks > 1:
         found.append(
             f"{count(report.holdout_looks - 1, 'cheaper plan')} missed on the held-out samples before this one was "
-            "made. That flatters their result a little; the interval is widened for it."
+            "made. That flatters their result a little. --confidence 0.95 avoids that."
         )
     return found
 

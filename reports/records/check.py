@@ -26,6 +26,7 @@ class CheckResult(Closeness):
     finding: Finding | None = None  # the first of a trace
     runtime: str | None = None
     samples: int = 0
+    positions: tuple[int, ...] | None = None  # of those samples in the data; None for its first
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
 

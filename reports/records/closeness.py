@@ -47,6 +47,8 @@ class GoalResult:
     goal: str
     met: bool
     value: float | None = None
+    low: float | None = None  # one-sided bounds for all data like this, at the confidence asked for, or else 95%
+    high: float | None = None
     output: str | None = None  # where the value is worst
     missing: str | None = None  # why there is no value
 

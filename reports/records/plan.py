@@ -20,7 +20,7 @@ class Figure:
     value: float | None
     missing: str | None = None  # why there is no value
     output: str | None = None
-    low: float | None = None  # a 95% interval; None for an end that samples cannot bound
+    low: float | None = None  # one-sided bounds at the report's confidence; None for an end that samples cannot bound
     high: float | None = None
 
 
@@ -131,7 +131,9 @@ class PlanReport(Report):
     float_mac_share: float
     search: PartResult
     holdout: PartResult
-    holdout_looks: int = 1  # how many plans were tried on it; the intervals allow for that
+    holdout_looks: int = 1  # how many plans were tried on it, in a way that flatters the last
+    confidence: float | None = None  # of each bound; None in an old report, whose intervals are two-sided at 95%
+    doubts: tuple[str, ...] = ()  # why it is not met although no goal is missed: the evidence is too thin
     judged: str  # "default_session", "forced_rounding", "target", "emulated", or a word of the backend's
     judged_on: str = ""  # the same as a sentence, if the word is a backend's
     allocated_from: str | None = None  # where bits were allocated: "uniform", or the preset that it started from

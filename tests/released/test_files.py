@@ -88,11 +88,15 @@ def test_a_stored_trace_is_a_baseline_for_a_new_one():
     assert changes.findings[0].fate == "remains"
 
 
-@pytest.mark.parametrize("saved", ["plan.toml", "fc62fe5/best.toml"])
-def test_the_recipe_of_a_plan_still_fixes_the_model(saved):
+def test_a_recipe_that_keeps_every_unit_in_float_changes_nothing():
+    report = tracer.trace("float.onnx", data="inputs.npz", recipe="fc62fe5/best.toml", emulate=True)
+    assert report.outputs[0].rel_l2 < 1e-6
+
+
+def test_the_recipe_of_a_plan_still_fixes_the_model():
     base, planned = (
         tracer.trace("float.onnx", data="inputs.npz", recipe=recipe, calibration_data="inputs.npz").outputs[0].rel_l2
-        for recipe in ("int8:per=tensor", saved)
+        for recipe in ("int8:per=tensor", "plan.toml")
     )
     assert planned <= 0.02 < 0.5 < base
 

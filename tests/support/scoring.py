@@ -26,6 +26,9 @@ class Table:
     def __len__(self):
         return self.count
 
+    def position(self, sample):
+        return sample
+
     def split(self, samples, size):
         samples = list(samples)
         return [tuple(samples[at : at + size]) for at in range(0, len(samples), size)]

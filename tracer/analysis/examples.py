@@ -40,7 +40,7 @@ def worst_examples(runner: TrialRunner, scores: Scores, count: int, spell: Spell
 
     def name_of(row: int) -> str:
         text = _text_of(case, case.data.load(case.data.split([samples[row]], 1)[0]).feed, 0, spell)
-        return f'"{text[:80]}"' if text else f"sample {samples[row]}"
+        return f'"{text[:80]}"' if text else f"sample {case.data.position(samples[row])}"
 
     for members, (golden, got) in zip(batches, runner.workers.map("Examples", _both_runs, batches), strict=True):
         batch = case.data.load(members)

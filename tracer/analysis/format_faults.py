@@ -161,8 +161,8 @@ class FormatFaults:
         if sums is None or diagnosis.role in ("weight", "bias") or diagnosis.symptom.region != "out_of_range":
             return ""
         if diagnosis.cause.breaks_values and sums.first_broken is not None:
-            return f", first in sample {sums.first_broken}"
-        return f", worst in sample {sums.worst_samples[0][1]}" if sums.worst_samples else ""
+            return f", first in sample {self._case.data.position(sums.first_broken)}"
+        return f", worst in sample {self._case.data.position(sums.worst_samples[0][1])}" if sums.worst_samples else ""
 
     def _spread_error(self) -> list[Finding]:
         """The outputs are off, and no unit stands out."""

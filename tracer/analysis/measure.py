@@ -100,7 +100,7 @@ def measure_setups(others: Sequence[Setup], case: Case, job: MeasureJob) -> list
     try:
         golden = case.model.golden(batch, visit)
     except CannotRun as error:
-        raise unusable_data(job.samples, error) from None
+        raise unusable_data(map(case.data.position, job.samples), error) from None
     return [meter.finish(golden) for meter in meters]
 
 
@@ -223,7 +223,7 @@ class Meter:
                 end_to_end = self._target.run_end_to_end(self._batch)
                 measurement.end_to_end = judge.judge(end_to_end)
             except CannotRun as error:
-                measurement.end_to_end = Scores(failure=f"on sample {self._batch.samples[0]} or its batch, {error}")
+                measurement.end_to_end = Scores(failure=f"on sample {self._batch.origins[0]} or its batch, {error}")
         if traced is not None and end_to_end is not None:
             measurement.tracing_shift = compare_taps(*(self._shown(outputs) for outputs in (end_to_end, traced)))
         return measurement

@@ -5,11 +5,12 @@ from reports.text import amount
 from tracer.analysis import thresholds
 from tracer.analysis.measure import Measurement
 from tracer.analysis.risks import some_of
+from tracer.core.protocols import Data
 from tracer.metrics.scores import Scores
 from tracer.metrics.verdict import is_lost
 
 
-def trust_notes(measurement: Measurement, tolerance: float, basis: str) -> list[str]:
+def trust_notes(measurement: Measurement, data: Data, tolerance: float, basis: str) -> list[str]:
     """`basis` says how many samples were measured, if not all."""
     notes = []
     traced, end_to_end, shift = measurement.traced, measurement.end_to_end, measurement.tracing_shift
@@ -40,7 +41,7 @@ def trust_notes(measurement: Measurement, tolerance: float, basis: str) -> list[
     drifts = ((name, tally.cumulative) for name, tally in measurement.units.items() if tally.cumulative)
     for name, drift in [(name, drift) for name, drift in drifts if drift.shapes][:1]:
         assert drift.shapes is not None
-        sample = "" if drift.first_broken is None else f" (sample {drift.first_broken})"
+        sample = "" if drift.first_broken is None else f" (sample {data.position(drift.first_broken)})"
         notes.append(
             f"Free-running, the shapes diverge at {name}: {list(drift.shapes[0])} in the target, "
             f"{list(drift.shapes[1])} in FP32{sample}. From there on, only teacher-forced errors are measured."

@@ -40,7 +40,7 @@ def _near_overflow(case: Case, measurement: Measurement) -> list[str]:
         return []
     names = sorted(near, key=lambda name: -near[name].peak)
     worst, limit = near[names[0]], FP16.largest
-    where = "" if worst.sample is None else f" in sample {worst.sample}"
+    where = "" if worst.sample is None else f" in sample {case.data.position(worst.sample)}"
     return [
         f"{some_of(names)}: values reach {worst.peak:,.0f}{where}, within a factor of two of fp16's {limit:,.0f}. "
         "Slightly larger inputs will overflow."
@@ -65,7 +65,8 @@ def _batch_dependence(runner: TrialRunner) -> list[str]:
         "the choice of columns that stay in float" if any(one.joins_rows for one in encodings) else "its dynamic scales"
     )
     return [
-        f"A sample's result depends on its batch, which shares {shared}: sample {sample} moves by rel-L2 "
+        f"A sample's result depends on its batch, which shares {shared}: "
+        f"sample {runner.case.data.position(sample)} moves by rel-L2 "
         f"{shift:.2g} between a batch of {len(batch)} and running alone. Trace at the batch size that you deploy."
     ]
 

@@ -46,5 +46,5 @@ def probe_shapes(case: Case, samples: tuple[int, ...]) -> ShapeProbe:
     try:
         case.model.golden(case.data.load(samples), visit)
     except CannotRun as error:
-        raise unusable_data(samples, error) from None
+        raise unusable_data(map(case.data.position, samples), error) from None
     return ShapeProbe(len(samples), shapes)

@@ -51,13 +51,13 @@ def survey_setups(others: Sequence[Setup], case: Case, job: MeasureJob, with_tra
     try:
         judge = GoldenOutputs(case.model.golden(batch, visit), batch, Scorer.of(case))
     except CannotRun as error:
-        raise unusable_data(job.samples, error) from None
+        raise unusable_data(map(case.data.position, job.samples), error) from None
 
     def scored(run: Callable[[Batch], Arrays]) -> Scores:
         try:
             return judge.judge(run(batch))
         except CannotRun as error:
-            return Scores(failure=f"on sample {job.samples[0]} or its batch, {error}")
+            return Scores(failure=f"on sample {case.data.position(job.samples[0])} or its batch, {error}")
 
     surveys = []
     for setup in (case.setup, *others):

@@ -8,6 +8,7 @@ from typing import Any
 
 from reports.records.measures import Comparison, OwnScore
 from reports.records.provenance import Provenance
+from reports.records.renumbering import renumbered
 from reports.records.trace import BlockReport, Finding, TraceReport, Unaligned, UnitReport
 from tracer.analysis import thresholds
 from tracer.analysis.accumulators import short_sums
@@ -76,7 +77,10 @@ def run_traces(
         members.sort(key=lambda position: id(cases[position][0].setup.points))  # a step keeps its last emulation
         family = [cases[position] for position in members]
         reports.update(zip(members, _trace_family(family, options, workers_for), strict=True))
-    return [reports[position] for position in range(len(cases))]
+    return [
+        reports[at] if made.positions is None else renumbered(reports[at], case.data.position)
+        for at, (case, made) in enumerate(cases)
+    ]
 
 
 def _trace_family(
@@ -251,7 +255,7 @@ def _explain(
         notes=(
             *_setup_notes(setup),
             *half_window_notes(runner.case, outputs),
-            *trust_notes(measurement, tolerance, _of_measured(coverage, count)),
+            *trust_notes(measurement, runner.case.data, tolerance, _of_measured(coverage, count)),
         ),
         warnings=(*risks(runner, measurement), *accumulators.warnings),
         provenance=provenance,

@@ -86,7 +86,7 @@ def _restricted(step: Step, point: Point, region: Region) -> Point:
     return replace(point, rounder=within)
 
 
-def _narrowed(point: Point, ends: tuple[float, float]) -> Point:
+def with_range(point: Point, ends: tuple[float, float]) -> Point:
     assert isinstance(point.rounder, Affine)
     return replace(point, rounder=DynamicAffine(point.rounder.format).fit(np.array(ends, np.float32)))
 
@@ -101,7 +101,7 @@ def perturb(setup: Setup, perturbation: Perturbation, step: Step) -> Arrays:
     if perturbation.region:
         chosen = [_restricted(step, point, perturbation.region) for point in chosen]
     if perturbation.range:
-        chosen = [_narrowed(point, perturbation.range) for point in chosen]
+        chosen = [with_range(point, perturbation.range) for point in chosen]
     if not perturbation.mismatch or setup.target is None:
         return step.emulate(chosen)
     try:
@@ -140,7 +140,7 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial], bool]) -
         room -= 0 if isinstance(result, CannotRun) else _bytes_of(result)
     golden = next(results if len(waiting) == len(changes) else case.model.resume(batch, [{}]))
     if isinstance(golden, CannotRun):
-        raise unusable_data(samples, golden)
+        raise unusable_data(map(case.data.position, samples), golden)
     # Golden's last bits depend on where its run was cut, so jobs that share a batch must not race to keep theirs.
     if is_alone and (size := _bytes_of(golden)) <= _RECENT_BYTES:
         if len(case.recent_golden) >= _RECENT_BATCHES or size * (len(case.recent_golden) + 1) > _RECENT_BYTES:

@@ -62,7 +62,7 @@ def trace(model: Model, **options: Any) -> None:
     ),
     keep=Option("PATTERN", "Put these units in float.", list),
     keep_low=Option("PATTERN", "Leave these units in low precision.", list),
-    time_budget=Option("TIME", "Search this long at most, such as 90 (seconds) or 10m."),
+    time_budget=Option("TIME", "Take about this long at most, in all, such as 90 (seconds) or 10m."),
     save_recipe=Option("FILE", "Save the plan as a recipe too."),
     all=Option("", "Show every change, the cheaper plans, and settings.", bool, REPORT),
 )

@@ -19,7 +19,7 @@ from tracer.core.request import label_of
 from tracer.data import Dataset
 from tracer.metrics.goals import parse_goals
 
-_BESIDE_A_SUITE = ("custom_ops", "strict_fp16")
+_BESIDE_A_SUITE = ("custom_ops", "strict_fp16", "confidence")
 
 
 def check(

@@ -8,6 +8,7 @@ from reports.measures import MEASURES
 from reports.records.closeness import FIGURES, TASK_FIGURES, GoalResult, OutputFigures
 from tracer.core.errors import BrokenModel
 from tracer.execution.judge import Evaluation
+from tracer.metrics import doubt, limits
 from tracer.metrics.goals import Goal, standing
 from tracer.metrics.own_scores import own_scores
 from tracer.metrics.scores import Scores
@@ -18,10 +19,10 @@ def latency_result(goal: Goal, ratio: float | None) -> GoalResult:
     return GoalResult(goal=str(goal), met=goal.admits(ratio), value=ratio, missing=None if ratio else "it is not timed")
 
 
-def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal]) -> dict[str, Any]:
+def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal], confidence: float | None = None) -> dict[str, Any]:
     scores, strict = evaluation.scores, evaluation.strict
     criteria = {output.name: output.criteria for output in evaluation.assessment.outputs}
-    fields = _fields(scores, goals)
+    fields = _fields(scores, goals, confidence)
     # A default goal counts as met unless the samples show that it is missed.
     missed = {one.measure for own in criteria.values() for one in own if not one.met}
     applied = evaluation.assessment.goals if criteria else ()
@@ -38,7 +39,7 @@ def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal]) -> dict[str,
     }
 
 
-def _fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
+def _fields(scores: Scores, goals: Sequence[Goal], confidence: float | None = None) -> dict[str, Any]:
     having = {measure: scores.having(measure) for measure in FIGURES if measure != "metric"}
     having |= {measure: scores.shown(measure) for measure in TASK_FIGURES}
     outputs = [
@@ -57,7 +58,6 @@ def _fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
         values = [getattr(output, measure) for output in outputs if output.name in names]
         pick = max if MEASURES[measure].sign == "<=" else min
         worst[measure] = pick(values) if values and None not in values else None
-    standings = [standing(goal, scores) for goal in goals]
     return worst | {
         "task_error": finite_or_none(scores.size),
         "metric": finite_or_none(scores.metric("metric", None)),
@@ -66,11 +66,15 @@ def _fields(scores: Scores, goals: Sequence[Goal]) -> dict[str, Any]:
         "reshaped": max(int(output.total("reshaped")) for output in scores.outputs.values()),
         "reshaped_example": next((f"{name}: {o.mismatch}" for name, o in scores.outputs.items() if o.mismatch), None),
         "outputs": tuple(outputs),
-        "goals": tuple(
-            GoalResult(goal=str(one.goal), met=one.met, value=one.value, output=one.output, missing=one.missing)
-            for one in standings
-        ),
+        "goals": tuple(_goal_result(goal, scores, confidence or limits.CONFIDENCE) for goal in goals),
     }
+
+
+def _goal_result(goal: Goal, scores: Scores, confidence: float) -> GoalResult:
+    one = standing(goal, scores)
+    low, high = (one.value is not None and doubt.interval(goal.measure, scores, one.output, confidence)) or (None, None)
+    ends = {"low": low and finite_or_none(low), "high": high and finite_or_none(high)}
+    return GoalResult(goal=str(goal), met=one.met, value=one.value, output=one.output, missing=one.missing, **ends)
 
 
 def failure_fields(failure: BrokenModel) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from typing import Any
 
 from reports.records.plan import PlanReport
 from tracer.backends import KINDS
-from tracer.commands.resolving import resolve
+from tracer.commands.resolving import require_means_of, resolve
 from tracer.commands.saving import Saving
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath
 from tracer.core.progress import Progress
 from tracer.core.request import listed
 from tracer.execution.judge import Judge
-from tracer.metrics.goals import parse_goals, require_means, split_latency
+from tracer.metrics.goals import parse_goals, split_latency
 from tracer.planning.arguments import PlanOptions, read_budget, read_cost, read_remedies, read_seconds
 from tracer.planning.backend import PlanBackend
 from tracer.planning.explain import recipe_text
@@ -61,7 +61,7 @@ def plan(
         budget: A size such as "130MB" or "4.5bit". The result is the model with the least loss within it.
         keep: Patterns of units to put in float, whatever the search finds.
         keep_low: Patterns of units to leave in low precision.
-        time_budget: Seconds, or a time such as "10m", after which the search stops. The proof comes on top.
+        time_budget: Seconds, or a time such as "10m", for the whole command. The best model by then is written.
         progress: Called with a stage's name, the jobs that are done, and all of its jobs.
         options: The other flags of `tracer plan`, such as `labels`, `samples` or `json`. docs/api.md lists them.
 
@@ -72,7 +72,7 @@ def plan(
     keywords = dict(options, model=model, data=data, target=target, recipe=recipe)
     request, saving = resolve("plan", keywords), Saving(keywords)
     goals, latency_goal = split_latency(parse_goals(goal or ()))
-    require_means(goals, has_labels=request.labels is not None, has_metric=request.metric is not None)
+    require_means_of(request, goals)
     if request.metric is not None and not any(one.measure.startswith("metric") for one in goals):
         raise InputError('No goal uses the metric. Add one, such as --goal "metric_drop<=0.01".')
     if cost and budget is not None and read_cost(cost) != "bytes":

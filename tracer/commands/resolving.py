@@ -14,7 +14,10 @@ from tracer.core.files import StrPath, function_file, is_function_reference
 from tracer.core.recipes import read_recipe
 from tracer.core.request import OPTIONS, Given, Request, Side, labels_by_output, listed
 from tracer.core.writer import Writer
+from tracer.data.sources import is_text
 from tracer.execution.opener import backend_class
+from tracer.metrics import doubt
+from tracer.metrics.goals import Goal, require_means
 
 Keywords = Mapping[str, Any]  # of a command's function, with `model`, `data`, `target` and `recipe` among them
 _SOURCES = ("model", "data", "target", "recipe")
@@ -80,3 +83,14 @@ def _paths(given: object) -> list[Path]:
     named: list[StrPath] = [one for one in listed(given) if isinstance(one, str | os.PathLike) and os.fspath(one)]
     paths = (Path(os.path.expanduser(function_file(one) if is_function_reference(one) else one)) for one in named)
     return [path for path in paths if os.path.exists(path)]
+
+
+def require_means_of(request: Request, goals: Sequence[Goal]) -> None:
+    """Fails before the work starts if a goal cannot be judged with what was given. Text may bring its own labels."""
+    has_labels = request.labels is not None or is_text(request.data)
+    require_means(goals, has_labels=has_labels, has_metric=request.metric is not None)
+    for goal in (goal for goal in goals if request.confidence is not None and doubt.is_extreme(goal.measure)):
+        raise InputError(
+            f"The goal {goal} is about the worst case, which no number of samples can bound. "
+            "Leave --confidence out, or give a goal on a mean or a share."
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from reports.records.sweep import SweepReport
-from tracer.commands.resolving import configurations, resolve
+from tracer.commands.resolving import configurations, require_means_of, resolve
 from tracer.commands.saving import Saving
 from tracer.commands.sweeping.audio import Recorder
 from tracer.commands.sweeping.sweeper import Sweeper
@@ -15,7 +15,7 @@ from tracer.core.progress import Progress
 from tracer.core.request import listed
 from tracer.execution.judge import Judge
 from tracer.execution.timing import MAX_BATCH
-from tracer.metrics.goals import parse_goals, require_means, split_latency
+from tracer.metrics.goals import parse_goals, split_latency
 
 _HIGHEST_SAMPLE_RATE = 1_000_000
 
@@ -58,7 +58,7 @@ def sweep(
     goals, latency_goal = split_latency(parse_goals(goal or ()))
     if latency_goal is not None and not latency:
         raise InputError(f"The goal {latency_goal} needs the timing. Leave --no-latency out.")
-    require_means(goals, has_labels=request.labels is not None, has_metric=request.metric is not None)
+    require_means_of(request, goals)
     named = [source for source in listed(recipe) if not _is_defaults(source)]
     requests, batches = configurations(request, targets, named), _batch_sizes(listed(latency_batches), latency)
     _check_audio(wav, sample_rate)

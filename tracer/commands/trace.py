@@ -109,6 +109,7 @@ def trace(
             sent = replace(
                 requests[0], data=candidates[0].data, samples=None, state=None, random=False, shape=(), seed=None
             )
+            sent = replace(sent, calibration_data=judge.calibration or sent.calibration_data)
             with on_cluster(scheduler, partial(open_case, sent), progress) as cluster:
                 reports = run_traces(cases, how, lambda _: cluster)
         reports = [as_served(judge, *pair, how.spell or as_numbers) for pair in zip(candidates, reports, strict=True)]

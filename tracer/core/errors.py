@@ -1,7 +1,7 @@
 """The errors that the tracer raises on purpose."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from emulators.options import RecipeError
@@ -60,7 +60,8 @@ def raise_if_exhausted(reason: object) -> None:
         raise MachineFault("Cannot write a temporary file: the disk is full. Make room, or set TMPDIR.") from None
 
 
-def unusable_data(samples: tuple[int, ...], error: CannotRun) -> InputError:
+def unusable_data(positions: Iterable[int], error: CannotRun) -> InputError:
+    samples = tuple(positions)
     raise_if_exhausted(error)
     if error.advice is not None:
         return InputError(f"The model does not run: {error}. {error.advice}")

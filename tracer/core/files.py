@@ -14,10 +14,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from tracer.core.errors import InputError, MachineFault
 
 StrPath = str | os.PathLike[str]
 
+MAX_TEXT_BYTES = 256 << 20
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]  # what editors and spreadsheets save
 _LFS_POINTER = b"version https://git-lfs"
 _FUNCTION_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<function>[^:/\\]*)", re.IGNORECASE)
 WRITE_FAULTS = {
@@ -48,6 +53,16 @@ def require_file(path: StrPath, what: str) -> Path:
     if start == _LFS_POINTER:
         raise InputError(f"The {what} {file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return file
+
+
+def read_text(path: StrPath, what: str) -> str:
+    """Returns the text with plain line ends."""
+    if (file := require_file(path, what)).stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{file} passes the limit of {MAX_TEXT_BYTES >> 20} MiB for text. Give a part of it.")
+    found = charset_normalizer.from_path(file, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
+    if found is None or "\0" in str(found):
+        raise InputError(f"The {what} {file} is not UTF-8 text. Save it as UTF-8.")
+    return re.sub("\r\n?", "\n", str(found))
 
 
 @contextlib.contextmanager

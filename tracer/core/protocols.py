@@ -26,6 +26,7 @@ class InputSpec:
 class Batch:
     samples: tuple[int, ...]  # positions in the data; a feed that cannot be cut is one sample
     feed: Arrays
+    origins: tuple[int, ...] = ()  # where they stand in the user's source, which is how a message names them
 
 
 Runner = Callable[[Batch], Arrays]  # a whole model, from a batch to its outputs; it raises CannotRun
@@ -36,6 +37,9 @@ class Data(Protocol):
     def label(self) -> str: ...
 
     def __len__(self) -> int: ...
+
+    def position(self, sample: int) -> int:
+        """Returns where the sample stands in the user's source, of which the data may be a part."""
 
     def split(self, samples: Sequence[int], batch_size: int) -> list[tuple[int, ...]]:
         """Groups `samples`, in order, into batches of about `batch_size` that the model accepts."""

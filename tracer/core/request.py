@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from reports.records.measures import TaskKind
@@ -28,6 +28,7 @@ class SourceKind:
     _: KW_ONLY
     packages: str = ""  # that the backend needs, as pip takes them
     is_device: bool = False  # it says nothing of its formats, so it is held to a recipe, and it takes each loop whole
+    is_stored: bool = False  # it holds a result for each of the first samples, so they cannot be spread
     own_plans: tuple[str, str] | None = None  # a suffix that only plans for such a model have, and the error for others
 
 
@@ -49,7 +50,7 @@ _STATE = Option(
     misuse="is for ONNX models; a PyTorch module takes its cache among its inputs",
 )
 _LABELS = Option(
-    *("[OUTPUT:]FILE", "A class for each sample: .npy, or a column of text.", list, OUTPUTS),
+    *("[OUTPUT:]FILE", "A class for each sample: .npy, a table, or a folder for each class.", list, OUTPUTS),
 )
 _METRIC = Option(
     *("FILE.py:FUNCTION", "Your own metric: function(outputs, labels), or (all_outputs, all_labels).", str, OUTPUTS),
@@ -68,7 +69,21 @@ _PROCESSOR = Option(
 _CONTEXT = Option(
     *("N", "Cut running text into windows of N tokens.", int, DATA),
     commands=WITH_DATA,
-    misuse="cuts text, and the data is no .txt or .jsonl file",
+    misuse="cuts text, and the data is no .txt, .jsonl, .csv or .tsv file",
+)
+_IMAGE_SIZE = Option(
+    *("HxW", "The size of the images, for a model with no processor that takes any size.", str, DATA),
+    commands=WITH_DATA,
+    misuse="is for a folder of images, and the data is none",
+)
+_NORMALIZE = replace(
+    _IMAGE_SIZE,
+    metavar="HOW",
+    help="For images with no processor: unit (0 to 1), imagenet, centered, none or MEAN/STD.",
+)
+_CONFIDENCE = Option(
+    *("0.95", "Pass only if the goals are shown to hold on all such data, this surely.", float, OUTPUTS),
+    commands=("check", "plan"),
 )
 _EMULATE = Option(
     *("", "Only emulate the recipe, and build no target.", bool, RUNTIME),
@@ -97,12 +112,16 @@ class Request:
     recipe_source: object = None  # the recipe as it was typed
     backend_options: Mapping[str, Any] = field(default_factory=dict)  # those that were given
     known_options: Mapping[str, Option] = field(default_factory=dict, repr=False)  # all that the backends have
-    samples: Annotated[int | None, _of_data("N", "Use only the first N samples, in place of all.", int, COMMON)] = None
+    samples: Annotated[
+        int | None, _of_data("N", "Use N samples from all over the data, in place of all.", int, COMMON)
+    ] = None
     random: Annotated[bool, _of_data("", "Use random inputs in place of --data. They prove little.", bool)] = False
     shape: Annotated[str | Sequence[str], _of_data("NAME=1x3x224x224", "With --random: an input's shape.", list)] = ()
     seed: Annotated[int | None, _of_data("N", "With --random: the seed (0).", int)] = None
     processor: Annotated[StrPath | None, _PROCESSOR] = None
     context: Annotated[int | None, _CONTEXT] = None
+    image_size: Annotated[str | int | None, _IMAGE_SIZE] = None
+    normalize: Annotated[str | None, _NORMALIZE] = None
     trust_remote_code: Annotated[bool, _of_data("", "Let a Hugging Face repository run its own code.", bool)] = False
     batch_size: Annotated[int | None, Option("N", "Samples in one run; dynamic scales depend on it.", int, DATA)] = None
     calibration_data: Annotated[object, _CALIBRATION_DATA] = None
@@ -118,6 +137,7 @@ class Request:
     tolerance: Annotated[
         float | None, Option("REL_L2", "The output error that counts as noise (0.05 at 8 bits).", float, OUTPUTS)
     ] = None
+    confidence: Annotated[float | None, _CONFIDENCE] = None
     strict_fp16: Annotated[bool, _STRICT_FP16] = True
     emulate: Annotated[bool, _EMULATE] = False
     generate: Annotated[int | None, _GENERATE] = None
@@ -131,6 +151,10 @@ class Request:
             raise InputError(f"--generate is {self.generate}. Give 1 to {MAX_GENERATED_TOKENS:,} tokens.")
         if self.tolerance is not None and not 0 < self.tolerance < float("inf"):
             raise InputError(f"The tolerance is {self.tolerance}. Give a rel-L2 above 0, such as 0.05.")
+        if self.confidence is not None and not 0.5 < self.confidence < 1:
+            raise InputError(f"The confidence is {self.confidence}. Give a share between 0.5 and 1, such as 0.95.")
+        if self.processor is not None and (self.image_size is not None or self.normalize is not None):
+            raise InputError("A --processor sets the size and the normalization itself. Give one or the other.")
         if self.random and self.data is not None:
             raise InputError("--random takes the place of --data. Give one of them.")
         if not self.random and (self.shape or self.seed is not None):

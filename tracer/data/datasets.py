@@ -1,7 +1,8 @@
 """A choice of samples from a source, in the batches that the model accepts."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+import random
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -40,16 +41,54 @@ class Adapted:
         return feed if self.specs is None else {one.name: np.asarray(feed[one.name], one.dtype) for one in self.specs}
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """Which of a source's samples to take. Data is often sorted by class or length, so they are spread over it."""
+
+    count: int | None = None  # None takes all
+    in_order: bool = False  # the first ones, as a dump or a state needs them
+    besides: Collection[int] = frozenset()  # positions that are taken already
+
+    def __post_init__(self) -> None:
+        if self.count is not None and self.count < 1:
+            raise InputError(
+                f"The number of samples must be 1 or more, not {self.count}. Leave it out to use all of them."
+            )
+
+    def positions(self, total: int, batch: int | None = None) -> list[int]:
+        """Returns one from each of `count` equal stretches, with the count rounded up to whole batches."""
+        free = [at for at in range(total) if at not in self.besides] if self.besides else range(total)
+        count = min(len(free) if self.count is None else self.count + -self.count % (batch or 1), len(free))
+        if self.in_order or count == len(free):
+            return list(free[:count])
+        draw = random.Random(0).random  # Python promises the same numbers in every release.
+        starts = [stretch * len(free) // count for stretch in range(count + 1)]
+        return [free[start + int(draw() * (end - start))] for start, end in itertools.pairwise(starts)]
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """The `Data` of tracer.core.protocols. It can be pickled."""
 
     label: str
     store: Store
-    positions: tuple[int, ...]  # where each sample stands in the source
+    positions: tuple[int, ...]  # each sample's row in the store
     total: int | None  # the source's samples; None for a stream that was not read to its end
     paths: tuple[Path, ...] = ()  # the files and folders that it reads
     notes: tuple[str, ...] = ()  # what a report should say about the data
+    origins: Sequence[int] | None = None  # where each row stands in the source, if the store holds only some
+    files: Sequence[Path] = ()  # of all the source's samples, where each is a file
+    has_labels: bool = False  # its file has a column of them
+
+    def position(self, sample: int) -> int:
+        row = self.positions[sample]
+        return row if self.origins is None else self.origins[row]
+
+    @property
+    def taken(self) -> tuple[int, ...] | None:
+        """The samples' positions in the source, or None if they are its first."""
+        found = tuple(map(self.position, range(len(self))))
+        return None if found == tuple(range(len(self))) else found
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -69,7 +108,8 @@ class Dataset:
     def load(self, samples: tuple[int, ...]) -> Batch:
         if self.store.fixed_batch not in (None, len(samples)):
             raise ValueError(f"A batch of this data holds {self.store.fixed_batch} samples, not {len(samples)}.")
-        return Batch(samples, self.store.read([self.positions[sample] for sample in samples]))
+        feed = self.store.read([self.positions[sample] for sample in samples])
+        return Batch(samples, feed, tuple(map(self.position, samples)))
 
     def first_batch(self) -> Batch:
         """The smallest that the model takes."""
@@ -92,18 +132,22 @@ class Dataset:
         return replace(self, positions=positions, notes=(*self.notes, note))
 
     def first(self, samples: int | None) -> "Dataset":
-        """The first `samples` samples, or all. With a fixed batch size the number is rounded up to whole batches."""
-        check_sample_count(samples)
-        size = self.store.fixed_batch or 1
-        asked = min(samples or len(self), len(self))
-        count = min(asked + -asked % size, len(self))
-        chosen = self.subset(range(count))
-        if asked < len(chosen) == count:
-            note = f"The model takes batches of exactly {size}, so {count} samples are used, not {asked}."
+        return self.take(Sampling(samples, in_order=True))
+
+    def take(self, sampling: Sampling) -> "Dataset":
+        """With a fixed batch size the number is rounded up to whole batches."""
+        indices = sampling.positions(len(self), size := self.store.fixed_batch)
+        chosen = self.subset(indices)
+        if sampling.count is not None and sampling.count < len(chosen) == len(indices):
+            note = (
+                f"The model takes batches of exactly {size}, so {len(chosen)} samples are used, not {sampling.count}."
+            )
             return replace(chosen, notes=(*chosen.notes, note))
         return chosen
 
-
-def check_sample_count(samples: int | None) -> None:
-    if samples is not None and samples < 1:
-        raise InputError(f"The number of samples must be 1 or more, not {samples}. Leave it out to use all of them.")
+    def set_aside(self, count: int, is_ordered: bool = False) -> "tuple[Dataset, Dataset] | None":
+        """Returns the rest, and about so many samples: the last, if order matters. None if nothing would be left."""
+        aside = Sampling(count, is_ordered).positions(len(self), self.store.fixed_batch)
+        aside = [len(self) - 1 - index for index in reversed(aside)] if is_ordered else aside
+        rest = sorted({*range(len(self))} - {*aside})
+        return (self.subset(rest), self.subset(aside)) if rest else None

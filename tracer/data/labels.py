@@ -1,28 +1,25 @@
-"""Labels, one a sample: from an array, an array file or a column of text."""
+"""Labels, one a sample: from an array, a column of text, a table of file names, or a folder for each class."""
 
-import csv
-import io
 import os
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tracer.core.errors import InputError
-from tracer.core.files import require_file
+from tracer.core.files import read_text, require_file
 from tracer.data.arrays import to_array
 from tracer.data.datasets import Dataset
+from tracer.data.file_labels import labels_by_folder, labels_by_name
 from tracer.data.readers import READERS, read_file
-from tracer.data.text import MAX_TEXT_BYTES
+from tracer.data.tables import Row, is_label_name, read_named, read_rows
+from tracer.data.text import is_known_text, is_text_header, read_passages
 
-_LABEL_NAMES = {"label", "labels", "y", "target", "targets", "class", "classes", "class_id", "label_id", "y_true"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _DECIMAL_COMMA, _POINT_FOR_THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _NO_VALUE = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|-|\?|#\S+", re.IGNORECASE)
-_Row = tuple[int, list[str]]  # a line's number and its cells
 
 
 def load_labels(source: Any, count: int | None) -> np.ndarray:
@@ -33,7 +30,8 @@ def load_labels(source: Any, count: int | None) -> np.ndarray:
         source = read_file(file, "labels file") if file.suffix.lower() in READERS else _read_column(file)
     if isinstance(source, Mapping):
         source = list(source.values())[_find_labels([str(name) for name in source], where, "arrays")]
-    labels = np.atleast_1d(to_array(source, where)[...])
+    is_words = isinstance(source, np.ndarray | list | tuple) and _starts_with_word(source)
+    labels = np.array(source, str) if is_words else np.atleast_1d(to_array(source, where)[...])
     if labels.ndim == 2 and (labels.shape[1] == 1 or (labels.shape == (1, count))):
         labels = labels.reshape(-1)
     if count not in (None, len(labels)):
@@ -46,17 +44,62 @@ def load_labels(source: Any, count: int | None) -> np.ndarray:
     return labels.astype(np.int64) if labels.dtype.kind in "biuf" else labels
 
 
+def _starts_with_word(values: Any) -> bool:
+    return values.dtype.kind == "U" if isinstance(values, np.ndarray) else bool(values) and isinstance(values[0], str)
+
+
 def labels_for(data: Dataset, source: Any) -> np.ndarray:
-    """The labels of the samples that `data` uses, where `source` labels all that its own source holds."""
+    """Returns the labels of the samples that `data` uses, as numbers or as words. `source` labels all of its source."""
+    positions = list(map(data.position, range(len(data))))
+    if isinstance(source, str | os.PathLike):
+        path, used = Path(os.path.expanduser(source)), [data.files[at] for at in positions if data.files]
+        if path.is_dir():
+            return _numbers_or_words(labels_by_folder(used, path), os.fspath(source))
+        if data.files and path.suffix.lower() not in READERS and (named := labels_by_name(used, data.files, path)):
+            return _numbers_or_words(named, os.fspath(source))
     labels = load_labels(source, None)
     # Labels for just the first samples do too, where only those are used.
-    if data.positions != tuple(range(len(labels))):
-        labels = load_labels(source, data.total or max(len(labels), max(data.positions) + 1))
-    return labels[list(data.positions)]
+    if positions != list(range(len(labels))):
+        labels = load_labels(source, data.total or max(len(labels), max(positions) + 1))
+    return labels[positions]
 
 
-def is_label_name(name: str) -> bool:
-    return re.sub(r"[\s-]+", "_", name.strip("# ").casefold()) in _LABEL_NAMES
+def as_classes(words: np.ndarray, names: Sequence[str], count: int, source: Any) -> np.ndarray:
+    """Turns names into indices: by the model's `names`, or by the order of folders if there is one for each class."""
+    if os.path.isdir(folder := os.path.expanduser(source) if isinstance(source, str | os.PathLike) else ""):
+        folders = sorted(one.name for one in Path(folder).iterdir() if one.is_dir() and not one.name.startswith("."))
+    else:
+        folders = []
+    known: dict[str, set[int]] = {}
+    for index, name in enumerate(names):
+        for spelling in (name, *name.split(",")):  # ImageNet's names list synonyms.
+            known.setdefault(_plain(spelling), set()).add(index)
+    unknown = [word for word in words.tolist() if len(known.get(_plain(word), ())) != 1]
+    if not unknown:
+        return np.array([min(known[_plain(word)]) for word in words.tolist()])
+    if len(folders) == count:  # This is how torchvision, Keras and Hugging Face number the classes of a folder.
+        return np.searchsorted(folders, words)
+    hint = (
+        f"The model's are {', '.join(names[:6])}{', ...' if len(names) > 6 else ''}" if names else "The model has none"
+    )
+    raise InputError(
+        f"The label {unknown[0][:40]!r} is no class name. {hint}. Write each class as its index in the model's output"
+        + (f", or give a folder for each of its {count} classes." if folders else ".")
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def _numbers_or_words(cells: Sequence[str], where: str) -> np.ndarray:
+    if not cells:
+        raise InputError(f"{where} holds no labels. Write one for each sample.")
+    if not all(cells):
+        raise InputError(f"Sample {list(cells).index('')} has no label in {where}. Give every sample one.")
+    if all(map(_NUMBER.fullmatch, cells)):
+        return load_labels(np.array(list(map(float, cells))), None)
+    return np.array(cells)
 
 
 def _find_labels(names: list[str], where: str, kind: str) -> int:
@@ -69,9 +112,18 @@ def _find_labels(names: list[str], where: str, kind: str) -> int:
 
 
 def _read_column(file: Path) -> np.ndarray:
-    header, body = _split_header(_read_rows(file))
+    if file.suffix.lower() == ".jsonl" or (file.suffix.lower() != ".txt" and _has_text_and_labels(file)):
+        return _numbers_or_words([one.label or "" for one in read_passages(file)], str(file))
+    header, body = _split_header(read_rows(file))
     if not any(_NUMBER.fullmatch(cell) for _, cells in body for cell in cells):
-        raise InputError(f"{file} holds no numbers. Write each sample's class as its index in the model's output.")
+        table = read_named(file, lambda names: any(map(is_label_name, names)))
+        if table is None:
+            return _numbers_or_words(
+                [line.strip() for line in read_text(file, "labels file").split("\n") if line.strip()], str(file)
+            )
+        return _numbers_or_words(
+            table.column(table.header[_find_labels(table.header, str(file), "columns")]), str(file)
+        )
     if not header and len(body) == 1:  # all the labels on one line
         return np.array([_read_number(cell, body[0][0], file) for cell in body[0][1]])
     for line, cells in body:
@@ -93,11 +145,17 @@ def _read_column(file: Path) -> np.ndarray:
     return np.array([_read_number(_cell(cells, column), line, file) for line, cells in body])
 
 
+def _has_text_and_labels(file: Path) -> bool:
+    """Text holds separators and numbers, so such a table is cut by its header and not by its looks."""
+    table = read_named(file, is_text_header)
+    return table is not None and any(map(is_label_name, table.header)) and is_known_text(table.header)
+
+
 def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
-def _split_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+def _split_header(rows: list[Row]) -> tuple[list[str], list[Row]]:
     """The header, if there is one, and the rows of samples. Titles above the header are dropped."""
     last = rows[-1][1] if rows else []
     numeric = [column for column, cell in enumerate(last) if _NUMBER.fullmatch(cell)]
@@ -119,7 +177,7 @@ def _split_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
     return rows[start - 1][1] if is_header else [], rows[start:]
 
 
-def _choose_column(header: list[str], body: list[_Row], file: Path) -> int:
+def _choose_column(header: list[str], body: list[Row], file: Path) -> int:
     filled = sorted({column for _, cells in body for column, cell in enumerate(cells) if cell})
     if header and (len(filled) > 1 or any(map(is_label_name, header))):
         return _find_labels(header, str(file), "columns")
@@ -130,28 +188,6 @@ def _choose_column(header: list[str], body: list[_Row], file: Path) -> int:
     if len(numeric) > 1 or (is_row_number and (numeric[0] < filled[-1] or is_titled_otherwise)):
         raise InputError(f"Cannot tell which column of {file} holds the labels. Add a header that names it 'label'.")
     return numeric[0]
-
-
-def _read_rows(file: Path) -> list[_Row]:
-    if file.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{file} passes the limit of {MAX_TEXT_BYTES >> 20} MiB for text labels. Save them as .npy.")
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        reader = csv.reader(io.StringIO(text), delimiter=_find_separator(text), skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{file} is not a table in UTF-8 text ({error}). Save it as CSV UTF-8, or as .npy.") from None
-    for _, cells in rows:
-        while cells and not cells[-1]:
-            cells.pop()
-    return [(line, cells) for line, cells in rows if cells and not (len(cells) == 1 and cells[0].startswith("# "))]
-
-
-def _find_separator(text: str) -> str:
-    """The first separator that most of the last lines hold. csv.Sniffer is misled by titles and by one column."""
-    lines = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in text.splitlines() if line.strip()][-200:]
-    holding = Counter(separator for line in lines for separator in "\t;|, " if separator in line)
-    return next((separator for separator in "\t;|, " if 2 * holding[separator] > len(lines)), ",")
 
 
 def _read_number(cell: str, line: int, file: Path) -> float:

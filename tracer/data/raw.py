@@ -1,7 +1,7 @@
 """Text, images and audio, made into a model's inputs by its own tokenizer or processor."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -10,14 +10,14 @@ import numpy as np
 
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays, InputSpec
-from tracer.data.datasets import Dataset
+from tracer.data.datasets import Dataset, Sampling, Store
 from tracer.data.feeds import Feeds
 from tracer.data.readers import MAX_UNPACKED_BYTES
 from tracer.data.stacked import Stacked
 from tracer.data.text import Passage, read_chats, read_passages, read_running_text, text_of
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm")
-_MOST_CHARACTERS_A_TOKEN = 64  # on average over a window, so that only the start of a long text is tokenized
+_MOST_CHARACTERS_A_TOKEN = 64  # on average over a window, so that only parts of a long text are tokenized
+_MOST_CHARACTERS_AT_ONCE = 4 << 20
 
 Tokens = Mapping[str, Sequence[int]]  # input_ids, and token_type_ids where there are two texts
 
@@ -119,11 +119,11 @@ def _empty_cache(spec: InputSpec, rows: int) -> np.ndarray:
 
 
 def load_text(
-    file: Path, specs: Sequence[InputSpec], samples: int | None, processor: Processor, context: int | None
+    file: Path, specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, context: int | None
 ) -> Dataset:
     """Windows of `context` tokens for a causal model. Otherwise a line is a sample, of at most `context` tokens."""
     if any(one.images for one in read_chats(file)):
-        return _chats_with_images(file, specs, samples, processor, context)
+        return _chats_with_images(file, specs, sampling, processor, context)
     model, label = processor.text_model, os.fspath(file)
     roles = {_role(spec, specs): spec for spec in specs}
     if specs and (None in roles or "input_ids" not in roles):
@@ -138,62 +138,80 @@ def load_text(
         raise InputError(f"--context is {context}, and the model takes at most {longest} tokens. Give no more.")
     names = model.input_names
     if context is not None and model.is_causal is not False:
-        tokens, total, note = _windows(file, samples, processor, context)
+        tokens, total, note = _windows(file, sampling, batch, processor, context)
         names = ("input_ids",)
     else:
-        tokens, total, note = _lines(file, samples, processor, context or longest)
+        tokens, total, note = _lines(file, sampling, batch, processor, context or longest)
     if specs and "attention_mask" not in roles:  # it would read padding as text
-        sizes = {len(sample["input_ids"]) for sample in tokens}
+        sizes = {len(sample["input_ids"]) for sample in tokens.values()}
         batch = batch or (1 if len(sizes) > 1 else None)
         if sizes != {length or next(iter(sizes))} and (length or batch != 1):
             note += " The model takes no attention mask, so it reads the padding too."
-    store = Padded(tokens, tuple(specs) or tuple(map(InputSpec, names)), model, length, batch)
-    return Dataset(label, store, tuple(range(len(tokens))), total, notes=(note,)).first(samples)
+    store = Padded(list(tokens.values()), tuple(specs) or tuple(map(InputSpec, names)), model, length, batch)
+    return _picked(label, store, list(tokens), total, sampling, note)
+
+
+def _picked(
+    label: str, store: Store, origins: Sequence[int], total: int | None, sampling: Sampling, *notes: str
+) -> Dataset:
+    """`store` holds only the samples that were chosen, which stand at `origins` in the source."""
+    return Dataset(label, store, tuple(range(store.count)), total, notes=notes, origins=origins).first(sampling.count)
 
 
 def _windows(
-    file: Path, samples: int | None, processor: Processor, context: int
-) -> tuple[list[Tokens], int | None, str]:
-    text = read_running_text(file, processor.chat_text)
-    used = text if samples is None else text[: (samples + 1) * context * _MOST_CHARACTERS_A_TOKEN]
-    first = processor.text_model.first_id
-    stream = list(processor.token_stream(used))
-    ids = np.array(stream if first is None or stream[:1] == [first] else [first, *stream], np.int64)
-    if len(ids) < context:
-        raise InputError(f"{file} has {len(ids)} tokens, fewer than --context {context}. Give more text.")
-    windows = ids[: len(ids) - len(ids) % context].reshape(-1, context)
-    if first is not None:  # as llama-perplexity does: a model that was trained with it is lost without it
-        windows[:, 0] = first
-    total = len(windows) if len(used) == len(text) else None
-    return [{"input_ids": window} for window in windows.tolist()], total, f"A sample is a window of {context} tokens."
+    file: Path, sampling: Sampling, batch: int | None, processor: Processor, context: int
+) -> tuple[dict[int, Tokens], int | None, str]:
+    text, first = read_running_text(file, processor.chat_text), processor.text_model.first_id
+
+    def cut(part: str) -> np.ndarray:
+        stream = list(processor.token_stream(part))
+        ids = np.array(stream if first is None or stream[:1] == [first] else [first, *stream], np.int64)
+        if len(ids) < context:
+            raise InputError(f"{file} has {len(ids)} tokens, fewer than --context {context}. Give more text.")
+        windows = ids[: len(ids) - len(ids) % context].reshape(-1, context)
+        if first is not None:  # as llama-perplexity does: a model that was trained with it is lost without it
+            windows[:, 0] = first
+        return windows
+
+    note, stretch = f"A sample is a window of {context} tokens.", context * _MOST_CHARACTERS_A_TOKEN
+    if sampling.count is None or len(text) <= max(_MOST_CHARACTERS_AT_ONCE, 2 * sampling.count * stretch):
+        windows = cut(text)
+        chosen = sampling.positions(len(windows), batch)
+        return {at: {"input_ids": windows[at].tolist()} for at in chosen}, len(windows), note
+    if sampling.in_order:
+        windows = cut(text[: (sampling.count + (batch or 1)) * stretch])
+        return {at: {"input_ids": windows[at].tolist()} for at in sampling.positions(len(windows), batch)}, None, note
+    parts = {at: text[at * stretch : (at + 1) * stretch] for at in sampling.positions(len(text) // stretch, batch)}
+    note += f" Sample N starts at character N x {stretch:,} of the text."
+    return {at: {"input_ids": cut(part)[0].tolist()} for at, part in parts.items()}, len(text) // stretch, note
 
 
 def _lines(
-    file: Path, samples: int | None, processor: Processor, longest: int | None
-) -> tuple[list[Tokens], int | None, str]:
+    file: Path, sampling: Sampling, batch: int | None, processor: Processor, longest: int | None
+) -> tuple[dict[int, Tokens], int | None, str]:
     passages = read_passages(file)
-    results = [processor.tokenize(passage, longest) for passage in passages[:samples]]
-    if empty := [passage for passage, (tokens, _) in zip(passages, results, strict=False) if not tokens["input_ids"]]:
+    results = {at: processor.tokenize(passages[at], longest) for at in sampling.positions(len(passages), batch)}
+    if empty := [passages[at] for at, (tokens, _) in results.items() if not tokens["input_ids"]]:
         raise InputError(f"Line {empty[0].line} of {file} gives no tokens. Remove it, or check the tokenizer.")
     note = "A sample is a line of text."
-    if cut := sum(is_cut for _, is_cut in results):
+    if cut := sum(is_cut for _, is_cut in results.values()):
         note += f" {cut} of {len(results)} were cut to {longest} tokens."
     if processor.text_model.is_causal:
         note += " For running text, give --context."
-    return [tokens for tokens, _ in results], len(passages), note
+    return {at: tokens for at, (tokens, _) in results.items()}, len(passages), note
 
 
 def _chats_with_images(
-    file: Path, specs: Sequence[InputSpec], samples: int | None, processor: Processor, context: int | None
+    file: Path, specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, context: int | None
 ) -> Dataset:
     passages = read_passages(file)
     if context is not None:
         raise InputError("--context cannot cut a chat that has images. Leave it out.")
     if plain := [one for one in passages if not one.chat]:
         raise InputError(f"Line {plain[0].line} of {file} is no chat, and others are chats with images. Remove it.")
-    feeds = _held((processor.chat_with_images(one, file.parent) for one in passages[:samples]), os.fspath(file))
-    store = Feeds(feeds, specs, os.fspath(file))
-    return Dataset(os.fspath(file), store, tuple(range(len(feeds))), len(passages), notes=("A sample is a chat.",))
+    label, chosen = os.fspath(file), sampling.positions(len(passages))
+    feeds = _held((processor.chat_with_images(passages[at], file.parent) for at in chosen), label)
+    return _picked(label, Feeds(feeds, specs, label), chosen, len(passages), sampling, "A sample is a chat.")
 
 
 def chat_prompts(file: Path, count: int, processor: Processor) -> list[tuple[str, Arrays]]:
@@ -211,7 +229,7 @@ def chat_prompts(file: Path, count: int, processor: Processor) -> list[tuple[str
 
 
 def load_audio(
-    files: Sequence[Path], specs: Sequence[InputSpec], samples: int | None, processor: Processor, label: str
+    files: Sequence[Path], specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, label: str
 ) -> Dataset:
     """Each clip runs by itself, since padding changes what many speech models make of it."""
     cut: list[bool] = []
@@ -221,10 +239,11 @@ def load_audio(
         cut.append(is_cut)
         return feed
 
-    store = Feeds(_held(map(features, files[:samples]), label), specs, label)
+    chosen = sampling.positions(len(files))
+    store = Feeds(_held((features(files[at]) for at in chosen), label), specs, label)
     store.check(range(store.count))
     note = f"{sum(cut)} of {len(cut)} clips are longer than the model takes, and only their start is used."
-    return Dataset(label, store, tuple(range(store.count)), len(files), notes=(note,) if any(cut) else ())
+    return _picked(label, store, chosen, len(files), sampling, *([note] if any(cut) else []))
 
 
 def _held(feeds: Iterable[Arrays], label: str) -> list[dict[str, np.ndarray]]:
@@ -240,15 +259,16 @@ def _held(feeds: Iterable[Arrays], label: str) -> list[dict[str, np.ndarray]]:
 
 
 def load_images(
-    files: Sequence[Path], specs: Sequence[InputSpec], samples: int | None, processor: Processor, label: str
+    files: Sequence[Path], specs: Sequence[InputSpec], sampling: Sampling, prepare: Callable[[Path], Arrays], label: str
 ) -> Dataset:
-    batch = specs[0].shape[0] if specs and specs[0].shape else None
-    feeds = _held(map(processor.image, files[: samples and samples + -samples % (batch or 1)]), label)
+    shape = specs[0].shape if specs else None
+    chosen = sampling.positions(len(files), shape[0] if shape and len(shape) > 3 else None)
+    feeds = _held((prepare(files[at]) for at in chosen), label)
     store: Stacked | Feeds
     if len({tuple(array.shape for array in feed.values()) for feed in feeds}) == 1:
         store = Stacked({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}, specs, label)
     else:
         store = Feeds(feeds, specs, label)
-    data = Dataset(label, store, tuple(range(store.count)), len(files)).first(samples)
+    data = _picked(label, store, chosen, len(files), sampling)
     store.check(data.positions)
     return data

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +14,16 @@ from tracer.core.files import describe_failure, function_file, is_function_refer
 from tracer.core.protocols import InputSpec
 from tracer.data.arrays import RawFeed, is_array
 from tracer.data.audio import AUDIO_SUFFIXES
-from tracer.data.datasets import Dataset, check_sample_count
+from tracer.data.datasets import Dataset, Sampling
 from tracer.data.feeds import Feeds, as_feed
 from tracer.data.fitting import match_inputs
-from tracer.data.labels import is_label_name
-from tracer.data.raw import IMAGE_SUFFIXES, Processor, load_audio, load_images, load_text
+from tracer.data.folders import FolderFiles, files_in, natural_order
+from tracer.data.images import IMAGE_SUFFIXES, PlainImages
+from tracer.data.raw import Processor, load_audio, load_images, load_text
 from tracer.data.readers import MAX_UNPACKED_BYTES, READERS, read_file
 from tracer.data.stacked import Stacked
-from tracer.data.text import TEXT_SUFFIXES
+from tracer.data.tables import is_label_name
+from tracer.data.text import TEXT_SUFFIXES, read_passages
 
 MAX_STREAMED_FEEDS = 100_000
 
@@ -31,38 +32,44 @@ def load_data(
     source: Any,
     specs: Sequence[InputSpec],
     *,
-    samples: int | None = None,
+    samples: int | Sampling | None = None,
     processor: Callable[[], Processor] | None = None,
     context: int | None = None,
+    plain_images: Callable[[], PlainImages | None] = lambda: None,
 ) -> Dataset:
-    """The first `samples` samples of `source`, checked and fitted to the model's inputs. docs/data.md lists the forms.
+    """Returns samples of `source`, checked and fitted to the model's inputs. docs/data.md lists the forms.
 
     With no `specs`, the arrays are taken under the names that they come with. `processor` is called for text or
-    images only.
+    images only, and for images only if there are no `plain_images`.
     """
-    check_sample_count(samples)
-    specs = tuple(specs)
+    specs, sampling = tuple(specs), samples if isinstance(samples, Sampling) else Sampling(samples)
     if isinstance(source, Dataset):
-        return source.first(samples)
+        return source.take(sampling)
     if is_function_reference(source):
-        return _from_function(os.fspath(source), specs, samples)
+        return _from_function(os.fspath(source), specs, sampling)
     if not isinstance(source, str | os.PathLike):
-        return _from_object(source, specs, samples, "the data")
+        return _from_object(source, specs, sampling, "the data")
     label, path = os.fspath(source), Path(os.path.expanduser(source))
     if not label:
         raise InputError("The path of the data is empty. Name a file or a folder.")
     if processor is not None and is_text(path):
-        data = load_text(require_file(path, "data file"), specs, samples, processor(), context)
-        return replace(data, label=label, paths=(path,))
+        # This comes first, so that a table of numbers is not told to find a tokenizer.
+        has_labels = path.suffix.lower() != ".txt" and any(one.label for one in read_passages(path))
+        data = load_text(require_file(path, "data file"), specs, sampling, processor(), context)
+        return replace(data, label=label, paths=(path,), has_labels=has_labels)
     if processor is not None and (images := images_in(path)):
-        return replace(load_images(images, specs, samples, processor(), label), paths=(path,))
+        plain = plain_images()
+        data = load_images(images.samples, specs, sampling, (plain or processor()).image, label)
+        notes = (*data.notes, *([plain.note] if plain else []), *images.notes(label, "image"))
+        return replace(data, paths=(path,), files=images.samples, notes=notes)
     if processor is not None and (clips := clips_in(path)):
-        return replace(load_audio(clips, specs, samples, processor(), label), paths=(path,))
+        data = load_audio(clips.samples, specs, sampling, processor(), label)
+        return replace(data, paths=(path,), files=clips.samples, notes=(*data.notes, *clips.notes(label, "audio")))
     if os.path.isdir(path):
-        return replace(_from_folder(path, specs, samples, label), paths=(path,))
+        return replace(_from_folder(path, specs, sampling, label), paths=(path,))
     if path.suffix.lower() == ".py":
         raise InputError(f"{label} is a Python file. Name the function that yields the feeds: {label}:function.")
-    return replace(_from_object(read_file(path), specs, samples, label), paths=(path,))
+    return replace(_from_object(read_file(path), specs, sampling, label), paths=(path,))
 
 
 def is_text(source: Any) -> bool:
@@ -74,40 +81,26 @@ def is_raw(source: Any) -> bool:
     return is_text(source) or bool(images_in(source) or clips_in(source))
 
 
-def images_in(source: Any) -> list[Path]:
-    return _files_in(source, IMAGE_SUFFIXES)
+def images_in(source: Any) -> FolderFiles | None:
+    return files_in(source, IMAGE_SUFFIXES)
 
 
-def clips_in(source: Any) -> list[Path]:
+def clips_in(source: Any) -> FolderFiles | None:
     is_one = isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(AUDIO_SUFFIXES)
-    return [Path(os.path.expanduser(source))] if is_one else _files_in(source, AUDIO_SUFFIXES)
+    return FolderFiles([Path(os.path.expanduser(source))], []) if is_one else files_in(source, AUDIO_SUFFIXES)
 
 
-def _files_in(source: Any, suffixes: Sequence[str]) -> list[Path]:
-    """Those in a folder and in the folders inside it, in natural order. Beside arrays, they only illustrate them."""
-    if not isinstance(source, str | os.PathLike) or not os.path.isdir(folder := Path(os.path.expanduser(source))):
-        return []
-    files = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__MACOSX"]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    arrays = (file for file in files if file.suffix.lower() in READERS.keys() - {".json"})
-    if any(not is_label_name(file.stem) for file in arrays):
-        return []
-    found = [file for file in files if file.suffix.lower() in suffixes]
-    return sorted(found, key=lambda file: [_natural_order(Path(part)) for part in file.relative_to(folder).parts])
-
-
-def _choose(store: Stacked | Feeds, samples: int | None, label: str, *, complete: bool = True) -> Dataset:
-    data = Dataset(label, store, tuple(range(store.count)), store.count if complete else None).first(samples)
+def _choose(store: Stacked | Feeds, sampling: Sampling, label: str, *, complete: bool = True) -> Dataset:
+    data = Dataset(label, store, tuple(range(store.count)), store.count if complete else None).take(sampling)
     store.check(data.positions)
-    return replace(data, notes=(*store.notes, *data.notes))
+    cut = [] if complete else [f"{label} is a stream, so its first samples are used, and not some from all over it."]
+    return replace(data, notes=(*store.notes, *data.notes, *cut))
 
 
-def _from_function(reference: str, specs: Sequence[InputSpec], samples: int | None) -> Dataset:
+def _from_function(reference: str, specs: Sequence[InputSpec], sampling: Sampling) -> Dataset:
     function, file = load_function(reference), function_file(reference)
     try:
-        return replace(_from_object(function(), specs, samples, reference), paths=(file,))
+        return replace(_from_object(function(), specs, sampling, reference), paths=(file,))
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -116,16 +109,16 @@ def _from_function(reference: str, specs: Sequence[InputSpec], samples: int | No
         ) from error
 
 
-def _from_folder(folder: Path, specs: Sequence[InputSpec], samples: int | None, label: str) -> Dataset:
+def _from_folder(folder: Path, specs: Sequence[InputSpec], sampling: Sampling, label: str) -> Dataset:
     try:
         entries = sorted(
-            (entry.absolute() for entry in folder.iterdir() if not entry.name.startswith(".")), key=_natural_order
+            (entry.absolute() for entry in folder.iterdir() if not entry.name.startswith(".")), key=natural_order
         )
     except OSError as error:
         raise InputError(f"The data folder {folder} cannot be read: {error.strerror}. Check its rights.") from None
     tensor_sets = [entry for entry in entries if entry.name.startswith("test_data_set") and entry.is_dir()]
     if tensor_sets or any(entry.match("input_*.pb") for entry in entries):
-        return _choose(Feeds(tensor_sets or [folder.absolute()], specs, label), samples, label)
+        return _choose(Feeds(tensor_sets or [folder.absolute()], specs, label), sampling, label)
     files = [entry for entry in entries if entry.suffix.lower() in READERS and not entry.is_dir()]
     if any(file.suffix.lower() != ".json" for file in files):  # beside arrays, a JSON file describes them
         files = [file for file in files if file.suffix.lower() != ".json"]
@@ -136,28 +129,27 @@ def _from_folder(folder: Path, specs: Sequence[InputSpec], samples: int | None, 
     by_stem = {file.stem.casefold(): file for file in files if file.suffix.lower() == ".npy"}
     if specs and len(by_stem) == len(files) and all(spec.name.casefold() in by_stem for spec in specs):
         arrays = {spec.name: read_file(by_stem[spec.name.casefold()]) for spec in specs}  # one file an input
-        return _choose(Stacked(arrays, specs, label), samples, label)
+        return _choose(Stacked(arrays, specs, label), sampling, label)
     files = [file for file in files if not is_label_name(file.stem)] or files
-    data = _choose(Feeds(files, specs, label), samples, label)
+    data = replace(_choose(Feeds(files, specs, label), sampling, label), files=files)
     if skipped := sorted(set(entries) - set(files)):
         note = f"{len(skipped)} of the entries in {label} are not feeds and were skipped, such as {skipped[0].name}."
         return replace(data, notes=(*data.notes, note))
     return data
 
 
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    parts = re.split(r"(\d+)", path.name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name
-
-
-def _from_object(source: Any, specs: Sequence[InputSpec], samples: int | None, label: str) -> Dataset:
+def _from_object(source: Any, specs: Sequence[InputSpec], sampling: Sampling, label: str) -> Dataset:
     if isinstance(source, Mapping) or is_array(source) or _is_one_feed(source, specs):
-        return _choose(Stacked(as_feed(source, label), specs, label), samples, label)
+        return _choose(Stacked(as_feed(source, label), specs, label), sampling, label)
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, str | bytes):
+        chosen = sampling.positions(len(source))  # It is a list, or a PyTorch Dataset.
+        feeds, _ = _collect((source[at] for at in chosen), specs, None, label, count_rows=False)
+        return replace(_choose(Feeds(feeds, specs, label), Sampling(), label), total=len(source), origins=chosen)
     is_loader = hasattr(source, "collate_fn") and getattr(source, "batch_sampler", None) is not None
-    feeds, complete = _collect(_iterate(source, label), specs, samples, label, count_rows=is_loader)
+    feeds, complete = _collect(_iterate(source, label), specs, sampling.count, label, count_rows=is_loader)
     joined = _join(feeds) if is_loader else None
     store = Feeds(feeds, specs, label) if joined is None else Stacked(joined, specs, label)
-    return _choose(store, samples, label, complete=complete)
+    return _choose(store, sampling if complete else replace(sampling, in_order=True), label, complete=complete)
 
 
 def _is_one_feed(source: Any, specs: Sequence[InputSpec]) -> bool:
@@ -176,10 +168,8 @@ def _iterate(source: Any, label: str) -> Iterator[Any]:
         if hasattr(source, "rewind"):
             source.rewind()
         return itertools.takewhile(lambda feed: feed is not None, (source.get_next() for _ in itertools.count()))
-    if isinstance(source, Iterable | Sequence) and not isinstance(source, str | bytes):
+    if isinstance(source, Iterable) and not isinstance(source, str | bytes):
         return iter(source)
-    if hasattr(source, "__getitem__") and hasattr(source, "__len__"):  # a PyTorch Dataset
-        return (source[index] for index in range(len(source)))
     raise InputError(
         f"{label} gives a {type(source).__name__}, which is not data. Give a path, an array, a dict of arrays by "
         "input name, or an iterable of such feeds."

@@ -10,7 +10,7 @@ import numpy as np
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays, InputSpec
 from tracer.data.arrays import format_shape
-from tracer.data.datasets import Dataset, check_sample_count
+from tracer.data.datasets import Dataset, Sampling
 from tracer.data.fitting import Shape, fits
 
 DEFAULT_SAMPLES = 8
@@ -42,8 +42,7 @@ def random_data(
 
     One sample is one feed of the given shapes. A free first axis needs no shape: it is that of the other inputs, or 1.
     """
-    check_sample_count(samples)
-    count = samples or DEFAULT_SAMPLES
+    count = Sampling(samples).count or DEFAULT_SAMPLES
     if count > MAX_SAMPLES or seed < 0:
         raise InputError(f"Random data takes a seed of 0 or more and at most {MAX_SAMPLES:,} samples.")
     specs = specs or [InputSpec(name or "input") for name in shapes or {}]

@@ -1,23 +1,24 @@
-"""Text files as users save them: plain lines, or JSON Lines."""
+"""Text files as users save them: plain lines, JSON Lines, or a table with a column of text."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tracer.core.errors import InputError
-from tracer.core.files import require_file
+from tracer.core.files import read_text
+from tracer.data.tables import TABLE_SUFFIXES, is_label_name, read_named
 
-TEXT_SUFFIXES = (".txt", ".jsonl")
-MAX_TEXT_BYTES = 256 << 20
+TEXT_SUFFIXES = (".txt", ".jsonl", *TABLE_SUFFIXES)
 
 _PAIRS = (
     *(("text", "text_pair"), ("question", "context"), ("sentence1", "sentence2")),
-    *(("premise", "hypothesis"), ("query", "passage")),
+    *(("premise", "hypothesis"), ("query", "passage"), ("query", "document")),
+    *(("question1", "question2"), ("question", "sentence"), ("text1", "text2"), ("text_a", "text_b")),
 )
 _IMAGE_PARTS = ("image", "image_url")
-_SINGLES = ("text", "content", "sentence", "prompt")
+_SINGLES = ("text", "content", "sentence", "prompt", "review", "comment", "tweet", "message", "question", "query")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Passage:
     pair: str | None = None
     chat: tuple[dict[str, Any], ...] = ()  # a turn's content is a text, or a list of texts and images
     is_prompt: bool = False  # the chat waits for the model's answer
+    label: str | None = None
 
     @property
     def images(self) -> list[str]:
@@ -49,6 +51,8 @@ def text_of(turn: dict[str, Any]) -> str:
 
 def read_passages(file: Path) -> list[Passage]:
     """One for each line that is not blank."""
+    if file.suffix.lower() in TABLE_SUFFIXES:
+        return _from_table(file)
     lines = [(number, line.strip()) for number, line in enumerate(_read(file).split("\n"), 1) if line.strip()]
     if file.suffix.lower() == ".jsonl":
         return [_from_json(number, line, file) for number, line in lines]
@@ -61,7 +65,7 @@ def read_chats(file: Path) -> list[Passage]:
 
 def read_running_text(file: Path, chat_text: Callable[[Passage], str]) -> str:
     """`chat_text` puts a chat through the model's template, which ends it too."""
-    if file.suffix.lower() != ".jsonl":
+    if file.suffix.lower() == ".txt":
         return _read(file)
     parts = (
         chat_text(one) if one.chat else "\n\n".join(filter(None, (one.text, one.pair))) + "\n\n"
@@ -71,19 +75,43 @@ def read_running_text(file: Path, chat_text: Callable[[Passage], str]) -> str:
 
 
 def _read(file: Path) -> str:
-    if require_file(file, "data file").stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{file} passes the limit of {MAX_TEXT_BYTES >> 20} MiB for text. Give a part of it.")
-    content = file.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"Line {line} of {file} is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{file} holds zero bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    if not text.strip():
+    if not (text := read_text(file, "data file")).strip():
         raise InputError(f"{file} holds only blank lines. Give some text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+def _text_names(names: Collection[str]) -> tuple[str, ...]:
+    """Returns the name of the text, or those of a pair, among the columns or fields of a sample."""
+    others = [name for name in names if not is_label_name(name) and name not in ("", "id", "idx", "index")]
+    known = (*_PAIRS, *((name,) for name in _SINGLES))
+    return next((one for one in known if all(name in names for name in one)), tuple(others) if len(others) == 1 else ())
+
+
+def is_known_text(names: Sequence[str]) -> bool:
+    return len(found := _text_names(names)) == 2 or any(name in _SINGLES for name in found)
+
+
+def is_text_header(names: Sequence[str]) -> bool:
+    return is_known_text(names) or bool(_text_names(names) and any(map(is_label_name, names)))
+
+
+def _from_table(file: Path) -> list[Passage]:
+    if (table := read_named(file, is_text_header)) is None:
+        raise InputError(
+            f"Cannot tell which column of {file} holds the text. Add a header that names it 'text'. "
+            "A table of numbers goes in as a .npy file."
+        )
+    if not table.rows:
+        raise InputError(f"{file} has a header and no rows. Give some text.")
+    first, *second = map(table.column, _text_names(table.header))
+    labels = [table.column(name) for name in table.header if is_label_name(name)]
+    for (line, _), text in zip(table.rows, first, strict=True):
+        if not text:
+            raise InputError(f"Line {line} of {file} has no text. Remove it.")
+    return [
+        Passage(line, first[at], second[0][at] if second else None, label=labels[0][at] if len(labels) == 1 else None)
+        for at, (line, _) in enumerate(table.rows)
+    ]
 
 
 def _from_json(number: int, line: str, file: Path) -> Passage:
@@ -98,12 +126,10 @@ def _from_json(number: int, line: str, file: Path) -> Passage:
     if _is_chat(fields.get("messages")):
         return Passage(number, chat=tuple(fields["messages"]))
     texts = {key.casefold(): text for key, text in fields.items() if isinstance(text, str)}
-    for first, second in _PAIRS:
-        if first in texts and second in texts:
-            return Passage(number, texts[first], texts[second])
-    for name in (*_SINGLES, *(texts if len(texts) == 1 else ())):
-        if name in texts:
-            return Passage(number, texts[name])
+    if names := _text_names(texts) or tuple(texts if len(texts) == 1 else ()):
+        labels = [str(value) for key, value in fields.items() if is_label_name(key) and key.casefold() not in names]
+        pair = texts[names[1]] if len(names) == 2 else None
+        return Passage(number, texts[names[0]], pair, label=labels[0] if len(labels) == 1 else None)
     raise InputError(f'Cannot tell the text on line {number} of {file}. Write it as {{"text": "..."}}.')
 
 

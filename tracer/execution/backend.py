@@ -101,6 +101,11 @@ class Backend(ExitStack):
     def processor(self) -> Processor:
         raise InputError("This kind of model has no tokenizer or image processor. Give its inputs as arrays.")
 
+    @property
+    def has_processor(self) -> bool:
+        """Whether one lies with the model."""
+        return False
+
     def maker(self, request: Request) -> "Backend":
         """Returns the backend that turns the request's recipe into a candidate."""
         return self

@@ -103,7 +103,7 @@ def timer_if_any(candidate: Candidate | None) -> Timer | None:
 def golden_outputs(case: Case, batch: Batch) -> Arrays:
     outputs = next(case.model.resume(batch, [{}])) if case.model.can_rerun else case.model.golden(batch, lambda _: None)
     if isinstance(outputs, CannotRun):
-        raise unusable_data(batch.samples, outputs)
+        raise unusable_data(batch.origins or batch.samples, outputs)
     return outputs
 
 

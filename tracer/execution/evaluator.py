@@ -47,7 +47,7 @@ class Evaluator:
             try:
                 outputs = self._golden(batch)
             except CannotRun as error:
-                raise unusable_data(batch.samples, error) from None
+                raise unusable_data(batch.origins, error) from None
             self._kept.write(batch.samples, outputs)
         return outputs
 
@@ -67,7 +67,7 @@ class Evaluator:
             try:
                 got = runner(batch)
             except CannotRun as error:
-                place = f"sample {samples[0]}" + (" or its batch" if len(samples) > 1 else "")
+                place = f"sample {self.data.position(samples[0])}" + (" or its batch" if len(samples) > 1 else "")
                 return judge.judge(CannotRun(f"on {place}, {error}", error.node))
             if watch is not None:
                 watch(batch, golden, got)

@@ -18,6 +18,7 @@ from tracer.core.protocols import Arrays, Batch, Runner
 from tracer.core.request import Given, Request, labels_by_output
 from tracer.core.tasks import Tasks
 from tracer.data import Dataset, labels_for
+from tracer.data.labels import as_classes
 from tracer.execution.candidates import Candidate, golden_outputs
 from tracer.execution.decoding import DecodeResult, check_decoding, not_decoded
 from tracer.execution.evaluator import BATCH_SIZE, Evaluator
@@ -25,7 +26,7 @@ from tracer.execution.opener import Opener
 from tracer.execution.short_sums import FEW_SAMPLES, hides_short_sums, judge_short_sums, with_short_sums
 from tracer.execution.state import fed_back
 from tracer.execution.timing import Latency, Timer, latencies, timing_batches
-from tracer.metrics import limits
+from tracer.metrics import doubt, limits
 from tracer.metrics.goals import Goal, standing
 from tracer.metrics.inferring import infer_tasks, read_tasks
 from tracer.metrics.outputs import Scorer
@@ -65,6 +66,7 @@ class Judge(Opener):
         super().__init__(request, targets, progress)
         self._asked_tasks = read_tasks(request.task, request.pooling)
         self._tasks: Tasks | None = None
+        self._label_notes: tuple[str, ...] = ()
         self._most_samples: int | None = None
         self._evaluators: dict[Dataset, Evaluator] = {}
         self._decoded: WeakKeyDictionary[Candidate, DecodeResult] = WeakKeyDictionary()
@@ -72,7 +74,7 @@ class Judge(Opener):
     @property
     def notes(self) -> tuple[str, ...]:
         """The notes on the model and the data."""
-        notes = (*self.reference.data.notes, *self.reference.notes)
+        notes = (*self.reference.data.notes, *self.reference.notes, *self._label_notes)
         if self._tasks is None or (padding := self._tasks.padding) is None:
             return notes
         return (*notes, f"Positions that {padding.input} marks as padding are left out. --mask none counts them.")
@@ -110,8 +112,28 @@ class Judge(Opener):
             raise InputError(
                 f"--labels names {unknown[0]!r}, which is no output. The model has: {', '.join(tasks.outputs)}."
             )
-        labels = {name: labels_for(data, source) for name, source in sources.items()}
+        labels = {name: self._labels(data, name, source) for name, source in sources.items()}
+        if given is None and data.has_labels and any(task.kind == "classes" for task in tasks.outputs.values()):
+            try:
+                labels = {None: self._labels(data, None, data.paths[0])}
+            except InputError as error:  # Nobody asked for these labels, and the run can do without them.
+                self._label_notes = (f"The data's own labels are not used. {error}",)
         return Scorer(tasks, labels, load_metric(self.request.metric), for_any_goal=True)
+
+    def _labels(self, data: Dataset, output: str | None, source: object) -> np.ndarray:
+        """Words stay words for a transcript, and for the user's metric if they name no classes."""
+        labels = labels_for(data, source)
+        tasks = {name: task for name, task in self.tasks().outputs.items() if output in (None, name) and task.is_judged}
+        if labels.dtype.kind != "U" or any(task.kind == "transcript" for task in tasks.values()):
+            return labels
+        name = next((name for name, task in tasks.items() if task.kind == "classes"), next(iter(tasks)))
+        try:
+            shape = np.shape(self.reference.golden()(data.first_batch())[name]) or (0,)
+            return as_classes(labels, tasks[name].names, shape[tasks[name].axis], source)
+        except InputError:
+            if self.request.metric is None:
+                raise
+            return labels
 
     def evaluator(self, data: Dataset) -> Evaluator:
         """A fault of the model or of its data shows here, so that it is never taken for a target's."""
@@ -191,12 +213,20 @@ class Judge(Opener):
             return Evaluation(strict, strictly, strict, (_STRICT,))
         return Evaluation(scores, assessment, strict, (_HOLDS_STRICTLY,))
 
-    def _assess(self, candidate: Candidate, scores: Scores, goals: Sequence[Goal]) -> Assessment:
+    def assess(self, scores: Scores, goals: Sequence[Goal], tolerance: float) -> Assessment:
+        """Holds the scores to the goals, or else to the default limits, and with a confidence their bounds too."""
         if goals:
-            is_met = all(standing(goal, scores).met for goal in goals)
-            found = Assessment("ok" if is_met else "lost", tuple(goals), ())
+            found = Assessment("ok" if all(standing(goal, scores).met for goal in goals) else "lost", tuple(goals), ())
         else:
-            found = assess(scores, self.tolerance(candidate))
+            found = assess(scores, tolerance)
+        if self.request.confidence is None or found.verdict != "ok":
+            return found
+        bounded = (goal for goal in found.goals if not doubt.is_extreme(goal.measure))
+        doubts = tuple(filter(None, (doubt.why_not_shown(goal, scores, self.request.confidence) for goal in bounded)))
+        return replace(found, verdict="incomplete", reasons=doubts) if doubts else found
+
+    def _assess(self, candidate: Candidate, scores: Scores, goals: Sequence[Goal]) -> Assessment:
+        found = self.assess(scores, goals, limits.TOLERANCE if goals else self.tolerance(candidate))
         strays = [f"FP32 itself gives {scores.golden_nan_count:,} NaN values"] if scores.golden_nan_count else []
         decoded = self.decoding(candidate, token_kl(scores), goals)
         if faults := (*candidate.faults, *strays, *filter(None, [decoded.fault])):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from emulators.recipes import KV_CACHE, ROLES, Recipe, Rule
 from reports.records.provenance import Provenance
+from reports.text import count
 from tracer.core import environment
 from tracer.core.case import Case
 from tracer.core.errors import InputError
@@ -19,19 +20,23 @@ from tracer.core.progress import Progress, silent
 from tracer.core.protocols import InputSpec, Model, Setup
 from tracer.core.recipes import not_emulated
 from tracer.core.request import Given, Request, SourceKind, listed
-from tracer.data import Dataset, load_data, parse_shapes, random_data
+from tracer.data import Dataset, Sampling, load_data, parse_shapes, random_data
+from tracer.data.images import PlainImages
 from tracer.data.raw import Processor
-from tracer.data.sources import is_raw, is_text
+from tracer.data.sources import images_in, is_raw, is_text
 from tracer.execution.backend import Backend, Reference
 from tracer.execution.candidates import Candidate
 
 FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
+_FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE = 16, 128
 
 
 def backend_class(kind: SourceKind) -> type[Backend]:
     try:
         return pkgutil.resolve_name(kind.backend) if isinstance(kind.backend, str) else kind.backend
     except ImportError as error:
+        if (error.name or "").partition(".")[0] in ("tracer", "emulators", "reports"):
+            raise
         raise InputError(
             f"This {kind.name} needs a package that cannot be imported ({error}). Run: pip install {kind.packages}"
         ) from None
@@ -46,6 +51,8 @@ class Opener(ExitStack):
         self.request, self.progress = request, progress or silent
         self.targets: Sequence[Given] = targets or listed(request.target)
         self.state: Mapping[str, str] = {}  # the input that each output feeds
+        self.calibration: Dataset | None = None  # samples that nothing is judged on
+        self._specs: Sequence[InputSpec] = ()
         self._backends: dict[type[Backend], Backend] = {}
         self._emulations: dict[tuple[str, ...], tuple[Recipe, Model, Setup]] = {}
 
@@ -77,18 +84,79 @@ class Opener(ExitStack):
     def processor(self) -> Processor:
         return self.model_backend.processor()
 
-    def read(self, source: object, specs: Sequence[InputSpec], samples: int | None = None) -> Dataset:
-        return load_data(source, specs, samples=samples, processor=lambda: self.processor, context=self.request.context)
+    def read(self, source: object, specs: Sequence[InputSpec], samples: Sampling | None = None) -> Dataset:
+        request = self.request
+
+        def plain_images() -> PlainImages | None:
+            is_plain = request.image_size is not None or request.normalize is not None
+            if is_plain or (request.processor is None and not self.model_backend.has_processor):
+                return PlainImages.of(specs, request.image_size, request.normalize)
+            return None
+
+        return load_data(
+            source,
+            specs,
+            samples=samples,
+            processor=lambda: self.processor,
+            context=request.context,
+            plain_images=plain_images,
+        )
 
     def read_data(self, specs: Sequence[InputSpec]) -> Dataset:
         """Reads the request's data for a model with these inputs. `specs` is empty if it declares none."""
-        request = self.request
+        request, self._specs = self.request, specs
         if request.random:
             shapes = parse_shapes(listed(request.shape))
             return self.fitted(random_data(specs, shapes, request.samples, request.seed or 0))
         if request.data is None:
             raise InputError("There is no data. Give real inputs with --data inputs.npz, or use --random.")
-        return self.fitted(self.read(request.data, specs, request.samples))
+        sampling = Sampling(request.samples, in_order=self._is_ordered)
+        return self.fitted(self.read(request.data, specs, sampling))
+
+    @property
+    def _is_ordered(self) -> bool:
+        return bool(self.request.state) or any(target.kind.is_stored for target in self.targets)
+
+    @cached_property
+    def _parts(self) -> tuple[Dataset, Dataset, Dataset | None]:
+        """All samples, those that judge a calibrated recipe, and those that calibrate it."""
+        request, data = self.request, self.reference.data
+        if request.random:
+            spare = random_data(self._specs, parse_shapes(listed(request.shape)), len(data), (request.seed or 0) + 1)
+            return data, data, spare
+        wanted = min(max(len(data) // 4, _FEWEST_TO_CALIBRATE), MOST_TO_CALIBRATE)
+        if not (self._is_ordered or isinstance(request.data, Dataset)) and (data.total or 0) >= len(data) + wanted:
+            taken = frozenset(map(data.position, range(len(data))))
+            judged, spare = (
+                data,
+                self.read(
+                    request.data, self._specs, Sampling(max(wanted, min(len(data), MOST_TO_CALIBRATE)), besides=taken)
+                ),
+            )
+        elif len(data) > 1 and (parts := data.set_aside(min(wanted, len(data) // 2), self._is_ordered)):
+            judged, spare = parts
+        else:
+            return data, data, None
+        note = (
+            f"Static scales were calibrated on {count(len(spare), 'other sample')} than the {len(judged)} that are "
+            "judged. --calibration-data names your own."
+        )
+        return data, replace(judged, notes=(*judged.notes, note)), spare
+
+    def _set_aside(self, calibrates: bool) -> None:
+        """Samples that calibrated a model cannot show that it clips, so they do not judge it."""
+        if calibrates and self.request.calibration_data is None:
+            _, self.reference.data, self.calibration = self._parts
+        elif self.calibration is not None:
+            self.reference.data = self._parts[0]
+
+    def rejoin(self) -> list[int]:
+        """Puts the samples that were set aside back into the data, and returns which they are, for a search."""
+        if self.calibration is None:
+            return []
+        data, judged, _ = self._parts
+        self.reference.data, unseen = data, set(judged.positions)
+        return [sample for sample, row in enumerate(data.positions) if row not in unseen]
 
     def fitted(self, data: Dataset) -> Dataset:
         for target in self.targets:
@@ -96,12 +164,16 @@ class Opener(ExitStack):
         return data
 
     def check(self, requests: Sequence[Request], used: Collection[str] = (), is_whole: bool = False) -> None:
-        """Refuses a pair that means nothing, and any option that neither the pairs use nor the caller has `used`."""
+        """Refuses a pair that means nothing, and any option that neither the pairs use nor the caller has `used`.
+
+        It also sets samples aside, if one of the requests is to be calibrated.
+        """
         used = {
             *used,
             *self.model_backend.model_options,
             *(["emulate"] if any(not one.target for one in requests) else []),
         }
+        needed = set[str]()
         for request in requests:
             if request.target is None and request.recipe is None:
                 raise InputError(
@@ -110,9 +182,10 @@ class Opener(ExitStack):
                 )
             if request.target is not None and request.recipe is not None and not request.target.kind.is_device:
                 raise InputError("This target carries its own formats. Give --target or --recipe, not both.")
-            used |= self.used(request, is_whole)
-        for name, option in self.unused(self.request, used).items():
+            needed |= self.used(request, is_whole)
+        for name, option in self.unused(self.request, used | needed).items():
             raise InputError(f"{option.flag_for(name)} {option.misuse}. Leave it out.")
+        self._set_aside("calibration_data" in needed)
 
     def used(self, request: Request, is_whole: bool = False) -> set[str]:
         return {*self.model_backend.model_options, *self.maker(request).check(request, is_whole)}
@@ -123,6 +196,7 @@ class Opener(ExitStack):
         sources, is_read = (request.data, request.calibration_data), isinstance(request.data, Dataset)
         used = {*used, *(["context"] if is_read or any(map(is_text, sources)) else [])}
         used |= {"processor"} if is_read or any(map(is_raw, sources)) else set()
+        used |= {"image_size", "normalize"} if is_read or any(map(images_in, sources)) else set()
         given = {name: request.option(name) for name in request.settings}
         return {name: option for name, option in given.items() if option.misuse and name not in used}
 
@@ -130,6 +204,7 @@ class Opener(ExitStack):
         return environment.provenance(
             model=self.reference.label,
             data=self.reference.data.label,
+            positions=candidate.data.taken,
             target=candidate.label,
             target_kind=candidate.kind,
             recipe=candidate.recipe.name if candidate.recipe else candidate.case.setup.recipe,

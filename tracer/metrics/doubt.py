@@ -53,6 +53,16 @@ def samples_needed(goal: Goal, scores: Scores, confidence: float = limits.CONFID
     )
 
 
+def why_not_shown(goal: Goal, scores: Scores, confidence: float) -> str | None:
+    """Returns None if the goal is shown to hold at this confidence."""
+    if goal.admits(end := bound(goal, scores, confidence)):
+        return None
+    needed, has = samples_needed(goal, scores, confidence), len(scores.samples)
+    found = "they give no bound" if end is None else f"it may be {end:.4g}"
+    remedy = f"About {needed:,} samples would show it" if needed else "It takes a model that is further inside the goal"
+    return f"{goal} is not shown by {has:,} samples at {100 * confidence:g}% confidence: {found}. {remedy}"
+
+
 def pessimistic(goal: Goal, ends: Interval | None) -> float | None:
     return None if ends is None else ends[goal.sign == "<="]
 

@@ -31,7 +31,7 @@ def run_probes(data: Data, golden: Runner) -> list[Probe]:
         try:
             probes.append((batch := data.load(samples), golden(batch)))
         except CannotRun as error:
-            raise unusable_data(samples, error) from None
+            raise unusable_data(map(data.position, samples), error) from None
         if sum(value.size for _, outputs in probes for value in as_arrays(outputs).values()) > _ENOUGH_VALUES:
             break
     return probes

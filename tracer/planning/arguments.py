@@ -35,7 +35,7 @@ class PlanOptions:
     cost: CostKind = "macs"
     keep: Sequence[str] = ()
     keep_low: Sequence[str] = ()
-    deadline: float | None = None  # on time.monotonic
+    deadline: float | None = None  # of the whole command, on time.monotonic
     saved: Recipe | None = None  # an earlier plan, whose own rules are pins
     budget: Budget | None = None
     latency_goal: Goal | None = None

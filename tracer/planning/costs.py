@@ -23,10 +23,6 @@ _FIX_COST: Mapping[Remedy, float] = {
     **{"range": 1e-4, "unsigned": 1e-4, "per_channel": 2e-4, "int8": 2e-4, "dynamic": 3e-4},
     **{"16bit": 3e-4, "float": 4e-4},
 }
-# To be sure of a rate of flips on few samples, it must lie far under the goal, and that can double a plan's cost.
-# That margin is bought in full up to the first of these costs, and hardly at all past the second.
-# Time is too expensive for it: there the held-out samples say whether a safer plan is needed.
-_CHEAP, _EXPENSIVE = 0.15, 0.3
 _UNSIGNED_SLOWDOWN = 0.5  # of float's, for uint8 weights: ResNet-50 with VNNI has 0.64
 _LEAST_SLOWDOWN = 0.2  # of its FP32 time, that a unit is taken to lose with its integer kernel
 _NO_MACS = ("gather", "add", "sub", "mul", "div", "where", "layernorm", "batchnorm", "concat", "prelu", "expand")
@@ -189,12 +185,6 @@ class Costs:
     def of(self, fixes: Collection[Fix]) -> float:
         shares = {key: cost for fix in fixes for key, cost in self.shares(fix).items()}
         return math.fsum([*shares.values(), *map(self.own, fixes)])
-
-    def expense(self, fixes: Collection[Fix]) -> float:
-        """From 0 for a plan that can afford a wide margin to 1 for one that cannot."""
-        if self._kind == "latency":
-            return 1
-        return min(max((self.of(fixes) - _CHEAP) / (_EXPENSIVE - _CHEAP), 0), 1)
 
 
 def _stored_bytes(weight: Point, count: int) -> int:

@@ -16,7 +16,7 @@ from tracer.metrics.goals import Goal, judged_outputs, standing
 from tracer.metrics.output_scores import value_at
 from tracer.planning.costs import Costs
 from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
-from tracer.planning.margins import ideal
+from tracer.planning.standing import ideal
 from tracer.planning.trials import DataSplit, Outcome, Samples
 
 _NAMED = 3
@@ -128,7 +128,8 @@ def obstacles(
     if found:
         return found
     if ending.stopped:
-        return ["The search was cut short. Run it again without --time-budget, or with a longer one."]
+        again = "without --time-budget, or with a longer one" if ending.stopped == "time_budget" else "to its end"
+        return [f"The search was cut short. Run it again {again}."]
     if search.met and holdout.met is False:
         return [
             "The goal holds on the search's samples, but not on the held-out ones. Give more data, so that the search "

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from emulators.recipes import Recipe
 from tracer.core.errors import InputError
@@ -27,6 +28,7 @@ class PlanOffer:
     given: EditableTarget | None  # the user's target or recipe
     others: Callable[[Dataset], Sequence[Start]] | None = None  # more models to start from, calibrated on that data
     fp32: Callable[[], Candidate] | None = None  # to weigh and time the result against; by default the reference
+    package: Callable[[Sequence[Path]], Sequence[Path]] = tuple  # turns the written files into what the user gets
 
 
 class PlanningBackend(Backend):

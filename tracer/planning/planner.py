@@ -2,24 +2,27 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Literal
 
 from reports.records.plan import Alternative, Footprint, PartResult, PlanReport
+from reports.text import count
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.protocols import Runner
 from tracer.execution.candidates import timer_if_any
 from tracer.execution.evaluator import Evaluator
 from tracer.execution.judge import Judge
+from tracer.execution.opener import MOST_TO_CALIBRATE
 from tracer.execution.state import fed_back
 from tracer.execution.timing import Latency, Timer
 from tracer.execution.workers import cores, thread_count
-from tracer.metrics.goals import Goal, standing
+from tracer.metrics import limits
+from tracer.metrics.goals import standing
 from tracer.metrics.scores import Scores
-from tracer.metrics.verdict import default_goals
+from tracer.metrics.verdict import Assessment, default_goals
 from tracer.planning import explain, proof, starts
 from tracer.planning.backend import Trial, WrittenModel
 from tracer.planning.evidence import RoundingSensitivity
@@ -31,10 +34,12 @@ from tracer.planning.starts import Screened, Start
 from tracer.planning.trials import DataSplit, Outcome
 from tracer.planning.widths import WidthSensitivity
 
-# After each miss on the held-out samples, the next plan may have this share of the last one's error. The last step
-# changes all that can be changed, so a goal is out of reach only if no plan meets it.
+# The shares of its error that ever safer plans may have. The last changes all that can be changed, so a goal is out of
+# reach only if no plan meets it.
 _SAFER = (0.8, 0.6, 0.3, 0.0)
-_MOST_CALIBRATION_SAMPLES = 128
+# A time budget is shared out: the first pass over the data, and the screening of recipes, end at these shares of it.
+_FIRST_PASS_SHARE, _SCREENING_SHARE = 0.15, 0.45
+_PROOF_PASSES = 2  # over all samples, that are kept back for writing the model and proving it
 _SCREENING_SECONDS, _TIMING_SECONDS = 0.5, 1.0  # for each model
 
 
@@ -61,18 +66,31 @@ class _Choice:
         return self.outcome is not None and self.repair.search.holds(self.plan)
 
 
+@dataclass(frozen=True)
+class _Proof:
+    choice: _Choice
+    written: WrittenModel
+    holdout: PartResult
+    assessment: Assessment | None  # None if there were no samples to hold out
+
+    @property
+    def passes(self) -> bool:
+        return bool(self.holdout.met and self.assessment and self.assessment.verdict == "ok")
+
+
 class Planner:
     def __init__(self, judge: Judge, offer: PlanOffer) -> None:
         options, given, others = offer.options, offer.given, offer.others
         self._judge, self._options, self._given, self._progress = judge, options, given, judge.progress
         self._data = data = (given.candidate if given else judge.reference).data
+        self._package = offer.package
         self._fp32 = cache(offer.fp32 or judge.reference.as_candidate)
-        self._deadline: float | None = None
+        self._deadline: float | None = None  # of the search, while one runs
         self._stopped: Literal["time_budget", "interrupted"] | None = None
         self._repairs: dict[Screened, Repair] = {}
         self._repaired_times: dict[_Choice, float] = {}
         self._most_error = math.inf
-        self._missed: _Choice | None = None
+        self._started = time.monotonic()
         threads = cores() if given is None else thread_count(given.case)
         evaluator = Evaluator(data, judge.reference.golden(), judge.scorer(data), self._tick, threads)
         trial = Trial(evaluator.golden) if given is None else given.backend.as_it_is()
@@ -81,8 +99,15 @@ class Planner:
         keeps_batches = is_dynamic or (given is not None and given.case.setup.depends_on_batch)
         is_fixed = keeps_batches or judge.request.batch_size is not None
         batch_size = judge.batch_size() if is_fixed else evaluator.bulk_batch_size(judge.batch_size())
-        goals = options.goals or (() if options.budget else self._default_goals(evaluator, baseline, batch_size))
-        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches, given.seen if given else ())
+        self._tolerance = judge.tolerance(given.candidate if given else None)
+        # A given target shows which guards it needs. Without one, any of them may be needed.
+        defaults = partial(default_goals, tolerance=self._tolerance, guards="missed guards" if given else "all guards")
+        goals, seen = options.goals if options.goals or options.budget else defaults, given.seen if given else ()
+        is_fair = judge.request.confidence is not None
+        has_time = partial(self._has_time, _FIRST_PASS_SHARE)
+        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches, seen, has_time, is_fair)
+        self._proof_seconds = _PROOF_PASSES * (time.monotonic() - self._started) + 3 * self._seconds(_TIMING_SECONDS)
+        self._unscreened = 0
         self._screened: list[Screened] = []
         if given is not None:
             start = Start(given.candidate.label or "", lambda: given.candidate, lambda _: given)
@@ -92,21 +117,24 @@ class Planner:
             )
             self._screened.append(Screened(start, given.candidate, as_it_is))
         if others is not None:
-            samples = [sample for batch in self.split.search for sample in batch][:_MOST_CALIBRATION_SAMPLES]
-            self._screened += map(self._screen, others(data.subset(samples)))
+            samples = [sample for batch in self.split.search for sample in batch][:MOST_TO_CALIBRATE]
+            for start in others(data.subset(samples)):
+                if self._has_time(_SCREENING_SHARE) or not any(one.outcome for one in self._screened):
+                    self._screened.append(self._screen(start))
+                else:
+                    self._unscreened += 1
         if not any(one.outcome for one in self._screened):
             raise InputError(f"No recipe gives a model that runs. {self._screened[0].failure}")
         if options.cost == "latency":
             self._time_starts()
 
-    def _default_goals(self, evaluator: Evaluator, baseline: Runner, batch_size: int) -> Sequence[Goal]:
-        """A given target shows which guards it needs. Without one, any of them may be needed."""
-        batches = evaluator.batches(batch_size)
-        scores = sum(evaluator.each_batch("The model as it is", baseline, batches), Scores())
-        if scores.failure or any(output.broken for output in scores.outputs.values()):
-            scores = sum(evaluator.each_batch("FP32", evaluator.golden, batches[:1]), Scores())
-        given = self._given.candidate if self._given else None
-        return default_goals(scores, self._judge.tolerance(given), "missed guards" if given else "all guards")
+    def _has_time(self, share: float) -> bool:
+        deadline = self._options.deadline
+        return deadline is None or time.monotonic() < self._started + share * (deadline - self._started)
+
+    def _seconds(self, usual: float) -> float:
+        """Returns how long to time each model, which is less under a short time budget."""
+        return usual * min(1, max(((self._options.deadline or math.inf) - self._started) / 60, 0))
 
     def _fed_back(self, runner: Runner) -> Runner:
         return fed_back(runner, self._data, self._judge.state)
@@ -132,7 +160,7 @@ class Planner:
         if not any(timers):
             return [None] * (1 + len(timers))
         like = next(one.candidate for one in self._screened if one.candidate)
-        return self._judge.latencies(self._fp32(), like, [self._fp32_timer, *timers], seconds)
+        return self._judge.latencies(self._fp32(), like, [self._fp32_timer, *timers], self._seconds(seconds))
 
     @cached_property
     def _fp32_timer(self) -> Timer | None:
@@ -162,8 +190,8 @@ class Planner:
 
     def _search(self, screened: Screened, most_bytes: int | None) -> _Choice:
         search = (repair := self._repair(screened)).search
-        search.most_error, self._deadline = self._most_error, self._options.deadline
-        search.missed = self._missed.plan if self._missed and self._missed.repair is repair else None
+        search.most_error = self._most_error
+        self._deadline = self._options.deadline and self._options.deadline - self._proof_seconds
         try:
             if most_bytes is not None:
                 return _Choice(screened, repair, search.fill(most_bytes, repair.can_shrink))
@@ -196,14 +224,14 @@ class Planner:
         if len(choices) == 1:
             return choices[0]
         holding = [choice for choice in choices if choice.holds and most_bytes is None]
-        return min(holding, key=self._cost) if holding else min(choices, key=lambda choice: choice.error)
+        most = min(map(self._cost, holding), default=0) * (starts.SAME_SIZE if by_size else starts.SAME_TIME)
+        return min([one for one in holding if self._cost(one) <= most] or choices, key=lambda choice: choice.error)
 
     def _holds_as_it_is(self, outcome: Outcome) -> bool:
-        margin = outcome.margin if self._options.cost == "latency" else 1
-        return outcome.budget_used <= margin and outcome.error <= self._most_error
+        return outcome.budget_used <= 1 and outcome.error <= self._most_error
 
     def _cost(self, choice: _Choice) -> float:
-        """Measured on the repaired model."""
+        """Returns the size or the time of the repaired model, as measured."""
         if self._options.cost != "latency":
             return (choice.outcome and choice.outcome.size_bytes) or math.inf
         if not choice.plan:
@@ -213,30 +241,60 @@ class Planner:
             self._repaired_times[choice] = math.inf if latency is None else latency.ratio
         return self._repaired_times[choice]
 
-    def _settle(self) -> tuple[_Choice, WrittenModel, PartResult, int]:
-        """The plan to hand over, its metrics on the held-out samples, and how many plans were tried on those."""
-        split, choice, shares, looks = self.split, self._choose(), iter(_SAFER), 0
-        while True:
-            self._progress("Writing the model", 0, 1)
-            written, looks = choice.repair.write(choice.plan), looks + 1
-            held_out = split.score("Proof on held-out samples", written.runner, split.holdout)
-            holdout = proof.judge(split, split.holdout, held_out, looks)
-            is_hopeless = explain.beyond_fp32(split, holdout, split.holdout, "held-out") or not choice.holds
-            if holdout.met is not False or self._stopped or self._options.budget or is_hopeless:
-                return choice, written, holdout, looks
-            # The search learns one thing only from the held-out samples: that it must aim further inside the goal.
-            for share in shares:
-                self._most_error = share * choice.error
-                self._missed = choice if share == _SAFER[0] else None  # after that, only a measured gain counts
-                if (safer := self._choose()) != choice:
+    def _assess(self, scores: Scores) -> Assessment:
+        options = self._options
+        if options.budget and not options.goals:
+            return Assessment("ok", (), ())
+        return self._judge.assess(scores, options.goals, self._tolerance)
+
+    def _prove(self, choice: _Choice) -> _Proof:
+        self._progress("Writing the model", 0, 1)
+        split, written = self.split, choice.repair.write(choice.plan)
+        scores = split.score("Proof on held-out samples", written.runner, split.holdout)
+        holdout = proof.part_result(split, split.holdout, scores, self._judge.request.confidence)
+        return _Proof(choice, written, holdout, self._assess(scores) if split.holdout else None)
+
+    def _safer(self, choice: _Choice) -> Iterator[_Choice]:
+        """Yields ever safer plans. They come from the search's samples alone."""
+        for share in _SAFER:
+            if self._stopped or self._options.budget:
+                return
+            self._most_error = share * choice.error
+            if (safer := self._choose()) != choice and safer.error < choice.error:
+                yield (choice := safer)
+
+    @cached_property
+    def _can_pass(self) -> bool:
+        """Whether FP32 itself would pass on the held-out samples. If not, a safer plan cannot settle the doubt."""
+        return self._assess(self.split.golden(self.split.holdout)).verdict == "ok"
+
+    def _settle(self) -> tuple[_Proof, int]:
+        """Returns the plan to hand over with its proof, and how many plans were tried on the held-out samples."""
+        first, split = self._choose(), self.split
+        if self._judge.request.confidence is not None and split.holdout and self._can_pass:
+            # Trying them from the safest on, and stopping at the first that fails, keeps the bound valid.
+            passed = None
+            for choice in reversed([first, *self._safer(first)]):
+                if not (found := self._prove(choice)).passes:
                     break
-            else:
-                return choice, choice.repair.write(choice.plan), holdout, looks
-            choice = safer
-            del written  # and its session, before the next is loaded
+                passed = choice
+            return found if found.passes or passed is None else self._prove(passed), 1
+        found, looks = self._prove(first), 1
+        safer = self._safer(first)
+        while split.holdout and not found.passes and found.choice.holds:
+            if explain.beyond_fp32(split, found.holdout, split.holdout, "held-out"):
+                break
+            # The search learns one thing only from the held-out samples: that it must aim further inside the goal.
+            is_in_doubt = found.holdout.met and found.assessment and found.assessment.verdict == "incomplete"
+            if is_in_doubt and not self._can_pass:
+                break
+            if (next_choice := next(safer, None)) is None:  # Timing other plans has replaced the written files.
+                return self._prove(found.choice), looks
+            found, looks = self._prove(next_choice), looks + 1
+        return found, looks
 
     def _footprints(self, choice: _Choice, written: WrittenModel) -> tuple[list[Footprint], Latency | None]:
-        """Those of FP32, of what the user gave, and of the result, timed in turns."""
+        """Returns those of FP32, of what the user gave, and of the result, timed in turns."""
         given, fp32 = self._given, self._fp32() if written.timer else None
         timers = [timer_if_any(given.candidate) if given and written.timer else None, written.timer]
         times = self._latencies(timers, _TIMING_SECONDS)
@@ -269,31 +327,45 @@ class Planner:
             for one in (self._screened if len(self._screened) > 1 else ())
         )
 
-    def _batch_note(self) -> list[str]:
-        asked, used = self._judge.request.batch_size, max(map(len, self.split.search))
-        if asked is None or used >= min(asked, len(self._data)):
-            return []
-        return [f"Batches of {used} ran in place of {asked}, to split the data evenly. No scale depends on the batch."]
+    def _notes(self) -> Iterator[str]:
+        split = self.split
+        asked, used = self._judge.request.batch_size, max(map(len, split.search))
+        if asked is not None and used < min(asked, len(self._data)):
+            yield f"Batches of {used} ran in place of {asked}, to split the data evenly. No scale depends on the batch."
+        if (taken := sum(map(len, (*split.search, *split.holdout)))) < len(self._data):
+            yield f"The time budget allowed {taken:,} of the {len(self._data):,} samples."
+        if self._unscreened:
+            yield f"The time budget left {count(self._unscreened, 'recipe')} untried."
 
     def run(self, output: str | None) -> tuple[PlanReport, Sequence[Path]]:
         """Returns the report, and the temporary files of the model that it is about."""
         split, options = self.split, self._options
-        choice, written, holdout, looks = self._settle()
+        proved, looks = self._settle()
+        choice, written, holdout = proved.choice, proved.written, proved.holdout
         repair, plan, target = choice.repair, choice.plan, choice.repair.space.target
         tried = choice.outcome.scores if written.was_tried and choice.outcome else None
         if tried is not None and len(tried.samples) == sum(map(len, split.search)):
             searched = tried
         else:
             searched = split.score("Proof on the search's samples", written.runner, split.search)
-        search = proof.judge(split, split.search, searched, 1)
+        search = proof.part_result(split, split.search, searched, None)
         misses = proof.misses_as_users_run_it(split, written)
         if not search.met or holdout.met is False:
             misses += explain.obstacles(repair.ending(self._stopped), split, search, holdout, repair.space.layout, plan)
         changes = repair.sensitivity.changes(plan, repair.search.tried[frozenset()], with_reasons=not self._stopped)
         (fp32, before, after), latency = self._footprints(choice, written)
         misses += proof.misses_in_cost(options.latency_goal, latency, self._most_bytes, after.size_bytes)
+        assessment = proved.assessment or self._assess(searched)
+        misses += assessment.reasons if not misses and assessment.verdict == "lost" else ()
+        doubts = (
+            []
+            if misses
+            else [f"On the held-out samples, {reason[:1].lower()}{reason[1:]}." for reason in assessment.reasons]
+        )
         report = PlanReport(
-            met=not misses,
+            met=not misses and not doubts,
+            doubts=(*doubts, *(["A plan holds out half of the data, so it needs twice as many."] if doubts else [])),
+            confidence=self._judge.request.confidence or limits.CONFIDENCE,
             kept=tuple(dict.fromkeys(change.unit for change in changes)),
             float_mac_share=after.float_mac_share,
             search=search,
@@ -319,12 +391,12 @@ class Planner:
             plans_tried=sum(len(one.search.tried) - 1 for one in self._repairs.values()),
             stopped=self._stopped,
             obstacles=tuple(misses),
-            warnings=(*written.warnings, *proof.hidden_channels(searched)),
-            notes=(*target.case.setup.notes, *written.notes, *self._batch_note()),
+            warnings=(*written.warnings, *proof.hidden_channels(searched, split.goals)),
+            notes=(*target.case.setup.notes, *written.notes, *self._notes()),
             not_checked=tuple(dict.fromkeys((*target.case.setup.not_checked, *written.gaps()))),
             recipe=explain.recipe_text(written.recipe),
             settings=written.settings,
             other_settings=written.other_settings,
             provenance=(self._given or target).provenance,
         )
-        return explain.in_measure(report, split.task), written.files
+        return explain.in_measure(report, split.task), self._package(written.files)

@@ -1,48 +1,54 @@
-"""The goals' values for the written model, with their intervals."""
+"""How a written model stands against its goals on one part of the data, with the intervals."""
 
 from collections.abc import Sequence
 
+from reports.records.closeness import TASK_FIGURES
 from reports.records.plan import Figure, GoalResult, MetricResult, PartResult
 from reports.text import number
 from tracer.execution.timing import Latency
+from tracer.metrics import doubt, limits
 from tracer.metrics.goals import Goal, standing, unbounded
 from tracer.metrics.scores import Scores
 from tracer.planning.backend import WrittenModel
-from tracer.planning.margins import interval
 from tracer.planning.trials import DataSplit, Samples
 
 _RUINED = 0.3
 
 
-def judge(split: DataSplit, batches: Sequence[Samples], scores: Scores, looks: int) -> PartResult:
+def part_result(split: DataSplit, batches: Sequence[Samples], scores: Scores, confidence: float | None) -> PartResult:
+    """`met` says whether the measured values meet the goals. The judge weighs the doubt."""
     if not batches:
         return PartResult(samples=0, met=None)
-    results = []
+    results, level, before = [], confidence or limits.CONFIDENCE, split.before(batches)
     for goal in split.goals:
-        after = _with_interval(goal, scores, looks)
+        after = _figure(goal, scores, level)
         met = goal.admits(after.value)
-        # The end of the interval that lies towards the other verdict.
-        end = after.high if met == (goal.sign == "<=") else after.low
+        end = after.high if met == (goal.sign == "<=") else after.low  # It lies towards the other verdict.
         certain = after.value is None or (end is not None and goal.admits(end) == met)
-        before = _with_interval(goal, split.before(batches), 1)
-        results.append(GoalResult(goal=str(goal), before=before, after=after, met=met, certain=certain))
-    indices = tuple(sorted(scores.samples))
+        was = _figure(goal, before, level)
+        results.append(GoalResult(goal=str(goal), before=was, after=after, met=met, certain=certain))
     metrics = tuple(
-        MetricResult(
-            name=goal.measure,
-            before=_with_interval(goal, split.before(batches), 1),
-            after=_with_interval(goal, scores, looks),
-        )
+        MetricResult(name=goal.measure, before=_figure(goal, before, level), after=_figure(goal, scores, level))
         for goal in map(unbounded, () if split.goals else _main_measures(scores))
     )
     is_broken = bool(scores.failure) or any(one.after.missing for one in metrics)
-    met = all(one.met for one in results) and not is_broken
+    met, indices = all(one.met for one in results) and not is_broken, tuple(sorted(split.positions(scores.samples)))
     return PartResult(samples=len(indices), met=met, goals=tuple(results), metrics=metrics, indices=indices)
 
 
 def _main_measures(scores: Scores) -> list[str]:
-    measures = ("kl", "agreement", "perplexity_ratio", "pooled_cosine", "matched", "accuracy")
+    measures = dict.fromkeys(("kl", "agreement", *TASK_FIGURES, "accuracy"))
     return [measure for measure in measures if scores.shown(measure)] or ["rel_l2"]
+
+
+def _figure(goal: Goal, scores: Scores, confidence: float) -> Figure:
+    found, ends = standing(goal, scores), None
+    if found.value is not None:
+        ends = doubt.interval(goal.measure, scores, found.output, confidence)
+    low, high = ends or (None, None)
+    if doubt.is_extreme(goal.measure):  # Other samples can only make it worse.
+        low, high = (found.value, None) if goal.sign == "<=" else (None, found.value)
+    return Figure(value=found.value, missing=found.missing, output=found.output, low=low, high=high)
 
 
 def misses_in_cost(goal: Goal | None, latency: Latency | None, most_bytes: int | None, size: int | None) -> list[str]:
@@ -53,12 +59,6 @@ def misses_in_cost(goal: Goal | None, latency: Latency | None, most_bytes: int |
     if most_bytes is not None and size is not None and size > most_bytes:
         found.append(f"The smallest model that can be made has {number(size / 1e6, 4)} MB. Give a larger --budget.")
     return found
-
-
-def _with_interval(goal: Goal, scores: Scores, looks: int) -> Figure:
-    found = standing(goal, scores)
-    low, high = (None, None) if found.value is None else interval(goal, scores, found.output, looks)
-    return Figure(value=found.value, missing=found.missing, output=found.output, low=low, high=high)
 
 
 def misses_as_users_run_it(split: DataSplit, written: WrittenModel) -> list[str]:
@@ -74,8 +74,10 @@ def misses_as_users_run_it(split: DataSplit, written: WrittenModel) -> list[str]
     ]
 
 
-def hidden_channels(scores: Scores) -> list[str]:
+def hidden_channels(scores: Scores, goals: Sequence[Goal]) -> list[str]:
     """A goal on a whole output can hold while its small channels are dead, as scores are beside box coordinates."""
+    if any(goal.measure == "channel_rel_l2" for goal in goals):
+        return []
     return [
         f"Output {name} is still off by rel-L2 {small[0]:.2g} at {small[1]}, whose values are too small for the goal "
         "to notice. If they matter, add --goal 'channel_rel_l2<=0.1'."

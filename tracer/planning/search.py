@@ -5,7 +5,6 @@ together. Every plan that is taken or refused was run.
 """
 
 import math
-import statistics
 from collections.abc import Callable
 
 from tracer.planning.costs import Costs
@@ -19,7 +18,6 @@ _CLOSE_ENOUGH = 1.05  # two costs, or two losses, that no run is spent to tell a
 _UNEXPLAINED = 2  # an error so many times its estimate is a fault in samples that the impacts were not taken on
 _MOST_MEASUREMENTS = 3
 _MOST_EXCHANGES = 16
-_NEAR = 5  # a plan within this factor of the aim says something about plans at the aim
 _BROKEN_STEP = 8  # a broken output gives no factor by which the error must fall, so this one is tried
 
 
@@ -34,7 +32,6 @@ class Search:
         """
         self.tried: dict[Plan, Outcome] = {}
         self.most_error = math.inf  # a plan with more does not hold, whatever its metrics
-        self.missed: Plan | None = None  # on the held-out samples, if `most_error` is a share of its error
         self._pinned, self._costs, self._run, self._measure = pinned, costs, run, measure
         self._runs, self._last_run, self._few_runs = runs, runs, few_runs
         self._estimates, self._measurements = Estimates({}, {}), 0
@@ -45,14 +42,21 @@ class Search:
         return [plan for plan, outcome in self.tried.items() if plan >= self._pinned and not outcome.refused]
 
     @property
-    def best(self) -> Plan:
-        """The cheapest that holds. Failing that, the cheapest of those that came about closest."""
+    def _cheapest(self) -> Plan:
+        """The cheapest plan that holds. Failing that, it is the cheapest of those that came about closest."""
         plans = self._plans or [self._pinned]
         if len(plans) == 1:
             return plans[0]
         least = min(self.tried[plan].error for plan in plans)
         closest = [plan for plan in plans if self.tried[plan].error <= _CLOSE_ENOUGH * least]
         return min(list(filter(self.holds, plans)) or closest, key=self._costs.of)
+
+    @property
+    def best(self) -> Plan:
+        """The plan with the least loss among those that hold and cost nearly as little as the cheapest."""
+        most = _CLOSE_ENOUGH * self._costs.of(cheapest := self._cheapest)
+        near = [plan for plan in self._plans if self.holds(plan) and self._costs.of(plan) <= most]
+        return min(near, key=lambda plan: self.tried[plan].error, default=cheapest)
 
     def outcome(self, plan: Plan) -> Outcome:
         if plan not in self.tried:
@@ -65,26 +69,10 @@ class Search:
         return self.budget_used(plan) <= 1
 
     def budget_used(self, plan: Plan) -> float:
-        """The plan's error as a multiple of what the goals allow, with their margin."""
+        """Returns the plan's error as a multiple of what the goals and `most_error` allow."""
         outcome = self.outcome(plan)
-        if not math.isfinite(outcome.budget_used):
-            return math.inf
-        # Of many plans, some pass a count of flips by luck. So each also answers for what is usual at its error.
-        counted = [one for one in self.tried.values() if one.is_count and 1 / _NEAR < one.budget_used < _NEAR]
-        rates = [one.budget_used / one.error for one in counted if one.error]
-        usual = statistics.fmean(rates) * outcome.error if rates else 0.0
-        margin = outcome.margin ** self._costs.expense(plan)
-        over = 0.0 if self.most_error == math.inf else self._credited_error(plan) / max(self.most_error, 1e-30)
-        return max(max(outcome.budget_used, usual) / margin, over)
-
-    def _credited_error(self, plan: Plan) -> float:
-        """A plan that missed was picked for a low error, so it had luck that others need not repeat. One that
-        measures no worse is credited with the gain that the estimates expect of it.
-        """
-        error, loss = self.tried[plan].error, self._estimates.loss
-        if self.missed is None or error >= (before := self.tried[self.missed].error) or not loss(self.missed):
-            return error
-        return min(error, before * math.sqrt(loss(plan) / loss(self.missed)))
+        over = 0.0 if self.most_error == math.inf else outcome.error / max(self.most_error, 1e-30)
+        return max(outcome.budget_used, over)
 
     def find(self) -> None:
         if self.holds(self._pinned):
@@ -94,8 +82,8 @@ class Search:
             self._learn_from(self._pinned)
         if self._find_one():
             self._close_in()
-            self._drop_needless(self.best)
-            if self.missed is None or not self._few_runs:  # exchanges would only lead back to the plan that missed
+            self._drop_needless(self._cheapest)
+            if self.most_error == math.inf or not self._few_runs:  # They would lead back to the plan that missed.
                 self._exchange()
 
     def fill(self, most_bytes: int, can_shrink: bool = False) -> Plan:
@@ -181,10 +169,9 @@ class Search:
                 passed = limit
             else:
                 self.outcome(plan)
-        self._find_one()  # what was learnt last may have undone an earlier verdict
 
     def _is_cheaper(self, plan: Plan) -> bool:
-        return _CLOSE_ENOUGH * self._costs.of(plan) < self._costs.of(self.best)
+        return _CLOSE_ENOUGH * self._costs.of(plan) < self._costs.of(self._cheapest)
 
     def _expected_budget_used(self, plan: Plan, near: Plan) -> float:
         base = max(self._estimates.loss(near), self.tried[near].error ** 2, 1e-20)
@@ -213,7 +200,7 @@ class Search:
         """
         ceiling = math.inf
         for _ in range(_MOST_EXCHANGES):
-            best = self.best
+            best = self._cheapest
             plan = self._proposals.least_loss(min(ceiling, self._costs.of(best)) / _CLOSE_ENOUGH, self._plans)
             if plan is None or plan in self.tried or not self._has_runs:
                 return

@@ -9,7 +9,7 @@ from tracer.execution.judge import unbeaten
 from tracer.planning.backend import EditableTarget
 from tracer.planning.trials import Outcome
 
-ABOUT_THE_SAME = 1.08  # two times this close are within the noise of a short measurement
+SAME_TIME, SAME_SIZE = 1.08, 1.05  # two costs this close count as one; for time, it is the noise of a short measurement
 _MOST_REPAIRS = 2
 
 
@@ -47,7 +47,7 @@ def promising(screened: Sequence[Screened], holds: Callable[[Outcome], bool], by
     ran = [one for one in screened if one.outcome is not None]
     holding = [one for one in ran if one.outcome is not None and holds(one.outcome)]
     first = _unbeaten(holding, by_size)[:1]
-    ceiling = first[0].cost(by_size) / ABOUT_THE_SAME if first else math.inf
+    ceiling = first[0].cost(by_size) / SAME_TIME if first else math.inf
     others = [one for one in _unbeaten(ran, by_size) if one not in holding and one.cost(by_size) <= ceiling]
     return [*first, *others[:_MOST_REPAIRS]]
 
@@ -58,7 +58,7 @@ def within_budget(screened: Sequence[Screened], most_bytes: int) -> list[Screene
     return [one for one in reversed(ranked) if one.cost(True) <= most_bytes][:_MOST_REPAIRS] or ranked[:1]
 
 
-def _unbeaten(screened: Sequence[Screened], by_size: bool, slack: float = ABOUT_THE_SAME) -> list[Screened]:
+def _unbeaten(screened: Sequence[Screened], by_size: bool, slack: float = SAME_TIME) -> list[Screened]:
     """Returns the cheapest first, without those for which a more accurate one costs about the same."""
     front = unbeaten(screened, lambda one: (one.cost(by_size), one.error), slack)
     return sorted(front, key=lambda one: one.cost(by_size))

@@ -1,17 +1,16 @@
-import ast
-import inspect
+import importlib
 import json
 import os
 import subprocess
 import sys
-from dataclasses import fields, replace
-from functools import wraps
+from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 
 import tracer
 from tests.support import records
-from tracer.cli import COMMANDS, groups, main
+from tracer.cli import build_app, main
 
 REPORT = records.transformer(2)
 TRACE = ("trace", "float.onnx", "--target", "int8.onnx", "--data", "inputs.npz")
@@ -22,6 +21,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "report.json").write_text(REPORT.to_json(), "utf-8")
     (tmp_path / "float.onnx").write_bytes(b"model")
+    (tmp_path / "int8.onnx").write_bytes(b"target")
     return tmp_path
 
 
@@ -37,10 +37,18 @@ def run(capsys):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """The calls that reach `tracer.trace`, which answers each with REPORT."""
-    calls = []
-    answer = wraps(tracer.trace)(lambda **options: calls.append(options) or REPORT)
-    monkeypatch.setitem(vars(tracer), "trace", answer)
+    """The requests that get as far as the work, which answers each with REPORT."""
+    calls, module = [], importlib.import_module("tracer.commands.trace")
+
+    def work(cases, how, workers):
+        calls.append((judge.call_args.args[0], how))
+        return [REPORT]
+
+    monkeypatch.setattr(module, "Judge", judge := MagicMock())
+    monkeypatch.setattr(module, "run_traces", work)
+    monkeypatch.setattr(module, "as_served", lambda judge, candidate, report, spell: report)
+    monkeypatch.setattr(module, "require_generating", lambda judge, candidate: None)
+    monkeypatch.setattr(module, "with_commands", lambda judge, report, *rest: report)
     return calls
 
 
@@ -49,34 +57,13 @@ def test_trace_passes_its_options_on_and_saves_each_form(run, traces, folder):
     status, out, err = run(*TRACE, *f"{options} --json r.json --html r.html --markdown r.md --csv r.csv".split())
     assert (status, err) == (0, "")
     assert out.startswith("ACCURACY LOST")
-    expected = {
-        "model": "float.onnx",
-        "data": "inputs.npz",
-        "target": "int8.onnx",
-        "samples": 8,
-        "batch_size": 2,
-        "exact": True,
-        "blocks": ("a*", "b"),
-        "tolerance": 0.01,
-    }
-    (keywords,) = traces
-    assert callable(keywords.pop("progress"))
-    assert {name: value for name, value in keywords.items() if value} == expected
+    ((request, how),) = traces
+    assert (request.model.value, request.target.value, request.data) == ("float.onnx", "int8.onnx", "inputs.npz")
+    assert request.settings == {"samples": 8, "batch_size": 2, "tolerance": 0.01}
+    assert (how.exact, list(how.blocks)) == (True, ["a*", "b"])
     assert tracer.show("r.json") == REPORT
     saved = [(folder / name).read_text("utf-8") for name in ("r.html", "r.md", "r.csv")]
     assert saved == [REPORT.to_html(), REPORT.to_markdown(), REPORT.to_csv()]
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_no_option_is_lost_for_want_of_a_keyword_of_its_name(command):
-    keywords = inspect.signature(getattr(tracer, command.__name__, lambda: None)).parameters
-    body = ast.walk(ast.parse(inspect.getsource(command)))
-    read = {node.id for node in body if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    for name, option in inspect.signature(command).parameters.items():
-        if option.annotation in (groups.Judging, groups.Meaning, groups.Sessions):
-            assert {field.name for field in fields(option.annotation)} <= set(keywords)
-        else:
-            assert name in keywords or name in read
 
 
 @pytest.mark.parametrize(
@@ -85,7 +72,7 @@ def test_no_option_is_lost_for_want_of_a_keyword_of_its_name(command):
         ("--json float.onnx", "would overwrite the input"),
         ("--netron ./int8.onnx", "would overwrite the input"),
         ("--html nowhere/r.html", "does not exist"),
-        ("--json r.out --csv ./r.out", "--json and --csv both name"),
+        ("--json r.out --csv ./r.out", "--json and --csv both write"),
         ("--json -", "Give it a file name"),
         ("--random", "takes the place of --data"),
         ("--seed 1", "apply to --random only"),
@@ -126,7 +113,7 @@ def test_an_interrupt_or_bad_input_leaves_no_traceback_and_no_file(run, monkeypa
         ("show report.json --html float.onnx", "would overwrite the input"),
         ("show report.json --netron copy.onnx --model moved.onnx", "--model"),
         ("diff report.json report.json --threshold -1", "threshold"),
-        ("trace float.onnx", "--data"),
+        ("trace float.onnx", "--target"),
     ],
 )
 def test_bad_input_gets_one_message(run, arguments, message):
@@ -160,7 +147,7 @@ def test_the_functions_take_records_and_raise_input_errors():
         tracer.show({})
 
 
-@pytest.mark.parametrize("name", [command.__name__ for command in COMMANDS])
+@pytest.mark.parametrize("name", [command.callback.__name__ for command in build_app().registered_commands])
 def test_each_help_has_an_example(run, name):
     status, out, _ = run(name, "--help")
     assert status == 0

@@ -85,7 +85,7 @@ def run_with(tmp_path):
 @pytest.mark.parametrize(
     ("command", "place", "stop", "word"),
     [
-        (PLAN, "tracer.planning.proof.judge", signal.SIGINT, "Interrupted"),
+        (PLAN, "tracer.planning.proof.part_result", signal.SIGINT, "Interrupted"),
         (PLAN, "tracer.planning.evidence:RoundingSensitivity.measure", signal.SIGTERM, "Terminated"),
         (CHECK, SCORING, signal.SIGHUP, "Hung up"),
         (PLAN, "pathlib:Path.replace", signal.SIGTERM, "Terminated"),

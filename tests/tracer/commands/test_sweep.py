@@ -46,6 +46,7 @@ def test_every_figure_is_that_of_a_plain_run_of_the_kept_model(folder):
     np.savetxt("labels.csv", labels, "%d")
     recipes = ("int8", "int8-dynamic", "int4-weights", "fp16")
     options = (
+        "--calibration-data inputs.npz "
         "--target target.onnx --labels labels.csv --keep kept --json s.json --csv s.csv --html s.html --markdown s.md"
     )
     outcome = tracer_command(*SWEEP, *(f"--recipe={name}" for name in recipes), *options.split())
@@ -311,7 +312,8 @@ def test_each_way_to_give_data_reaches_the_same_figures(folder):
     for place, value in enumerate(net.data.values()):
         onnx.save_tensor(onnx.numpy_helper.from_array(value), f"sets/test_data_set_0/input_{place}.pb")
     sources = ("inputs.npz", "inputs.safetensors", "inputs.json", "feeds.py:feeds", "sets", models._Reader(net.data))
-    errors = [tracer.sweep("float.onnx", source, recipe="int8:weights=uint8").rows[1].rel_l2 for source in sources]
+    built = {"recipe": "int8:weights=uint8", "calibration_data": net.data}
+    errors = [tracer.sweep("float.onnx", source, **built).rows[1].rel_l2 for source in sources]
     assert errors[0] > 0 and errors == pytest.approx(errors[:1] * 6)
     assert "prove little" in tracer_command("sweep", "float.onnx", "--random", "--recipe", "fp16").words
 
@@ -322,7 +324,7 @@ def test_a_module_is_exported_and_its_parity_is_checked():
     module, (_, data) = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Tanh()), mlp()
     loader = torch.utils.data.DataLoader(torch.from_numpy(data["x"]), batch_size=5)
     report = tracer.sweep(module, loader, recipe="int8:weights=uint8", keep="kept", latency_batches=[3])
-    assert "matches PyTorch at batch 1, batch 2, batch 64" in report.notes[0] and 0 < report.rows[1].rel_l2 < 0.05
+    assert "matches PyTorch at batch 1, batch 2, batch 64" in report.notes[1] and 0 < report.rows[1].rel_l2 < 0.05
     session = ort.InferenceSession(report.rows[0].path)
     (got,) = session.run(None, {session.get_inputs()[0].name: data["x"]})
     np.testing.assert_allclose(got, module(torch.from_numpy(data["x"])).detach().numpy(), atol=1e-5)

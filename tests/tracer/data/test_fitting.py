@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tracer.core.errors import InputError
 from tracer.core.protocols import InputSpec
-from tracer.data import load_data
+from tracer.data import Sampling, load_data
 
 
 def spec(name, *shape, dtype="float32"):
@@ -44,7 +44,9 @@ def test_a_lossy_cast_is_refused_with_its_sample(value, wanted):
 
 def test_nan_is_refused_only_where_it_is_used_and_a_mask_may_be_infinite():
     x = np.array([[0, -np.inf], [np.nan, 0]])
-    assert load_data(x, [spec("x", None, 2)], samples=1).load((0,)).feed["x"].tolist() == [[0, -np.inf]]
+    assert load_data(x, [spec("x", None, 2)], samples=Sampling(1, in_order=True)).load((0,)).feed["x"].tolist() == [
+        [0, -np.inf]
+    ]
     with pytest.raises(InputError, match=r"sample 1 .* NaN"):
         load_data(x, [spec("x", None, 2)])
 

@@ -3,7 +3,7 @@ import pytest
 
 import tracer.backends.tensor_files  # noqa: F401  (it brings the readers of .pt and .pb files)
 from tracer.core.errors import InputError
-from tracer.data import labels_for, load_data, load_labels
+from tracer.data import Sampling, labels_for, load_data, load_labels
 
 LABELS = [3, 0, 12]
 
@@ -41,8 +41,7 @@ def test_text_gives_the_same_labels_however_it_is_saved(tmp_path, text):
         ("id,label\n1,\n2,\n3,\n", "Line 2 .* ''"),
         ("label\n1,5\n2,5\n3,5\n", "more cells than the header"),
         ("id,label\n1,3\n2,0\nTotal,3\n", "is a total"),
-        ("cat\ndog\ncat\n", "holds no numbers"),
-        ("\n\n", "holds no numbers"),
+        ("\n\n", "holds no labels"),
         ("3\n0\n", "2 labels .* for 3 samples"),
     ],
 )
@@ -60,7 +59,7 @@ def test_arrays_give_the_same_labels(tmp_path):
 
 
 def test_labels_follow_the_samples_in_use():
-    data = load_data(np.zeros((3, 2)), [], samples=2)
+    data = load_data(np.zeros((3, 2)), [], samples=Sampling(2, in_order=True))
     assert labels_for(data, LABELS).tolist() == labels_for(data, LABELS[:2]).tolist() == [3, 0]
     assert labels_for(data.subset([1]), LABELS).tolist() == [0]
     with pytest.raises(InputError, match=r"4 labels .* for 3 samples"):

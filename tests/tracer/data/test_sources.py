@@ -29,7 +29,11 @@ FEEDS = [{**ARRAYS, "x": row[None]} for row in X]
 
 def assert_holds_x(data, count=None):
     feeds = [data.load(group).feed for group in data.split(range(len(data)), 5)]
-    np.testing.assert_array_equal(np.concatenate([feed["x"] for feed in feeds]), X[:count], strict=True)
+    np.testing.assert_array_equal(
+        np.concatenate([feed["x"] for feed in feeds]),
+        X[[data.position(at) for at in range(count or len(X))]],
+        strict=True,
+    )
     assert all(feed["gain"].tolist() == 0.5 for feed in feeds if "gain" in feed)
 
 

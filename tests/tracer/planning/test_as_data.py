@@ -90,8 +90,9 @@ def test_trace_and_plan_read_the_recipe_back(fault, remedies, tmp_path):
     model, target, data, _ = FAULTS[fault][0](0)
     saved, goal = tmp_path / "plan.toml", "rel_l2<=0.01" if fault == "large_phase" else GOAL
     first = tracer.plan(model, data, target=target, goal=goal, remedies=remedies, save_recipe=saved)
-    assert first.kept and not tracer.trace(model, data, recipe=saved).findings
-    rebuilt = tracer.plan(model, data, recipe=saved, goal=goal)
+    own = {} if fault == "large_phase" else {"calibration_data": data}  # The target was calibrated on it too.
+    assert first.kept and not tracer.trace(model, data, recipe=saved, **own).findings
+    rebuilt = tracer.plan(model, data, recipe=saved, goal=goal, **own)
     assert rebuilt.met and not rebuilt.kept
     if all(change.remedy == "float" for change in first.changes):
         replayed = tracer.plan(model, data, target=target, recipe=saved, goal=goal)

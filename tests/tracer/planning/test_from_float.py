@@ -148,7 +148,8 @@ def test_gptq_lowers_the_error_of_a_conv_on_correlated_pixels(tmp_path):
     errors = []
     for gptq in ("false", "true"):
         recipe = f"int8:reduce_range=true,activations=uint16,gptq={gptq}"
-        errors.append(tracer.check(model, net.data, recipe=recipe, goal="rel_l2<=1").results[0].rel_l2)
+        (result,) = tracer.check(model, net.data, recipe=recipe, goal="rel_l2<=1", calibration_data=net.data).results
+        errors.append(result.rel_l2)
     assert errors[1] < errors[0] / 2
 
 

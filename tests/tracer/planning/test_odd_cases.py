@@ -32,7 +32,8 @@ def test_custom_operators_reach_every_command_and_those_that_it_offers(tmp_path,
         return tracer_command(*words)
 
     given = "float.onnx", "--data", "inputs.npz", "--custom-ops", library, "--goal", "rel_l2<=0.02"
-    assert command("sweep", *given, "--recipe", "int8:weights=uint8", "--latency-batch", 1).status == 0
+    assert command("sweep", *given, "--recipe", "int8-dynamic", "--latency-batch", 1).status == 0
+    assert command("check", *given, "--recipe", "int8:weights=uint8", "--calibration-data", "inputs.npz").status == 0
     assert command("check", *given[:3], "--recipe", "fp16").status == 1
     assert command("check", *given, "--recipe", "int4-weights", "--json", "check.json").status == 1
     (result,) = tracer.show("check.json").results

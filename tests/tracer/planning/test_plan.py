@@ -176,16 +176,16 @@ def test_pins_hold_and_what_stands_in_the_way_is_named(classifier, tmp_path):
 
 def test_a_goal_that_fp32_misses_is_said_to_be_so(classifier):
     model, target, data, labels = classifier
-    report = tracer.plan(model, data, target=target, goal="accuracy>=0.99", labels=labels, samples=32)
+    report = tracer.plan(model, data, target=target, goal="accuracy>=0.99", labels=labels)
     assert not report.met and "FP32 model itself" in report.obstacles[0]
 
 
 def test_cost_decides_between_a_small_busy_weight_and_a_large_idle_one():
     net = models.Net(0)
     busy = net.op(
-        "ReduceMean", net.dense(net.input("a", net.normal(32, 64, 16)), 16, 16, "busy", 8), axes=[1], keepdims=0
+        "ReduceMean", net.dense(net.input("a", net.normal(256, 64, 16)), 16, 16, "busy", 8), axes=[1], keepdims=0
     )
-    model = net.model(net.op("Add", busy, net.dense(net.input("b", net.normal(32, 256)), 256, 16, "large")))
+    model = net.model(net.op("Add", busy, net.dense(net.input("b", net.normal(256, 256)), 256, 16, "large")))
     target = models.four_bit(model)
     goal = f"rel_l2<={0.95 * rel_l2(run(target, net.data)[0], run(model, net.data)[0]):.4f}"
     by_macs, by_bytes = (

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +11,8 @@ from tests.support.commands import request_of
 from tracer.core.writer import Writer
 from tracer.execution.judge import Judge
 from tracer.metrics.goals import parse_goal
-from tracer.metrics.scores import Scores
 from tracer.planning.arguments import PlanOptions
-from tracer.planning.estimates import Estimates
-from tracer.planning.groups import Fix, QuantizerGroup
 from tracer.planning.planner import Planner
-from tracer.planning.search import Search
-from tracer.planning.trials import Outcome
 
 
 def uneven_chain(seed, layers):
@@ -65,29 +59,3 @@ def test_the_plan_costs_about_what_the_optimum_does(form, seed, cost):
     for found, optimum, looks in compare(seed, *CONVERSIONS[form], cost):
         assert looks == 1
         assert optimum - 1e-9 <= found <= 1.05 * optimum
-
-
-@pytest.mark.parametrize(
-    ("fixed", "error", "holds"),
-    [("ab", 0.9, True), ("ab", 1.1, False), ("ac", 0.9, False), ("ac", 0.7, True)],
-)
-def test_after_a_miss_a_safer_plan_needs_a_measured_gain_or_an_estimated_one_that_its_run_does_not_deny(
-    fixed, error, holds
-):
-    """With `a` fixed the estimate is 5. With `b` too it is 3, and with `c` in its place the root of 24."""
-    fixes = {name: Fix(QuantizerGroup(name, "unit", (0,))) for name in "abcd"}
-    impacts = {fixes[name].group: size for name, size in zip("abcd", (9, 4, 1, 8**0.5), strict=True)}
-    missed, safer = (frozenset(fixes[name] for name in names) for names in ("a", fixed))
-    errors = {frozenset(): 3, missed: 1, safer: error}
-    search = Search(
-        frozenset(),
-        SimpleNamespace(expense=lambda _: 0),
-        lambda plan: Outcome(Scores(), 0.5, errors[plan], ()),
-        lambda _: ([], Estimates(impacts, {})),
-        runs=10,
-        few_runs=True,
-    )
-    assert search.holds(frozenset()) and search.holds(missed) and search._learn_from(frozenset())
-    search.most_error, search.missed = 0.8, missed
-    assert not search.holds(missed)
-    assert search.holds(safer) == holds

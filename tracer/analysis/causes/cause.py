@@ -63,6 +63,7 @@ class Cause(Protocol):
     blame: Blame = "format"
     is_everywhere: bool = False  # every unit has a little of it, so it takes the whole tolerance to be named
     scattered_kinds: Collection[str] = ()  # units with one of these make one finding, however far apart they are
+    recalibrated_kinds: Collection[str] = ()  # their remedy is a new calibration, so that is what is tried
     carries_on: float = 0  # through so many units; a finding names only where it starts
     breaks_values: bool = False  # it makes infinities, so sizes say nothing, and all later units show it too
     spoils_unit: bool = False  # the unit's ranges are wrong as well, so all of its impact is this cause's

@@ -22,6 +22,7 @@ class Clipping(Cause):
         "weight": "Quantize this weight with a range that holds all of it (min-max).",
     }
     scattered_kinds = ("activation", "mask", "weight")
+    recalibrated_kinds = ("activation", "weight")
     carries_on = math.inf
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:

@@ -40,6 +40,7 @@ class Outliers(Cause):
         "samples": "One scale cannot fit both large and small samples",
     }
     scattered_kinds = ("state",)
+    recalibrated_kinds = ("calibration",)
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
         if values.has_broken_scale:

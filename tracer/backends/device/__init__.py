@@ -31,5 +31,5 @@ _DUMP_MODE = Option(
 )
 _MODULE = "tracer.backends.device.backend"
 CALLBACK = SourceKind("callback", _is_callback, f"{_MODULE}:CallbackBackend", is_device=True)
-DUMP = SourceKind("dump", _is_dump, f"{_MODULE}:DumpBackend", {"dump_mode": _DUMP_MODE}, is_device=True)
-CAPTURE = SourceKind("capture", _is_capture, f"{_MODULE}:CaptureBackend", is_device=True)
+DUMP = SourceKind("dump", _is_dump, f"{_MODULE}:DumpBackend", {"dump_mode": _DUMP_MODE}, is_device=True, is_stored=True)
+CAPTURE = SourceKind("capture", _is_capture, f"{_MODULE}:CaptureBackend", is_device=True, is_stored=True)

@@ -58,7 +58,7 @@ class Capturer:
             try:
                 outputs = self._model.golden(batch, self._visit)
             except CannotRun as error:
-                raise unusable_data(batch.samples, error) from None
+                raise unusable_data(batch.origins, error) from None
             for name, value in _numbers(outputs).items() if not sample else ():
                 if (tap := self._first_taps.get(_digest(value))) is not None:
                     self.model_outputs[name] = tap

@@ -71,7 +71,7 @@ class _Singly:
 def singly(data: Dataset) -> Dataset:
     """A tap need not have a sample axis, so taps are stored, and read back, one run of the model at a time."""
     store = _Singly(data, data.split(range(len(data)), 1))
-    return replace(data, store=store, positions=tuple(range(store.count)), total=store.count)
+    return replace(data, store=store, positions=tuple(range(store.count)), total=store.count, origins=None)
 
 
 class Dump:
@@ -103,7 +103,7 @@ class Dump:
         try:
             self._pairing = Pairing(names, lambda name, shape: self._array(name, first, shape), model, batch)
         except CannotRun as error:
-            raise unusable_data(batch.samples, error) from None
+            raise unusable_data(batch.origins, error) from None
         self._files, self.of_blocks = self._pairing.files, self._pairing.of_blocks
         if not self._files:
             raise InputError(

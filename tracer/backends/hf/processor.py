@@ -16,6 +16,7 @@ from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays
 from tracer.core.request import Request
 from tracer.data.audio import read_audio
+from tracer.data.images import read_image
 from tracer.data.raw import TextModel, Tokens
 from tracer.data.text import Passage, text_of
 
@@ -29,6 +30,12 @@ def files_beside(model: Any) -> list[Path]:
         if found := [folder / name for name in _FILES if os.path.isfile(folder / name)]:
             return [*found, folder / "config.json"]
     return []
+
+
+def brings_processor(request: Request, config: Any = None) -> bool:
+    model = request.model.value
+    is_beside = isinstance(model, str | os.PathLike) and bool(files_beside(model))
+    return is_checkpoint(model) or is_beside or bool(config is not None and config.name_or_path)
 
 
 def processor_for(request: Request, config: Any = None) -> "HubProcessor":
@@ -88,9 +95,13 @@ class HubProcessor:
         limits = [tokenizer.model_max_length, settings.get("max_position_embeddings"), settings.get("n_positions")]
         start = settings.get("decoder_start_token_id") if settings.get("is_encoder_decoder") else None
         names = [name for name in tokenizer.model_input_names if name != "token_type_ids" or self._has_types(settings)]
+        pad_ids = (
+            settings.get("pad_token_id"),
+            tokenizer.pad_token_id,
+        )  # A classifier finds its last token by the first.
         return TextModel(
             input_names=(*names, *(() if start is None else ("decoder_input_ids",))),
-            pad_id=tokenizer.pad_token_id or 0,
+            pad_id=next((one for one in pad_ids if isinstance(one, int) and one >= 0), 0),
             longest=min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None),
             is_causal=None if config is None or not config.architectures else _is_causal(config.architectures),
             first_id=tokenizer.bos_token_id if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else None,
@@ -150,7 +161,7 @@ class HubProcessor:
         processor = self._image_processor
         is_grey = self._config is not None and self._config.to_dict().get("num_channels") == 1
         with quietly():
-            arrays = processor(images=[_read_image(file, is_grey)], return_tensors="np")
+            arrays = processor(images=[read_image(file, is_grey)], return_tensors="np")
         return {name: np.asarray(arrays[name]) for name in processor.model_input_names if name in arrays}
 
     @cached_property
@@ -165,7 +176,7 @@ class HubProcessor:
             raise InputError(
                 f"Line {passage.line} of the data names the image {remote[0][:60]!r}. Give the path of a file."
             )
-        images = [_read_image(folder / os.path.expanduser(name), False) for name in passage.images]
+        images = [read_image(folder / os.path.expanduser(name), False) for name in passage.images]
         try:
             with quietly():
                 chat = [turn | {"content": _parts_of(turn)} for turn in passage.chat]
@@ -198,21 +209,6 @@ def _parts_of(turn: dict[str, Any]) -> list[dict[str, Any]]:
     if not isinstance(turn.get("content"), list):
         return [{"type": "text", "text": text_of(turn)}]
     return [part if part["type"] == "text" else {"type": "image"} for part in turn["content"]]
-
-
-def _read_image(file: Path, is_grey: bool) -> Any:
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise InputError("Images need Pillow, which cannot be imported. Run: pip install pillow") from None
-    try:
-        with quietly(), Image.open(file) as stored:
-            upright = ImageOps.exif_transpose(stored)
-            if upright.mode.startswith("I;16"):  # Pillow would clip it at 255
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("L" if is_grey else "RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"The image {file} cannot be read ({error}). Remove it, or save it again.") from None
 
 
 def _is_causal(architectures: Sequence[str]) -> bool:

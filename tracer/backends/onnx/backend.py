@@ -11,7 +11,7 @@ from emulators.floats import FloatRounder
 from emulators.recipes import Recipe
 from reports.records.plan import Remedy
 from reports.records.trace import TraceReport
-from tracer.backends.hf.processor import files_beside, processor_for
+from tracer.backends.hf.processor import brings_processor, files_beside, processor_for
 from tracer.backends.onnx import KIND, RUNTIME_OPTIONS
 from tracer.backends.onnx.annotate import annotated
 from tracer.backends.onnx.candidate import OnnxCandidate
@@ -31,6 +31,7 @@ from tracer.core.recipes import read_recipe, settings_of
 from tracer.core.request import Given, Request
 from tracer.core.writer import Writer
 from tracer.data import Dataset
+from tracer.data.datasets import Adapted
 from tracer.data.raw import Processor
 from tracer.data.sources import is_raw
 from tracer.execution.backend import PlanAdvice
@@ -43,8 +44,8 @@ from tracer.planning.offers import PlanningBackend, PlanOffer, offer_recipe
 from tracer.planning.starts import Start
 
 _CALIBRATED = (
-    "The recipe was calibrated on all of the samples that judge it, which hides clipping. "
-    "--calibration-data keeps the two apart."
+    "The data is too little to split, so the recipe is judged on the samples that calibrated it, which hides "
+    "clipping. Give more samples, or --calibration-data."
 )
 # 16 bits have no integer kernel, and the recipes have a scale for each channel already.
 _FAST_REMEDIES: Sequence[Remedy] = ("float", "range", "int8")
@@ -93,6 +94,10 @@ class OnnxBackend(PlanningBackend):
 
     def processor(self) -> Processor:
         return processor_for(self.opener.request)
+
+    @property
+    def has_processor(self) -> bool:
+        return brings_processor(self.opener.request)
 
     def default_recipes(self) -> Sequence[str]:
         return default_recipes(self._in_onnx[0].ops)
@@ -171,13 +176,18 @@ class OnnxBackend(PlanningBackend):
         judge.check([] if is_alone else [request], used)
         if is_alone and options.cost == "macs" and "cost" in options.asked:
             raise InputError("--cost macs does not tell recipes apart. Give --cost latency or bytes, or a --recipe.")
+        seen = judge.rejoin()
         self._reserve(request, options.output, writer)
         if not isinstance(module := judge.reference, OnnxReference):  # Only its export can be edited.
-            file, data = self._in_onnx
+            file = self._in_onnx[0]
+            data, judge.calibration = (
+                self._for_export(module.data),
+                judge.calibration and self._for_export(judge.calibration),
+            )
             judge.reference = OnnxReference(replace(file, label=module.label), data)
-            judge.reference.notes = module.notes
+            judge.reference.notes, judge.reference.declared = module.notes, module.structure().declared
         edit = partial(self._editable, judge, options.output)
-        given = None if is_alone else edit(self.open_units(request, opens_loops=False))
+        given = None if is_alone else replace(edit(self.open_units(request, opens_loops=False)), seen=seen)
         points = (point for own in given.case.setup.points.values() for point in own) if given else ()
         if is_alone or not all(isinstance(point.rounder, FloatRounder) for point in points):
             options = options.by_default(cost="latency", remedies=read_remedies("all"))
@@ -207,18 +217,12 @@ class OnnxBackend(PlanningBackend):
     def _starts(self, options: PlanOptions, edit: partial[EditableTarget], calibration: Dataset) -> list[Start]:
         """Returns the recipes to choose among. `calibration` serves unless the user gave other data for that."""
         request, runtime = self.opener.request, runtime_of(self.opener.request)
-        if request.calibration_data is None:
-            self._calibration = calibration
+        self.opener.calibration = replace(calibration, notes=())
         is_cpu = "provider" not in request.backend_options or runtime == OnnxRuntime()
         portable = request.backend_options.get("portable", True)
         names = small_recipes() if options.cost == "bytes" else fast_recipes(self._in_onnx[0].ops, portable, is_cpu)
 
-        def build(name: str) -> Candidate:
-            candidate = self._built(read_recipe(name), runtime, "start")
-            candidate.notes = tuple(note for note in candidate.notes if note != _CALIBRATED)  # None is held out.
-            return candidate
-
-        return [Start(name, partial(build, name), edit) for name in names]
+        return [Start(name, partial(self._built, read_recipe(name), runtime, "start"), edit) for name in names]
 
     @property
     def _reference(self) -> ExportableReference:
@@ -232,8 +236,18 @@ class OnnxBackend(PlanningBackend):
 
     @cached_property
     def _calibration(self) -> Dataset:
-        (file, data), given = self._in_onnx, self.opener.request.calibration_data
-        return data if given is None else self.opener.read(given, file.inputs)
+        opener, file = self.opener, self._in_onnx[0]
+        given = opener.request.calibration_data
+        if given is not None and not isinstance(given, Dataset):
+            return opener.read(given, file.inputs)
+        return self._for_export(given or opener.calibration or self._reference.data)
+
+    def _for_export(self, data: Dataset) -> Dataset:
+        """Returns the samples with the names, types and batch size that the model has in ONNX."""
+        own = self._in_onnx[1].store
+        if not isinstance(own, Adapted) or isinstance(data.store, Adapted):
+            return data
+        return replace(data, store=replace(own, store=data.store)).subset(range(len(data)))
 
     @cached_property
     def _builder(self) -> Builder:
@@ -252,6 +266,7 @@ class OnnxBackend(PlanningBackend):
         candidate = self._reference.with_onnx(file, runtime, self._in_onnx[0])
         candidate.recipe, candidate.is_built, candidate.not_checked = recipe, True, builder.omitted[path]
         if needs_calibration(recipe):
-            is_own = self.opener.request.calibration_data is None
-            candidate.notes = (_CALIBRATED,) if is_own else self._calibration.notes
+            candidate.notes = () if self.opener.request.calibration_data is None else self._calibration.notes
+            if self.opener.request.calibration_data is None and self.opener.calibration is None:
+                candidate.not_checked += (_CALIBRATED,)
         return candidate

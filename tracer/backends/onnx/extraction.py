@@ -72,7 +72,7 @@ def extract_unit(case: Case, wanted: str, folder: Path, made: Provenance) -> Non
         _save_arrays(folder / f"{name}.npz", values)
     is_emulated = part.unit.name in case.setup.points
     lines = [
-        f"Unit     {part.unit.name} ({part.unit.op}), sample {sample.index}",
+        f"Unit     {part.unit.name} ({part.unit.op}), sample {case.data.position(sample.index)}",
         f"Kernels  {', '.join(cutout.kernels)}",
         f"Runtime  {made.runtime}",
         f"CPU      {made.cpu}",

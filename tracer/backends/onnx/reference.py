@@ -2,6 +2,7 @@
 
 import os
 from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
 from tracer.core.files import require_file
 from tracer.core.protocols import Model, Runner, Setup, Shapes, Step
-from tracer.core.tasks import Structure
+from tracer.core.tasks import Declared, Structure
 from tracer.data import Dataset
 from tracer.execution.backend import Reference
 from tracer.execution.candidates import Candidate
@@ -94,6 +95,8 @@ class ExportableReference(Reference):
 
 
 class OnnxReference(ExportableReference):
+    declared: Declared | None = None  # by the files of the model that this is an export of
+
     def __init__(self, file: OnnxFile, data: Dataset, opens_loops: bool = True) -> None:
         """With `opens_loops`, an emulation has the units in the bodies of Loop and Scan."""
         self.label, self.data, self.file = file.label, data, file
@@ -113,7 +116,7 @@ class OnnxReference(ExportableReference):
         return lambda batch: session.run(batch.feed)
 
     def structure(self) -> Structure:
-        return self.file.structure
+        return replace(self.file.structure, declared=self.declared or self.file.structure.declared)
 
     def count_weights(self) -> int:
         graph = self.file.graph

@@ -13,7 +13,7 @@ from tracer.backends.onnx.opening.file import OnnxFile
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, Session
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays
-from tracer.data import Dataset, load_data
+from tracer.data import Dataset, Sampling, load_data
 
 _WIDEST = 512  # of a free axis of the state that is neither its batch nor its length
 
@@ -50,7 +50,9 @@ def _pair_state(model: OnnxFile, patterns: Mapping[str, str]) -> dict[str, str]:
 def _with_golden_state(model: OnnxFile, data: Any, state: Mapping[str, str], samples: int | None) -> Dataset:
     """Each sample of `data` is one step. The state starts as zeros, and empty along any axis that grows."""
     specs = model.graph.inputs
-    steps = load_data(data, [spec for spec in specs if spec.name not in state.values()], samples=samples)
+    steps = load_data(
+        data, [spec for spec in specs if spec.name not in state.values()], samples=Sampling(samples, in_order=True)
+    )
     feeds: list[Arrays] = []
     carried: Arrays = {}
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from emulators.affine import DynamicAffine
 from emulators.recipes import Recipe
 from tracer.backends import onnx
 from tracer.backends.hf.comparing import Differences, Settings, compare_settings
-from tracer.backends.hf.processor import HubProcessor, processor_for
+from tracer.backends.hf.processor import HubProcessor, brings_processor, processor_for
+from tracer.backends.hf.shipping import MODEL_FILE, ship
 from tracer.backends.hf.sources import Source, is_checkpoint
 from tracer.backends.onnx.backend import OnnxBackend
 from tracer.backends.torch.casting import cast_dtype
@@ -58,6 +59,10 @@ class TorchBackend(PlanningBackend):
 
     def processor(self) -> Processor:
         return processor_for(self.opener.request, self._config)
+
+    @property
+    def has_processor(self) -> bool:
+        return brings_processor(self.opener.request, self._config)
 
     @property
     def _reference(self) -> TorchReference:
@@ -155,6 +160,8 @@ class TorchBackend(PlanningBackend):
                 "A quantized module cannot be edited. Plan from the float model, with --recipe int4-weights."
             )
         is_folder = options.output is not None and options.suffix not in (".onnx", ".toml")  # A name may have a dot.
+        if is_folder and self._ships_as_onnx(request):
+            return self._offer_folder(judge, options, writer)
         is_asked = is_folder or "bits" in request.backend_options
         if recipe is not None:
             is_asked |= bool(options.budget) or is_checkpoint(request.model.value) or self._is_packed(recipe)
@@ -169,6 +176,23 @@ class TorchBackend(PlanningBackend):
         if recipe is None or (options.suffix == ".onnx" and (is_exported or self._is_packed(recipe))):
             return self._onnx.offer_plan(judge, options, writer)
         return offer_recipe(judge, replace(request, emulate=is_exported), options, writer, cast_runner)
+
+    def _ships_as_onnx(self, request: Request) -> bool:
+        """A model that generates is served from a checkpoint, and so is any for which bits were asked."""
+        if not is_checkpoint(request.model.value) or "bits" in request.backend_options:
+            return False
+        if request.recipe is None:
+            return not getattr(self._reference.module, "can_generate", bool)()
+        return not _is_for_weights(request.recipe) and OnnxBackend.builds(request)
+
+    def _offer_folder(self, judge: Judge, options: PlanOptions, writer: Writer) -> PlanOffer:
+        request = judge.request
+        writer.reserve_folder(options.output or "", "--output")
+        offer = self._onnx.offer_plan(judge, replace(options, output=judge.new_folder() / MODEL_FILE), writer)
+        model, processor = (
+            Source.of(one or request.model.value, request.trust_remote_code) for one in (None, request.processor)
+        )
+        return replace(offer, package=partial(ship, model, processor, judge.new_folder()))
 
     def _offer_widths(
         self, judge: Judge, recipe: Recipe, options: PlanOptions, writer: Writer, is_folder: bool

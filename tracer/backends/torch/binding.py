@@ -13,7 +13,7 @@ from torch import nn
 from tracer.backends.torch.structure import Arguments, is_plain, tensors_in, to_array, to_tensor
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays
-from tracer.data.labels import is_label_name
+from tracer.data.tables import is_label_name
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -86,7 +86,7 @@ class TorchModel(Differentiable):
             with watching_products(explorer.products):
                 outputs = outputs_of(self.runner.run(arguments, explored, explorer.pass_on))
         except CannotRun as error:
-            raise unusable_data(batch.samples, error) from None
+            raise unusable_data(batch.origins or batch.samples, error) from None
         explorer.note_unseen("")
         if not outputs:
             raise InputError(f"The model ({self.source.label}) returns no tensor. Make its forward return some.")

@@ -13,7 +13,7 @@ from reports.records.verdict import Verdict
 from tracer.analysis.serving import with_serving
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
-from tracer.commands.resolving import Keywords, resolve
+from tracer.commands.resolving import Keywords, require_means_of, resolve
 from tracer.commands.suggestions import command_line
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
@@ -22,7 +22,7 @@ from tracer.core.request import Request
 from tracer.execution.candidates import Candidate, timer_if_any
 from tracer.execution.judge import Judge, token_kl
 from tracer.execution.workers import Threads
-from tracer.metrics.goals import Goal, require_means, split_latency
+from tracer.metrics.goals import Goal, split_latency
 from tracer.metrics.scores import Scores
 
 _TRACED_SAMPLES = 32
@@ -57,7 +57,7 @@ class Checker(ExitStack):
     def run(self, check: Check) -> CheckResult:
         """Raises InputError where the check itself is at fault, and not a model."""
         started, request = time.perf_counter(), resolve("check", check.keywords)
-        require_means(check.goals, has_labels=request.labels is not None, has_metric=request.metric is not None)
+        require_means_of(request, check.goals)
         result = CheckResult(model=self._model_name, name=check.name, status="FAIL", known_limit=check.known_limit)
         try:
             result = self._judged(check, request, result)
@@ -88,11 +88,12 @@ class Checker(ExitStack):
         result = replace(
             result,
             samples=len(candidate.data),
+            positions=candidate.data.taken,
             notes=(*judge.notes, *candidate.notes, *evaluation.notes),
             not_checked=candidate.gaps,
             emulated=candidate.kind is None,
             runtime=candidate.runtime,
-            **closeness_fields(evaluation, assessment.goals),
+            **closeness_fields(evaluation, assessment.goals, request.confidence),
         )
         if latency_goal is not None:
             timed = latency_result(latency_goal, _ratio(judge, request, candidate))
@@ -123,7 +124,7 @@ class Checker(ExitStack):
             is_ordered = judge.state or (case.setup.target and case.setup.target.is_recording)
             is_cut = len(candidate.data) > _TRACED_SAMPLES and not is_ordered
             data = candidate.data.subset(_worst_samples(case, scores)) if is_cut else candidate.data
-            traced = replace(case, data=data), judge.provenance(candidate)
+            traced = replace(case, data=data), replace(judge.provenance(candidate), positions=data.taken)
             (report,) = run_traces([traced], TraceOptions(), partial(Threads, progress=self._progress))
         except Exception as error:  # The verdict stands without a finding, and the other checks must still run.
             return None, f"It could not be traced: {error}"

@@ -14,6 +14,7 @@ from tracer.core.errors import InputError, as_input_errors
 from tracer.core.files import StrPath, is_hub_name, require_file
 from tracer.core.options import Option
 from tracer.core.recipes import read_recipe
+from tracer.data.sources import is_text
 from tracer.metrics.goals import Goal, parse_goals, require_means
 
 VERSION = 1
@@ -87,7 +88,7 @@ class _Reader:
             raise table.error('it has nothing to check. Add recipes = ["int8"], or a [[models.checks]] table.')
         try:
             asked = (goal for check in checks for goal in check.goals)
-            require_means(asked, has_labels="labels" in paths, has_metric="metric" in paths)
+            require_means(asked, has_labels="labels" in paths or is_text(paths["data"]), has_metric="metric" in paths)
         except InputError as error:
             raise table.error(str(error).replace("--", "")) from None
         common = {*paths, *self.common}

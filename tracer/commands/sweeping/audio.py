@@ -30,7 +30,7 @@ class Recorder:
 
     def record(self, stem: str, clips: list[Clip], batch: Batch, golden: Arrays, got: Arrays) -> None:
         """Writes each sample's file, and adds its metrics to `clips`."""
-        samples = batch.samples
+        samples = batch.origins
         name = _audio_output(golden, len(samples))
         wanted, sounds = (_sounds(side.get(name), len(samples)) or [] for side in (golden, got))
         for sample, expected, sound in zip(samples, wanted, sounds, strict=False):

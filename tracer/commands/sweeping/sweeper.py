@@ -47,7 +47,7 @@ class Sweeper:
         """Returns the report, and the steps that save the models which are kept."""
         judge, entries = self.judge, _entries(self.judge.request, requests)
         baseline, evaluator, notes = judge.baseline(requests), judge.evaluator(judge.reference.data), list[str]()
-        self._reserve(entries, baseline, len(evaluator.data))
+        self._reserve(entries, baseline, list(map(evaluator.data.position, range(len(evaluator.data)))))
         made = [self._row(entries[0], notes, baseline), *(self._row(entry, notes) for entry in entries[1:])]
         rows, candidates = [row for row, _ in made], [candidate for _, candidate in made]
         if (asked := self.latency_batches) is not None:
@@ -72,6 +72,7 @@ class Sweeper:
             provenance=environment.provenance(
                 model=judge.reference.label,
                 data=evaluator.data.label,
+                positions=judge.reference.data.taken,
                 recipe="; ".join(recipes),
                 runtime=baseline.runtime,
             ),
@@ -81,7 +82,7 @@ class Sweeper:
             partial(self.writer.write, self.keep / model.name, model, sides) for model, *sides in kept if self.keep
         ]
 
-    def _reserve(self, entries: Sequence[RowRequest], baseline: Candidate, samples: int) -> None:
+    def _reserve(self, entries: Sequence[RowRequest], baseline: Candidate, positions: Sequence[int]) -> None:
         for entry in entries:
             names = [file.name for file in baseline.files if baseline.is_built]
             if entry.source != "model":
@@ -91,7 +92,7 @@ class Sweeper:
                     self.keep / names[0], "--keep", [self.keep / name for name in names[1:]], is_kept=True
                 )
             if self.recorder:
-                for sample in range(samples):
+                for sample in positions:
                     self.writer.reserve(self.recorder.path(sample, entry.stem), "--wav", is_kept=True)
 
     def _row(

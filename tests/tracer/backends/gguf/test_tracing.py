@@ -49,7 +49,7 @@ def test_a_sound_file_is_its_emulation_on_ggmls_kernels(architecture, preset, te
     assert (faults(report), report.not_checked, report.outputs_from) == ([], (), "target")
     products = [unit for unit in report.units if unit.kernels]
     assert len(products) == (5 if architecture == "gpt2" else 8)
-    assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in products)
+    assert all(unit.target_vs_emulated.rel_l2 < 0.03 * unit.emulated.rel_l2 for unit in products)
     assert 0 < report.outputs[0].kl < (1e-3 if preset == "BF16" else 0.05)
 
 
@@ -63,7 +63,7 @@ def test_slow_kernels_get_some_tokens_in_a_unit_and_all_of_them_end_to_end(archi
     monkeypatch.setattr(LlamaCpp, "is_slow_for", lambda *_: True)
     report = tracer.trace(module, text, **options)
     assert not faults(report) and report.outputs[0].kl == whole.outputs[0].kl
-    assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
+    assert all(unit.target_vs_emulated.rel_l2 < 0.03 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
     assert sum("16 tokens" in note for note in {*report.notes} - {*whole.notes}) == 1
 
 

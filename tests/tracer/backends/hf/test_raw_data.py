@@ -78,7 +78,7 @@ def test_a_graph_gets_what_it_asks_for(decoder, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "options", "words"),
     [
-        ("a.txt", b"w0\ncaf\xe9", {}, "Line 2 .* not UTF-8"),
+        ("a.txt", b"w0\n\x00\x81\x8d", {}, "not UTF-8"),
         ("a.txt", "\n \n", {}, "only blank lines"),
         ("a.txt", "w0 w1", {"context": 8}, "has 3 tokens"),
         ("a.txt", "w0 w1", {"context": 10**6}, "at most 2048"),

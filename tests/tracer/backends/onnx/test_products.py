@@ -36,7 +36,7 @@ def fused(op):
 
 
 def not_checked(model, data, **options):
-    return " ".join(case_of(model=model, data=data, **options).setup.not_checked)
+    return " ".join(case_of(model=model, data=data, calibration_data=data, **options).setup.not_checked)
 
 
 def product(report):

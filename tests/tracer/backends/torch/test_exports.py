@@ -123,7 +123,7 @@ def test_an_export_of_another_module_is_refused(tmp_path):
 @pytest.mark.parametrize("bounds", [(0, 6), (-0.3, 2)])
 def test_a_last_clamp_that_the_quantizer_folds_is_no_fault(bounds):
     net = seeded(Function, lambda self, x: (self.a(x) + x).clamp(*bounds), a=nn.Linear(16, 16))
-    report = tracer.trace(net, normal(8, 16), recipe="int8:weights=uint8")
+    report = tracer.trace(net, data := normal(8, 16), recipe="int8:weights=uint8", calibration_data=data)
     assert not report.findings
     assert by_name(report)["clamp"].rel_l2_target_vs_emu < 0.1 * by_name(report)["clamp"].rel_l2_emu
 

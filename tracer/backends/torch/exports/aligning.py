@@ -64,7 +64,7 @@ def export_boundary(module: Runner, target: OnnxFile, probe: Batch, runtime: Run
     try:
         golden = module.outputs(probe)
     except CannotRun as error:
-        raise unusable_data(probe.samples, error) from None
+        raise unusable_data(probe.origins, error) from None
     boundary = pair_boundary(target, inputs, [InputSpec(spec.name, np.dtype(np.float32)) for spec in target.outputs])
     ports = boundary.outputs
     if not all(name in golden for name in ports):
