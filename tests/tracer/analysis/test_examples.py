@@ -35,14 +35,14 @@ def changed_words(golden, got, task, declared=None):
 def test_a_lost_box_is_marked(layout):
     boxes, scores = scene(2)
     sides = (LAYOUTS[layout](boxes, one) for one in (scores, scores * np.float32([1, 1, 0.1])))
-    assert changed_words(*sides, "detections") == [["class 2 0.90"], []]
+    assert changed_words(*sides, "detections") == [["class 2: 0.90"], []]
 
 
 @pytest.mark.parametrize(
     ("task", "golden", "got", "marked"),
     [
-        ("classes", [[0, 9], [0, 9]], [[0, 9], [9, 0]], [["class 1 100%"], ["class 0 100%"]]),
-        ("multilabel", [[9, 9], [9, 9]], [[9, 9], [9, -9]], [["class 1 100%"], ["class 1 0%"]]),
+        ("classes", [[0, 9], [0, 9]], [[0, 9], [9, 0]], [["class 1: 100%"], ["class 0: 100%"]]),
+        ("multilabel", [[9, 9], [9, 9]], [[9, 9], [9, -9]], [["class 1: 100%"], ["class 1: 0%"]]),
         ("regression", [[0, 0], [900, 1]], [[0, 0], [909, 2]], [["[1] 1"], ["[1] 2"]]),
         ("ranking", [[1], [2], [3]], [[1], [4], [3]], [["rank 2 of 3"], ["rank 1 of 3"]]),
         ("embedding", [[1, 0], [2, 1], [0, 1]], [[1, 0], [1, 2], [0, 1]], [["0", "2"], ["2", "0"]]),

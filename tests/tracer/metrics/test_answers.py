@@ -245,6 +245,8 @@ def test_keypoints_are_the_peaks():
     assert (jumped.task, jumped.peaks_kept) == ("keypoints", 0.5) and jumped.verdict != "ok" and jumped.rel_l2 < 0.05
     assert judged(golden, np.roll(golden, 1, -1), "keypoints").verdict == "ok"
     assert judged(golden, np.roll(golden, 1, -1), "keypoints:radius=0.5").peaks_kept == 0
+    plateaus = np.minimum(golden, 0.3)  # FP32's own peak is anywhere on them
+    assert judged(plateaus, plateaus + 1e-3 * normal(*golden.shape), "keypoints").peaks_kept == 1
 
 
 def test_readings_that_clearly_disagree_leave_the_verdict_open():

@@ -96,7 +96,7 @@ class Classes(Reading):
                 f'"{sample.spell([one])}"' if self.task.kind == "tokens" else class_name(self.task, one) for one in best
             )
             items = (
-                (f"{name} {chances[one]:.0%}", has_flipped and one == best[0])
+                (f"{name}: {chances[one]:.0%}", has_flipped and one == best[0])
                 for name, one in zip(names, best, strict=True)
             )
             return Answer(words=(*lead, *listed(items)))

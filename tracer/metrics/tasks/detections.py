@@ -156,7 +156,7 @@ def view_boxes(ours: Boxes, theirs: Boxes, task: Task, image_size: tuple[int, in
         found = np.union1d(np.flatnonzero(boxes.scores >= threshold), paired)
         for at in found[np.argsort(-boxes.scores[found], kind="stable")].tolist():
             left, top, right, bottom = (boxes.corners[at] / [width, height, width, height]).tolist()
-            label = f"{class_name(task, int(boxes.classes[at]))} {boxes.scores[at]:.2f}"
+            label = f"{class_name(task, int(boxes.classes[at]))}: {boxes.scores[at]:.2f}"
             fit = float(overlaps[paired == at].sum())  # 0 without a partner
             is_changed = fit < 2 * _BOX_IOU - 1
             label += f" (IoU {fit:.2f})" if is_changed and fit else ""

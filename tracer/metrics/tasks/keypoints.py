@@ -22,6 +22,7 @@ _NEAR, _NEXT_PIXEL = (
 _VISIBLE = 0.3  # of the height of the highest peaks
 _SHARPNESS = 12  # a value at half the peak then has 0.2% of its weight
 _NAMES, _SMALLEST_SIDE = "heat|keypoint|kpt|pose|landmark|joint", 8
+_LEVEL = 0.002  # of a peak's height; FP32 itself has no preference among places that differ by less
 _PROMINENT = 3.5  # standard deviations; the peak of a heatmap has 5 to 20
 
 
@@ -53,6 +54,7 @@ class Keypoints(Reading):
         rows, columns = peaks_of(maps)[0].reshape(-1, 2).T
         beside = rows * maps.shape[3] + np.where(columns > 0, columns - 1, 1)
         is_hill = flat[np.arange(len(flat)), beside] > heights / 3
+        is_hill &= np.sum(flat >= (1 - _LEVEL) * heights[:, None], 1) <= 4  # a mask has a plateau instead
         is_peak = is_hill & (heights > _PROMINENT * flat.std(1)) & (-flat.min(1) < heights / 4)
         if np.mean(is_peak) < 0.6 or output.is_named("mask|seg|logit"):
             return None
@@ -83,12 +85,18 @@ class Keypoints(Reading):
         flat = maps.reshape(*maps.shape[:2], -1)
         return np.sqrt(probabilities(flat * np.float32(_SHARPNESS / self.task.spreads[0])))
 
+    def _has_moved(self, places: np.ndarray) -> np.ndarray:
+        maps = _maps(self.golden.values, self.task.axis)
+        there = maps[(*np.indices(maps.shape[:2]), places[..., 0], places[..., 1])]
+        is_level = there >= self._heights - _LEVEL * self.task.spreads[0]
+        return (np.linalg.norm(places - self.places, axis=-1) > self._radius) & ~is_level
+
     def compare(self, got: np.ndarray, outputs: Arrays, rows: np.ndarray) -> None:
         maps, fold = _maps(got, self.task.axis), self.golden.fold
         places, heights = peaks_of(maps)
         # A peak that only just crosses the threshold is a tie.
         threshold, tie = self.task.settings["threshold"], 0.1 * self.task.spreads[0]
-        has_moved = np.linalg.norm(places - self.places, axis=-1) > self._radius
+        has_moved = self._has_moved(places)
         is_lost = self.visible & (has_moved | (heights < threshold - tie))
         is_new = (heights >= threshold) & (self._heights < threshold - tie)
         rows["answers"], rows["changed"] = fold(self.visible | is_new), fold(is_lost | is_new)
@@ -99,7 +107,7 @@ class Keypoints(Reading):
         maps, at = _maps(sample.got, self.task.axis), sample.at
         places, heights = (side[at] for side in peaks_of(maps))
         seen = heights >= self.task.settings["threshold"]
-        changed = (np.linalg.norm(places - self.places[at], axis=-1) > self._radius) | (seen != self.visible[at])
+        changed = self._has_moved(peaks_of(maps)[0])[at] | (seen != self.visible[at])
 
         def points(found: np.ndarray, is_visible: np.ndarray) -> Answer:
             shown, shares = np.flatnonzero(is_visible), ((found + 0.5) / maps.shape[2:]).tolist()

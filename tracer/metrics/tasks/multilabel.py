@@ -93,7 +93,7 @@ class Multilabel(Reading):
         shown = np.flatnonzero(wanted | chosen).tolist() or [int(np.abs(ours - theirs).argmax())]
         first, second = (
             Answer(
-                words=listed((f"{class_name(self.task, at)} {side[at]:.0%}", wanted[at] != chosen[at]) for at in shown)
+                words=listed((f"{class_name(self.task, at)}: {side[at]:.0%}", wanted[at] != chosen[at]) for at in shown)
             )
             for side in (ours, theirs)
         )

@@ -134,7 +134,7 @@ class Segmentation(Reading):
             colours = np.where((masks == 0)[..., None], 0, _COLOURS[masks % len(_COLOURS)])
             colours = np.where((masks != ours)[..., None], _CHANGED, colours)
             words = listed(
-                (f"{class_name(self.task, one)} {share:.1%}", changed)
+                (f"{class_name(self.task, one)}: {share:.1%}", changed)
                 for one, share, changed in zip(classes, shares, has_changed, strict=True)
             )
             # Of a volume, the slice that differs most is shown.
