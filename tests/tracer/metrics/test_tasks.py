@@ -161,7 +161,9 @@ def test_an_incomplete_verdict_gives_the_commands_that_settle_it(tmp_path, monke
         assert result.verdict == "incomplete"
         return [tracer_command(*shlex.split(one.line)[1:]).status for one in result.next_commands]
 
-    assert statuses(tracer.trace("float.onnx", "x.npz", target="shifted.onnx", tolerance=0.05)) == [0, 0]
+    given = {"tolerance": 0.05, "explain": False}
+    assert statuses(tracer.check("float.onnx", "x.npz", target="shifted.onnx", **given).results[0]) == [0, 1]
+    assert statuses(tracer.check("float.onnx", "x.npz", target="near.onnx", samples=8, **given).results[0]) == [0]
     np.savez("x.npz", x=net.data["x"][:8])
     report = tracer.trace("float.onnx", "x.npz", target="near.onnx", tolerance=0.05)
     assert statuses(report) == [0] and "24 more samples" in " ".join(str(report).split())

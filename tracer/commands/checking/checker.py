@@ -14,7 +14,7 @@ from tracer.analysis.serving import with_serving
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
 from tracer.commands.resolving import Keywords, require_means_of, resolve
-from tracer.commands.suggestions import command_line
+from tracer.commands.suggestions import command_line, settling_commands
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
@@ -112,6 +112,8 @@ class Checker(ExitStack):
             verdict, reasons = "incomplete", [str(note)]
         status = _status(verdict, has_strays, check.known_limit)
         result = replace(result, verdict=verdict, reasons=tuple(reasons), status=status)
+        if verdict == "incomplete":
+            result = replace(result, next_commands=settling_commands(judge, "check", request, assessment.outputs))
         if status != "FAIL":
             return result
         finding, notes = next(iter(traced.findings if traced else ()), None), (*result.notes, *filter(None, [note]))
