@@ -3,8 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+FLOORS := $(VENV)/floors
+FLOOR_EXTRAS := torch,hf,gguf,audio
+MAIN_JOBS := tests/test_docs.py tests/tracer/data tests/tracer/planning/test_standing.py \
+	tests/tracer/backends/torch/test_checkpoints.py tests/tracer/backends/hf/test_as_shipped.py
 
-.PHONY: demo setup test lint
+.PHONY: demo setup test lint floors
 
 demo: $(VENV)/.base
 	$(BIN)/tracer demo
@@ -18,6 +22,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Runs the main jobs on the oldest versions that pyproject.toml allows. PyTorch alone stays at the tested one.
+floors: $(VENV)/.llama
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) tests/support/floors.py > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --quiet torch==2.13.0
+	$(FLOORS)/bin/pip install --quiet --constraint $(FLOORS)/floors.txt pytest pytest-xdist hypothesis torchao \
+		--editable ".[$(FLOOR_EXTRAS)]"
+	PATH="$$PATH:$(abspath $(VENV))/llama/bin" $(FLOORS)/bin/python -m pytest --numprocesses 2 $(MAIN_JOBS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

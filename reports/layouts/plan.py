@@ -43,6 +43,7 @@ _JUDGED = {
     "emulated": "Emulated, not run on a real target.",
 }
 _REASONS = 3
+_TOO_NOISY = 2  # A ratio of times that is only known within such a factor is not given.
 
 
 def layout(report: PlanReport, view: View) -> Document:
@@ -114,12 +115,18 @@ def _is_allocation(report: PlanReport) -> bool:
 
 
 def _is_slower(report: PlanReport) -> bool:
-    return (report.latency_ratio or 0) > 1
+    least, _ = report.latency_ratio_range or (report.latency_ratio or 0, None)
+    return least > 1 and not _is_noisy(report)
+
+
+def _is_noisy(report: PlanReport) -> bool:
+    low, high = report.latency_ratio_range or (1, 1)
+    return high > _TOO_NOISY * low
 
 
 def _costs(report: PlanReport) -> list[str]:
     after, ratio = report.after, report.latency_ratio
-    facts = [f"takes {ratio:.2f} times FP32's time here"] if ratio else []
+    facts = [f"takes {ratio:.2f} times FP32's time here"] if ratio and not _is_noisy(report) else []
     facts += [f"is {_size(after.size_bytes)}"] if (ratio or _is_allocation(report)) and after.size_bytes else []
     if after.integer_kernels is not None and after.float_kernels is not None:
         total = after.integer_kernels + after.float_kernels
@@ -127,6 +134,8 @@ def _costs(report: PlanReport) -> list[str]:
     elif report.changes and not _is_allocation(report):
         facts.append(f"does {percent(report.float_mac_share)} of its multiply-accumulates in float")
     found = [f"It {', '.join(facts[:-1])}{' and ' * (len(facts) > 1)}{facts[-1]}."] if facts else []
+    if _is_noisy(report):
+        found.append("The timings vary too much to tell its speed. Plan again on a quiet machine.")
     if _is_slower(report):
         if report.cost == "latency" and report.alternatives:
             found.append("No model that meets the goal was faster on this machine: for speed, keep FP32.")
@@ -250,12 +259,12 @@ def _footprint(report: PlanReport) -> Table:
         sizes = [_size(side.size_bytes) if side.size_bytes else "-" for side in shown.values()]
         rows.append(["size", *sizes, f"{last.size_bytes / first.size_bytes:.2f}x"])
     if first.latency_ms and last.latency_ms:
-        ratio = f"{last.latency_ms / first.latency_ms:.2f}x"
+        ratio = "unclear" if _is_noisy(report) else f"{last.latency_ms / first.latency_ms:.2f}x"
         rows.append([f"latency at batch {report.latency_batch}", *map(_latency, shown.values()), ratio])
     if last.integer_kernels is not None:
         rows.append(["MatMuls and Convs on integer kernels", *map(_kernels, shown.values()), ""])
     timed = "Latency is the median ± half the interquartile range of interleaved runs." if last.latency_spread else ""
-    return Table(columns(["", *shown, ""], rows), timed)
+    return Table(columns(["", *shown, f"after / {next(iter(shown))}"], rows), timed)
 
 
 def _latency(side: Footprint) -> str:
@@ -307,11 +316,11 @@ def _changes(report: PlanReport, view: View) -> Block:
         Column("cause", ["pinned" if one.pinned else one.cause or "-" for one in shown], words=True),
         Column("impact", [_error(one.impact) for one in shown]),
         Column("MACs", [Value(percent(one.mac_share), one.mac_share) for one in shown]),
-        Column("bytes", [_bytes(one.added_bytes) for one in shown]),
+        Column("weights grow by", [_bytes(one.added_bytes) for one in shown]),
     ]
     caption = (
-        "Impact is the output error that the unit caused. Multiply-accumulates (MACs) moved to float and bytes "
-        "added are estimates for each change alone."
+        "Impact is the output error that the unit caused. Multiply-accumulates (MACs) moved to float and the "
+        "weights' growth are estimates for each change alone. The file also gains and loses nodes."
     )
     reasons = [Span(_reason(one), "quiet") if one in explained else "" for one in shown]
     return section(title, Table(table, caption, reasons, [" ".join(one.nodes) for one in shown], long=True))
@@ -369,7 +378,7 @@ def _curve(report: PlanReport, view: View) -> Block:
         for point in points
     ]
     table = Table(
-        columns(["units", "MACs in float", "bytes added", "error", *goals, ""], rows, words=0),
+        columns(["units", "MACs in float", "file grows by", "error", *goals, ""], rows, words=0),
         f"Error is the outputs' {MEASURE_NAMES[report.impact_measure]} on the search's samples. "
         "For another point, plan again with its value as the goal.",
     )

@@ -21,6 +21,7 @@ _TURN_SECONDS = 0.05  # a fast model runs many times in its turn, with warm cach
 _MOST_RUNS_A_TURN = 50
 _PLENTY_OF_RUNS = 150
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_STEADY, _PATIENCE = 1.5, 3  # Runs whose quartiles lie further apart than that factor get so many times the time.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def time_calls(
 ) -> list[list[float] | CannotRun]:
     """For each call, the seconds of its runs. Rounds past the fewest stop after `seconds_each` for each call."""
     runs: list[list[float] | CannotRun] = [[] for _ in calls]
-    deadline = time.perf_counter() + seconds_each * len(calls)
+    started, allowed = time.perf_counter(), seconds_each * len(calls)
     for done in range(1 + _MOST_ROUNDS):  # the first warms up
         progress(stage, done, 1 + _FEWEST_ROUNDS)
         for index in sorted(range(len(calls)), reverse=done % 2 == 1):
@@ -73,8 +74,11 @@ def time_calls(
                     so_far += seconds if done else []
                 except CannotRun as error:
                     runs[index] = error
-        is_plenty = all(len(seconds) >= _PLENTY_OF_RUNS for seconds in runs if isinstance(seconds, list))
-        if done >= _FEWEST_ROUNDS and (is_plenty or time.perf_counter() > deadline):
+        timed = [seconds for seconds in runs if isinstance(seconds, list) and seconds]
+        is_steady = all(np.quantile(seconds, 0.75) <= _STEADY * np.quantile(seconds, 0.25) for seconds in timed)
+        is_plenty = is_steady and all(len(seconds) >= _PLENTY_OF_RUNS for seconds in timed)
+        is_late = time.perf_counter() - started > allowed * (1 if is_steady else _PATIENCE)
+        if done >= _FEWEST_ROUNDS and (is_plenty or is_late):
             break
     return runs
 

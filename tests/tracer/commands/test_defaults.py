@@ -241,3 +241,19 @@ def test_a_users_reports_module_is_named_as_the_clash():
 def test_a_users_reports_folder_hides_nothing():
     Path("reports").mkdir()
     assert subprocess.run([sys.executable, "-m", "tracer", "recipes"], capture_output=True).returncode == 0
+
+
+def test_a_plan_that_cannot_be_saved_as_a_recipe_is_refused_before_the_search(monkeypatch):
+    monkeypatch.setattr("tracer.commands.plan.recipe_text", lambda recipe: None)
+    monkeypatch.setattr("tracer.commands.plan.Planner", None)
+    before, outcome = contents(), tracer_command("plan", *PAIR, "--output", "a.onnx", "--save-recipe", "plan.toml")
+    assert (outcome.status, contents()) == (2, before) and "Leave --save-recipe out" in outcome.words
+
+
+def test_a_time_budget_that_is_gone_at_once_still_ends_with_a_proved_model():
+    model, data = mlp(samples=128)
+    report = tracer.plan(model, data, goal="rel_l2<=0.2", time_budget=0.001, output="quick.onnx")
+    assert report.met and not report.alternatives and 0 < report.holdout.samples < 64
+    assert any("2 recipes untried" in note for note in report.notes)
+    held_out = {"x": data["x"][list(report.holdout.indices)]}
+    assert models.rel_l2(models.run(onnx.load("quick.onnx"), held_out)[0], models.run(model, held_out)[0]) <= 0.2

@@ -160,6 +160,8 @@ class TorchBackend(PlanningBackend):
                 "A quantized module cannot be edited. Plan from the float model, with --recipe int4-weights."
             )
         is_folder = options.output is not None and options.suffix not in (".onnx", ".toml")  # A name may have a dot.
+        if is_folder:
+            writer.reserve_folder(options.output or "", "--output")
         if is_folder and self._ships_as_onnx(request):
             return self._offer_folder(judge, options, writer)
         is_asked = is_folder or "bits" in request.backend_options
@@ -187,7 +189,6 @@ class TorchBackend(PlanningBackend):
 
     def _offer_folder(self, judge: Judge, options: PlanOptions, writer: Writer) -> PlanOffer:
         request = judge.request
-        writer.reserve_folder(options.output or "", "--output")
         offer = self._onnx.offer_plan(judge, replace(options, output=judge.new_folder() / MODEL_FILE), writer)
         model, processor = (
             Source.of(one or request.model.value, request.trust_remote_code) for one in (None, request.processor)
@@ -204,8 +205,8 @@ class TorchBackend(PlanningBackend):
             )
         judge.check([], ["bits", "calibration_data"] if is_folder else ["bits"])
         bits = read_bits(judge.request.backend_options.get("bits"))
-        if options.output is not None:
-            (writer.reserve_folder if is_folder else writer.reserve)(options.output, "--output")
+        if options.output is not None and not is_folder:
+            writer.reserve(options.output, "--output")
         data, calibration = self._calibrating(judge) if is_folder else (self._reference.data, None)
         allocation = replace(
             self._allocation(recipe),

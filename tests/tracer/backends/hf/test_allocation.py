@@ -169,10 +169,10 @@ def test_without_gradients_each_width_is_run():
     "arguments, words",
     [
         (["--bits", "4,9"], "Give some of 2 to 8"),
-        (["--recipe", "fp16"], "holds quantized weights"),
+        (["--recipe", "bf16"], "holds quantized weights"),
         (["--target", "float"], "cannot be edited"),
         (["--output", "float"], "input folder"),
-        (["--cost", "latency"], "saves bytes"),
+        (["--cost", "latency", "--recipe", "int4-weights"], "saves bytes"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, words, tmp_path, monkeypatch):

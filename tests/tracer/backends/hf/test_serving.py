@@ -195,7 +195,9 @@ def test_an_emulated_recipe_generates_with_its_roundings(model):
     from tests.support.quantized_models import with_torchao
 
     twin = with_torchao(model, ao.Int8DynamicActivationInt8WeightConfig())
-    (text,) = tracer.trace(model, FEED, recipe="w8a8:keep=lm_head", samples=1, generate=5).generations
+    (text,) = tracer.trace(
+        model, {"input_ids": FEED["input_ids"][:1]}, recipe="w8a8:keep=lm_head", generate=5
+    ).generations
     tokens = twin.generate(torch.from_numpy(FEED["input_ids"][:1]), max_new_tokens=5, do_sample=False)[0, 24:]
     assert text.got.text == as_numbers(tokens.tolist())
     with pytest.raises(tracer.InputError, match="--generate needs a language model"):
