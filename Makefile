@@ -42,7 +42,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 # The tested PyTorch goes in first; the extra's range would take the newest.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[dev,torch,hf,gguf,audio,dask,openvino,qnn,webgpu]"
+	$(INSTALL) --editable ".[dev,torch,hf,gguf,litert,audio,dask,openvino,qnn,webgpu]"
 	@touch $@ $(VENV)/.base
 
 # The tested llama.cpp, unless there is one on the PATH.

@@ -1,20 +1,25 @@
-"""Whether a rule's name pattern and operations speak of a unit, in either framework's spelling."""
+"""Whether a rule's name pattern and operations speak of a unit, in any framework's spelling."""
 
 import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 _FAMILIES = {
-    "matmul": ("linear", "gemm", "mm", "bmm", "mv", "addmm", "baddbmm", "rmatmul", "imatmul"),
-    "conv": ("convolution",),
+    "matmul": (
+        *("linear", "gemm", "mm", "bmm", "mv", "addmm", "baddbmm", "rmatmul", "imatmul"),
+        *("fullyconnected", "batchmatmul"),
+    ),
+    "conv": ("convolution", "depthwiseconv"),
+    "convtranspose": ("transposeconv",),
+    "sigmoid": ("logistic",),
     "add": ("iadd", "radd"),
     "sub": ("isub", "rsub", "subtract"),
     "mul": ("imul", "rmul", "multiply"),
     "div": ("idiv", "rdiv", "divide", "truediv", "itruediv", "rtruediv"),
     "pow": ("ipow", "rpow"),
-    "concat": ("cat", "concatenate"),
+    "concat": ("cat", "concatenate", "concatenation"),
     "clip": ("clamp", "hardtanh", "relu6"),
-    "gather": ("embedding",),
+    "gather": ("embedding", "embeddinglookup"),
     "averagepool": ("avgpool",),
     "globalaveragepool": ("adaptiveavgpool",),
     "attention": ("scaleddotproductattention",),

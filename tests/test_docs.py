@@ -132,6 +132,18 @@ def gguf_files(folder):
         (folder / name).write_text(gguf_models.text(seed=seed))
 
 
+def litert_files(folder):
+    from tests.support import lite_models
+
+    net, graph = lite_models.convnet()
+    lite_models.quantized(lite_models.save(graph, folder / "float.tflite"), net.data, name="int8")
+    save(folder, {}, net.data)
+    source, images, graph = lite_models.converted()
+    onnx.save(source, folder / "source.onnx")
+    np.savez(folder / "images.npz", **images)
+    lite_models.save(graph, folder / "converted.tflite")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
@@ -145,6 +157,8 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
         language_model_files(tmp_path)
     if page.name == "gguf.md":
         gguf_files(tmp_path)
+    if page.name == "litert.md":
+        litert_files(tmp_path)
     for line in commands(page):
         if "--target dump" in line:  # of a flawless device
             for emulated in tmp_path.glob("taps/*/emulated"):

@@ -11,12 +11,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-FRAMEWORKS = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "torch", "transformers", "gguf", "google")
+FRAMEWORKS = (
+    *("onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino", "torch", "transformers", "gguf", "google"),
+    *("ai_edge_litert",),
+)
 # Each imports only those before it.
 LAYERS = [
     *("tracer.core", "tracer.data", "tracer.metrics", "tracer.execution", "tracer.analysis", "tracer.planning"),
     *("tracer.backends.tensor_files", "tracer.backends.hf", "tracer.backends.device"),
-    *("tracer.backends.onnx", "tracer.backends.torch", "tracer.backends.gguf"),
+    *("tracer.backends.onnx", "tracer.backends.torch", "tracer.backends.gguf", "tracer.backends.litert"),
     *("tracer.demo_model", "tracer.commands", "tracer.testing", "tracer.cli", "tracer.__main__"),
 ]
 

@@ -127,7 +127,8 @@ def _is_noisy(report: PlanReport) -> bool:
 def _costs(report: PlanReport) -> list[str]:
     after, ratio = report.after, report.latency_ratio
     facts = [f"takes {ratio:.2f} times FP32's time here"] if ratio and not _is_noisy(report) else []
-    facts += [f"is {_size(after.size_bytes)}"] if (ratio or _is_allocation(report)) and after.size_bytes else []
+    has_size = ratio or report.budget_bytes or _is_allocation(report)
+    facts += [f"is {_size(after.size_bytes)}"] if has_size and after.size_bytes else []
     if after.integer_kernels is not None and after.float_kernels is not None:
         total = after.integer_kernels + after.float_kernels
         facts.append(f"runs {after.integer_kernels} of {total} MatMuls and Convs on integer kernels")

@@ -1,11 +1,12 @@
 """The list of backends. A new one is a folder and a line here. Importing this package loads no framework."""
 
-from tracer.backends import device, gguf, onnx, torch
+from tracer.backends import device, gguf, litert, onnx, torch
 from tracer.core.request import SourceKind
 
 # The first kind that claims a source gets it, and ONNX takes all that is left.
 KINDS: list[SourceKind] = [
     gguf.KIND,
+    litert.KIND,
     device.CAPTURE,
     torch.KIND,
     device.CALLBACK,

@@ -13,6 +13,7 @@ from tracer.core.errors import InputError
 from tracer.core.files import StrPath, function_file, is_function_reference
 from tracer.core.recipes import read_recipe
 from tracer.core.request import OPTIONS, Given, Request, Side, labels_by_output, listed
+from tracer.core.unread_formats import refuse_unread_format
 from tracer.core.writer import Writer
 from tracer.data.sources import is_text
 from tracer.execution.opener import backend_class
@@ -24,6 +25,7 @@ _SOURCES = ("model", "data", "target", "recipe")
 
 
 def claim(source: object, side: Side) -> Given:
+    refuse_unread_format(source, side)
     return Given(source, next(kind for kind in KINDS if kind.claims(source, side)))
 
 

@@ -55,6 +55,19 @@ def require_file(path: StrPath, what: str) -> Path:
     return file
 
 
+def is_file_of_kind(source: object, suffix: str, mark: bytes, offset: int = 0) -> bool:
+    """A file is known by its name or its first bytes, since Ollama and the Hub's cache name files by their hashes."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = os.path.expanduser(source)
+    if path.lower().endswith(suffix):
+        return True
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return file.read(offset + len(mark))[offset:] == mark
+
+
 def read_text(path: StrPath, what: str) -> str:
     """Returns the text with plain line ends."""
     if (file := require_file(path, what)).stat().st_size > MAX_TEXT_BYTES:

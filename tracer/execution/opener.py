@@ -29,6 +29,10 @@ from tracer.execution.candidates import Candidate
 
 FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
 _FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE = 16, 128
+JUDGED_ON_CALIBRATION = (
+    "The data is too little to split, so the recipe is judged on the samples that calibrated it, which hides "
+    "clipping. Give more samples, or --calibration-data."
+)
 
 
 def backend_class(kind: SourceKind) -> type[Backend]:

@@ -295,7 +295,8 @@ class Planner:
 
     def _footprints(self, choice: _Choice, written: WrittenModel) -> tuple[list[Footprint], Latency | None]:
         """Returns those of FP32, of what the user gave, and of the result, timed in turns."""
-        given, fp32 = self._given, self._fp32() if written.timer else None
+        is_weighed = written.footprint.size_bytes and not choice.repair.space.target.backend.layers
+        given, fp32 = self._given, self._fp32() if written.timer or is_weighed else None
         timers = [timer_if_any(given.candidate) if given and written.timer else None, written.timer]
         times = self._latencies(timers, _TIMING_SECONDS)
         whole = Footprint(float_mac_share=1, size_bytes=fp32.size_bytes if fp32 else None)

@@ -1,23 +1,14 @@
 """GGUF files and llama.cpp. The FP32 side is always a transformers model."""
 
-import os
 from typing import Any
 
+from tracer.core.files import is_file_of_kind
 from tracer.core.options import RUNTIME, Option
 from tracer.core.request import Side, SourceKind
 
 
 def _claims(source: Any, side: Side) -> bool:
-    """A file is known by its name or its first bytes, since Ollama and the Hub's cache name files by their hashes."""
-    if not isinstance(source, str | os.PathLike):
-        return False
-    path = os.path.expanduser(source)
-    if path.lower().endswith(".gguf"):
-        return True
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"GGUF"
+    return is_file_of_kind(source, ".gguf", b"GGUF")
 
 
 NEEDS_FLOAT_FILE = (

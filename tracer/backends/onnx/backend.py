@@ -37,16 +37,12 @@ from tracer.data.sources import is_raw
 from tracer.execution.backend import PlanAdvice
 from tracer.execution.candidates import Candidate
 from tracer.execution.judge import Judge
-from tracer.execution.opener import Opener
+from tracer.execution.opener import JUDGED_ON_CALIBRATION, Opener
 from tracer.planning.arguments import PlanOptions, read_remedies
 from tracer.planning.backend import EditableTarget
 from tracer.planning.offers import PlanningBackend, PlanOffer, offer_recipe
 from tracer.planning.starts import Start
 
-_CALIBRATED = (
-    "The data is too little to split, so the recipe is judged on the samples that calibrated it, which hides "
-    "clipping. Give more samples, or --calibration-data."
-)
 # 16 bits have no integer kernel, and the recipes have a scale for each channel already.
 _FAST_REMEDIES: Sequence[Remedy] = ("float", "range", "int8")
 
@@ -268,5 +264,5 @@ class OnnxBackend(PlanningBackend):
         if needs_calibration(recipe):
             candidate.notes = () if self.opener.request.calibration_data is None else self._calibration.notes
             if self.opener.request.calibration_data is None and self.opener.calibration is None:
-                candidate.not_checked += (_CALIBRATED,)
+                candidate.not_checked += (JUDGED_ON_CALIBRATION,)
         return candidate

@@ -31,12 +31,12 @@ def with_latencies(
     """The first is FP32, and None stands for a row that did not run. Adds to `notes` what concerns all rows."""
     running = {index: candidate for index, candidate in enumerate(candidates) if candidate}
     batches, skipped = timing_batches(running[0].data, running[0].inputs, sizes, is_asked)
-    notes += skipped
     wall, cpu = time.perf_counter(), time.process_time()
     times, reasons = _time_all(running, batches, progress)
     for candidate in running.values():
         candidate.release_memory()
-    if time.process_time() - cpu < _LEAST_CORES * (time.perf_counter() - wall):
+    notes += skipped if times else []
+    if times and time.process_time() - cpu < _LEAST_CORES * (time.perf_counter() - wall):
         notes.append("The machine was busy: the timing got less than one core. Take the latencies as rough.")
 
     @functools.cache
