@@ -70,10 +70,11 @@ class Advisor:
         start = f"Tried in the emulation on {samples}: {change},"
         if math.isinf(after.size):
             return f"{start} the outputs are still broken, so this fix alone is not enough."
-        is_enough, (error, name) = after.size <= self._runner.case.tolerance, after.worst
+        is_enough, error = after.size <= self._runner.case.tolerance, after.worst[0]
         now = off_by(after) if after.size else "0"
-        if error.part and name is not None and not is_enough:  # The whole may be mended, and a part of it still lost.
-            now = f"{after.outputs[name].sums.size:.2g} in all, and {now} for {error.part}"
+        if error.part and not is_enough:  # The whole may be mended, and a part of it still lost.
+            output = max(after.outputs.values(), key=lambda one: one.error.size)
+            now = f"{output.sums.size:.2g} in all, and {now} for {error.part}"
         more = "" if is_enough else ", which is past the limit: this alone is not enough"
         return f"{start} the output error goes from {off_by(before)} to {now}{more}."
 
