@@ -94,7 +94,8 @@ def _finder(pattern: str, at_end: bool = False) -> Callable[[str], bool]:
 def other_names(row: Measured, with_op: bool = False) -> tuple[str, ...]:
     if not isinstance(row, UnitReport):
         return ()
-    return (*row.nodes, *row.tensors, *([row.op] if with_op else []))
+    weights = (point.tensor for point in row.points if point.role in ("weight", "bias"))
+    return (*row.nodes, *row.tensors, *weights, *([row.op] if with_op else []))
 
 
 def _listed(names: Sequence[str]) -> str:

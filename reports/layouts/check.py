@@ -27,7 +27,7 @@ def layout(report: CheckReport, view: View) -> Document:
     body = [
         *(_explanation(result, view, titled=report.suite is not None) for result in shown),
         more(len(explained) - len(shown), "check", view),
-        bullets("Notes", _notes(report), view, view.top),
+        bullets("Notes", _notes(report, view), view, view.top),
         made_from(report.provenance, view),
     ]
     if report.suite is not None and view.form == "terminal":
@@ -98,7 +98,7 @@ def commands(result: CheckResult) -> list[tuple[str, str]]:
     return [(title, line) for title, line in titled if line]
 
 
-def _notes(report: CheckReport) -> list[str]:
+def _notes(report: CheckReport, view: View) -> list[str]:
     """Each note once, with the checks that it is about unless that is all of them."""
     about: dict[str, list[str]] = {}
     for result in report.results:
@@ -106,9 +106,11 @@ def _notes(report: CheckReport) -> list[str]:
         for note in (*emulated, *result.notes):
             about.setdefault(note, []).append(result.title)
     return [
-        note if len(titles) == len(report.results) else f"{note} ({_some(titles)})" for note, titles in about.items()
+        note if len(titles) == len(report.results) else f"{note} ({_some(titles, view.most(2, markdown=2))})"
+        for note, titles in about.items()
     ]
 
 
-def _some(titles: list[str]) -> str:
-    return "; ".join(titles[:2]) + (f"; and {len(titles) - 2} more" if len(titles) > 2 else "")
+def _some(titles: list[str], most: int | None) -> str:
+    shown = titles[:most]
+    return "; ".join(shown) + (f"; and {len(titles) - len(shown)} more" if len(shown) < len(titles) else "")

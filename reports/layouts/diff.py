@@ -71,7 +71,7 @@ def layout(report: DiffReport, view: View) -> Document:
 def _verdict(report: DiffReport) -> tuple[Level, str, str]:
     limit = f"{number(100 * report.threshold)}%"
     if report.regressions:
-        rest = f" And {len(report.regressions) - 1} more." if len(report.regressions) > 1 else ""
+        rest = f" The list below has {len(report.regressions) - 1} more." if len(report.regressions) > 1 else ""
         return "bad", "Worse", f"{report.regressions[0]}{rest} The threshold is {limit}."
     if all(output.before_missing == "not_measured" for output in report.outputs):
         return "warn", "No verdict", "No output was measured in both reports."

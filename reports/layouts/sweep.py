@@ -32,7 +32,7 @@ from reports.layouts.parts import (
     sentences,
     task_metrics,
 )
-from reports.measures import MEASURES
+from reports.measures import LATENCY, MEASURES
 from reports.names import join_numbered
 from reports.records.sweep import TIMING_NOISE, SlowKernel, SweepReport, SweepRow
 from reports.text import count, number, percent
@@ -117,6 +117,10 @@ def _quality_metrics(report: SweepReport) -> dict[str, str]:
     """The metrics that stand for a row's accuracy, most telling first, with their headings."""
     headings = {"accuracy": "accuracy", "metric": "metric", "spectrum_db": SPECTRUM}
     found = {name: heading for name, heading in headings.items() if getattr(report.rows[0], name) is not None}
+    # A goal's own measure comes first, since it decides which rows are met.
+    asked = [match[1] for goal in report.goals if (match := re.search(r"(\w+)[<>]=", goal))]
+    shown = [name for name in asked if any(getattr(row, name, None) is not None for row in report.rows[1:])]
+    found = {name: MEASURES[name].label for name in shown if name in MEASURES and name != LATENCY} | found
     return found or {name: MEASURES[name].label for name in task_metrics(report.rows[1:])[:1] or ["rel_l2"]}
 
 
@@ -191,7 +195,7 @@ def _errors(report: SweepReport, view: View) -> Block:
 def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepRow], float | None]) -> Block:
     """Marks carry the rows' numbers, since whole names would cover each other."""
     metric, heading = next(iter(_quality_metrics(report).items()))
-    scale, suffix = (100, ", %") if metric == "accuracy" else (1, "")
+    scale, suffix = (100, ", %") if MEASURES[metric].range in ("share", "rate") else (1, "")
     marks = [
         (row, Mark(across, scale * up, f"{row.name}: {heading} {_quality_cell(row, metric).text}", str(place)))
         for place, row in enumerate(report.rows, 1)
@@ -199,13 +203,15 @@ def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepR
     ]
     if len(marks) < 2:
         return None
+    noun = "Agreement" if MEASURES[metric].range == "share" else "Error"
+    noun = metric.capitalize() if metric in ("accuracy", "metric") else noun
     series = [
         Series("Pareto-optimal", "dot", [one for row, one in marks if row.unbeaten]),
         Series("others", "cross", [one for row, one in marks if not row.unbeaten]),
         Series("recommended", "ring", [Mark(one.x, one.y) for row, one in marks if row.name == report.recommended]),
     ]
     return section(
-        f"{metric.capitalize() if metric in ('accuracy', 'metric') else 'Error'} against {subject}",
+        f"{noun} against {subject}",
         Chart([one for one in series if one.marks], title, heading + suffix, log=metric in ("rel_l2", "kl")),
         quiet("The numbers are those of the rows above."),
     )
@@ -220,14 +226,18 @@ def _remarks(row: SweepRow, view: View) -> list[str]:
         lines += [f"{goal_line(goal)}." for goal in row.goals if not goal.met]
     if row.slower_at:
         batches = " and ".join(f"{row.latency_ratio[size]:.2f}x at batch {size}" for size in row.slower_at)
-        lines += [f"Slower than FP32: {batches}.", *map(_kernel_line, row.slow_kernels[: view.most(1)])]
+        lines += [
+            f"Slower than FP32: {batches}.",
+            *(_kernel_line(one, view) for one in row.slow_kernels[: view.most(1)]),
+        ]
     return [*lines, *row.notes]
 
 
-def _kernel_line(entry: SlowKernel) -> str:
-    named = join_numbered(entry.nodes)[:_NODES_NAMED]
+def _kernel_line(entry: SlowKernel, view: View) -> str:
+    most = view.most(_NODES_NAMED, markdown=_NODES_NAMED)
+    named = join_numbered(entry.nodes)[:most]
     if any(_LONG_LIST.search(text) for text, _ in named):
-        named = [(name, 1) for name in entry.nodes[:_NODES_NAMED]]
+        named = [(name, 1) for name in entry.nodes[:most]]
     left = len(entry.nodes) - sum(size for _, size in named)
     nodes = ", ".join(text for text, _ in named) + (f" and {left:,} more" if left else "")
     return f"{entry.kernel} {_KINDS[entry.kind]}, with {percent(round(entry.share, 2))} of the time: {nodes}"

@@ -97,7 +97,10 @@ def worst_tokens(report: TraceReport, view: View) -> Block:
     ]
     if not any(token.context for token in tokens):
         return section("Worst tokens", Table(columns[:2], "Their text is saved only with --examples N."))
-    return section("Worst tokens", Table(columns))
+    are_ids = all(re.fullmatch(r"\[\d+\]", token.expected) for token in tokens)
+    caption = "The numbers in brackets are token ids. To see words, give text as --data, "
+    caption += "with --processor if the model has no tokenizer."
+    return section("Worst tokens", Table(columns, caption if are_ids else ""))
 
 
 def massive_activations(report: TraceReport, view: View) -> Block:

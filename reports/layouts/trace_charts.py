@@ -1,6 +1,7 @@
 """The pictures of a trace, which only a page shows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from reports.document import Block, Chart, Details, Mark, Name, Paragraph, Series, Shape, Span, Value
@@ -15,6 +16,8 @@ _DEPTH = "unit, in execution order"
 _DEPTH_SERIES: dict[str, Shape] = {"emulated": "ring", "target": "dot", "cumulative": "line"}
 _BLOCKS = 15
 _LABEL_WIDTH = 32
+_JUMP = 3
+_NO_BLOCK = "(in no block)"
 
 
 def trace_charts(report: TraceReport) -> list[Block]:
@@ -65,6 +68,8 @@ def _error_chart(report: TraceReport) -> Block:
         if marks:
             series.append(Series(measure, shape, marks))
             labels = {}
+        if marks and measure == "cumulative":
+            series[-1] = Series(measure, shape, _with_first_jump(marks, report))
     if not series:
         return None
     return section(
@@ -78,6 +83,18 @@ def _error_chart(report: TraceReport) -> Block:
     )
 
 
+def _with_first_jump(marks: Sequence[Mark], report: TraceReport) -> list[Mark]:
+    """Names the first unit at which the error passes half the tolerance, and is several times any before it."""
+    before, found = 0.0, list(marks)
+    for at, mark in enumerate(marks):
+        if mark.y >= max(_JUMP * before, report.tolerance / 2) and mark.unit:
+            short = shorten((unit.name for unit in report.units), _LABEL_WIDTH)[mark.unit]
+            found[at] = replace(mark, label=f"first jump: {short}")
+            break
+        before = max(before, mark.y)
+    return found
+
+
 def _blocks(report: TraceReport) -> Block:
     """Measured blocks have an impact of their own. Other groups of units show their largest."""
     units = {unit.name: unit for unit in report.units}
@@ -86,6 +103,9 @@ def _blocks(report: TraceReport) -> Block:
     for unit in report.units:
         if unit.block and unit.block not in measured:
             groups.setdefault(unit.block, []).append(unit)
+    listed = {unit.name for members in groups.values() for unit in members}
+    if groups and (others := [unit for unit in report.units if unit.name not in listed]):
+        groups[_NO_BLOCK] = others
     leaders: dict[str, Measured] = {
         name: measured.get(name) or min(members, key=lambda unit: unit.rank) for name, members in groups.items()
     }

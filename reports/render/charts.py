@@ -49,7 +49,9 @@ def linear_axis(title: str, values: Sequence[float], least_step: float = 0) -> A
     span = high - low
     decade = 10 ** math.floor(math.log10(span / 8))
     step = max(next(decade * factor for factor in (1, 2, 5, 10) if span / (decade * factor) <= 8), least_step)
-    ticks = [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    if not least_step:  # the axis reaches a tick at either end, so that every mark lies between two
+        low, high = math.floor(low / step) * step, math.ceil(high / step) * step
+    ticks = [index * step for index in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
     return Axis(title, low - span / 25, high + span / 25, ticks)
 
 
@@ -145,25 +147,53 @@ def _marks(series: Series, frame: _Frame, keys: Mapping[str, int]) -> Iterator[M
             yield tag("circle", tag("title", mark.title), cx=x, cy=y, r=5, data_key=key, tabindex=stop, class_="spot")
 
 
+def _clear_place(mark: Mark, tops: Sequence[tuple[float, float]], frame: _Frame) -> tuple[str, float, float]:
+    """Returns a name's text and place: beside its mark, on the side where it needs least lifting to cover no other."""
+    x, y, length = frame.across(mark.x), frame.down(mark.y) + 2, _LETTER * len(mark.label)
+    sides = [(mark.label, x + 6)] if x + 6 + length <= frame.width else []
+    # A long label on the left passes other marks, so it points at its own.
+    if x - length - 26 >= 0:
+        sides.append((f"{mark.label} →", round(x - length - 26, 1)))
+    if not sides:  # it fits on neither side, so it goes above
+        sides, y = [(mark.label, max(frame.width - length, 0))], y - _LINE - 2
+
+    def lifted(text: str, left: float) -> tuple[str, float, float]:
+        under = (top - 6 for at, top in tops if left - 3 <= at <= left + _LETTER * len(text) and at != x)
+        return text, left, min([y, *under])
+
+    text, left, height = max((lifted(*side) for side in sides), key=lambda place: place[2])
+    return text, left, max(height, _LINE)
+
+
+def _touched(written: Mapping[tuple[float, float], list[str]], x: float, y: float, length: float) -> list[list[str]]:
+    return [
+        texts
+        for (left, top), texts in written.items()
+        if abs(y - top) <= _LINE and x - _LETTER * len(",".join(texts)) - 2 <= left <= x + length + 2
+    ]
+
+
 def _labels(marks: Sequence[Mark], frame: _Frame) -> Iterator[Markup]:
     """Names are placed first, from the top. A number that would touch another joins it, and else is left out."""
     names = sorted((mark for mark in marks if len(mark.label) > _NUMBER), key=lambda mark: -mark.y)
     numbers = sorted((mark for mark in marks if 0 < len(mark.label) <= _NUMBER), key=lambda mark: mark.x)
+    tops = [(frame.across(mark.x), frame.down(mark.y)) for mark in marks]
     written: dict[tuple[float, float], list[str]] = {}
     for mark in (*names, *numbers[:_CLICKABLE]):
         length, x, y = _LETTER * len(mark.label), frame.across(mark.x) + 6, frame.down(mark.y) + 2
-        text = mark.label
-        if x + length > frame.width:
-            # A long label on the left passes other marks, so it points at its own.
-            text += " →" if len(text) > _NUMBER else ""
-            x = max(round(x - _LETTER * len(text) - 12, 1), 0)
-        touched = [
-            texts
-            for (left, top), texts in written.items()
-            if abs(y - top) <= _LINE and x - _LETTER * len(",".join(texts)) - 2 <= left <= x + length + 2
-        ]
+        text, own_height = mark.label, y
+        if len(text) > _NUMBER:
+            text, x, y = _clear_place(mark, tops, frame)
+        elif x + length > frame.width:
+            x = round(x - length - 12, 1)
+        # A name that would touch another moves up, or else down, by whole lines.
+        heights = [y + lines * (_LINE + 1) for lines in ((0, -1, -2, 1, 2) if len(text) > _NUMBER else (0,))]
+        y = next((one for one in heights if one >= _LINE and not _touched(written, x, one, length)), y)
+        touched = _touched(written, x, y, length)
         if not touched:
             written[x, y] = [text]
+            if own_height - y > _LINE / 2:
+                yield tag("path", d=f"M{frame.across(mark.x)} {own_height - 6}V{y - 6}", class_="leader")
         elif max(len(mark.label), len(touched[0][0])) <= _NUMBER and mark.label not in touched[0]:
             touched[0].append(mark.label)
     for (x, y), texts in written.items():

@@ -132,7 +132,7 @@ class _Drawing:
             for group, members in groupby(columns, key=lambda column: column.group)
         ]
         headings = (
-            _heading(column, sorts and bool(column.heading) and (column.words or has_order))
+            _heading(column, sorts and bool(column.heading) and (column.words or has_order), _style(table, column))
             for column, has_order in zip(columns, ordered, strict=True)
         )
         head = tag("thead", tag("tr", groups) if len(groups) > 1 else None, tag("tr", headings))
@@ -151,14 +151,20 @@ class _Drawing:
             content = self.inline(cell)
             if column.units and table.remarks and table.remarks[index]:
                 content = (content, tag("small", self.inline(table.remarks[index])))
-            cells.append(tag("td", content, class_="words" if column.words else None, data_order=_order(cell)))
+            cells.append(tag("td", content, class_=_style(table, column), data_order=_order(cell)))
         keywords = table.keywords[index] if table.keywords else None
         return tag("tr", cells, data_keywords=keywords, hidden=table.long and index >= _FIRST_ROWS)
 
 
-def _heading(column: doc.Column, sorts: bool) -> Markup:
+def _style(table: doc.Table, column: doc.Column) -> str | None:
+    """The first column of names is marked, so that it can stay in view."""
+    named = (one for one in table.columns if one.units or (one.cells and isinstance(one.cells[0], doc.Name)))
+    return None if not column.words else "words names" if column is next(named, None) else "words"
+
+
+def _heading(column: doc.Column, sorts: bool, style: str | None) -> Markup:
     content = tag("button", column.heading, data_rising=column.rising or column.words) if sorts else column.heading
-    return tag("th", content, class_="words" if column.words else None)
+    return tag("th", content, class_=style)
 
 
 def _order(cell: doc.Inline) -> str | float | None:

@@ -69,8 +69,14 @@
     wrapNames(content);
     content.prepend(html("button", { class: "close" }, "Close"));
     panel.replaceChildren(content);
-    if (!panel.open) panel.showModal();
+    panel.scrollTop = 0;
+    if (panel.open) return;
+    panel.showModal();
+    // Back closes the panel, and stays on the report. A frame leaves the history to the page around it.
+    if (window === top) history.pushState({ isPanel: true }, "");
   };
+  addEventListener("popstate", () => panel.close());
+  panel.addEventListener("close", () => history.state?.isPanel && history.back());
 
   document.addEventListener("click", ({ target }) => {
     const source = target.closest("[data-key]") ?? target.closest(".long tr")?.querySelector("[data-key]");

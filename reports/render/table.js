@@ -50,6 +50,8 @@ for (const box of document.querySelectorAll(".long, .short")) {
 
   headings.forEach((heading, column) => heading.querySelector("button")?.addEventListener("click", () => sortBy(heading, column)));
   search?.addEventListener("input", draw);
+  // After Back, a browser puts the filter's text back without an input event.
+  if (search) addEventListener("pageshow", () => setTimeout(draw));
   more?.addEventListener("click", () => {
     limit *= 4;
     draw();

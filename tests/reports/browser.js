@@ -72,6 +72,16 @@ const special = {
     seen.by_words = filter(page, "DISTILBERT layer.3/ lin2");
     seen.by_tensor = filter(page, "layer.2/ffn/lin1/MatMul_output_0");
     seen.by_node = filter(page, "Relu");
+    seen.by_weight = filter(page, "onnx::MatMul_77");
+    // As after Back: the text is there, and no input event has come.
+    filter(page, "");
+    table.querySelector("input").value = "Relu";
+    page.defaultView.dispatchEvent(new Event("pageshow"));
+    await new Promise((done) => setTimeout(done, 50));
+    seen.after_back = rows(table).map(firstName);
+    filter(page, "");
+    table.querySelector(".scroll").scrollLeft = 2000;
+    seen.name_left = table.querySelector("td.names").getBoundingClientRect().left;
 
     const spot = shown(page, ".spot[tabindex]")[0];
     spot.focus();
@@ -79,6 +89,8 @@ const special = {
     let panel = await opened(page, () => page.activeElement.dispatchEvent(enter));
     seen.by_keyboard = panel.textContent;
     seen.panel = layout(panel);
+    panel.scrollTop = 5000;
+    seen.close_top = panel.querySelector(".close").getBoundingClientRect().top;
 
     filter(page, "onerror");
     panel = await opened(page, () => table.querySelector("tbody td").click());

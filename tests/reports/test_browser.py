@@ -17,6 +17,7 @@ from reports.records.examples import Answer, Example, Marking, Word
 from reports.records.measures import Comparison
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.tokens import MassiveActivation, WorstToken
+from reports.records.trace import PointReport
 from reports.stored import from_json
 from reports.text import printable
 from tests.support import records
@@ -29,6 +30,7 @@ WIDTHS = (390, 1280)
 LAYERS = "/m/distilbert/transformer/layer"
 AWKWARD = records.AWKWARD_NAMES[0]
 COMMAND = f"tracer plan {'long/' * 60}float.onnx --keep '<b>  x' --output fixed.onnx"
+WEIGHT = PointReport(tensor="onnx::MatMul_77", role="weight", format="int8", owned=True)
 MODEL = records.transformer()
 TRACE = replace(
     MODEL,
@@ -36,7 +38,7 @@ TRACE = replace(
     units=(
         *(replace(unit, channel_axis=-1) for unit in MODEL.units),
         records.unit(AWKWARD, 0, None, impact_missing="not_finite"),
-        records.unit("unmeasured", 32, None, nodes=("unmeasured", "folded/Relu")),
+        records.unit("unmeasured", 32, None, nodes=("unmeasured", "folded/Relu"), points=(WEIGHT,)),
     ),
 )
 
@@ -84,6 +86,17 @@ def stored(kind):
     return from_json(text.replace("depthwise", f"{LAYERS}.1/attention/depthwise/Conv"))
 
 
+def fixed_outputs():
+    units = tuple(replace(unit, impact=0.001 / unit.rank) for unit in MODEL.units)
+    return replace(MODEL, outputs=(records.output(0.001),), findings=(), units=units)
+
+
+def missed_plan():
+    plan = stored("plan")
+    goals = tuple(replace(goal, met=False) for goal in plan.holdout.goals)
+    return replace(plan, met=False, holdout=replace(plan.holdout, met=False, goals=goals))
+
+
 def pages():
     last = replace(MODEL.units[-1], target=Comparison(nan_count=1, missing={"rel_l2": "not_finite"}))
     broken = replace(MODEL, units=(*MODEL.units[:-1], last))
@@ -94,12 +107,25 @@ def pages():
         "language_model": language_model(),
         "examples": replace(MODEL, examples=examples()),
         "side_by_side": SideBySideReport(configurations=both),
+        "regression": compare(fixed_outputs(), MODEL, ("before.json", "after.json"), 0.1),
+        "missed_plan": missed_plan(),
         "diff": compare(MODEL, fixed, ("before.json", "after.json"), 0.1),
         **{kind: stored(kind) for kind in ("plan", "sweep", "check")},
     }
 
 
-KINDS = ("trace", "language_model", "examples", "side_by_side", "diff", "plan", "sweep", "check")
+KINDS = (
+    "trace",
+    "language_model",
+    "examples",
+    "side_by_side",
+    "diff",
+    "regression",
+    "plan",
+    "missed_plan",
+    "sweep",
+    "check",
+)
 every_page = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -146,7 +172,7 @@ def test_names_and_charts_stay_readable(results, kind, width):
     seen = results[f"{kind} {width}"]
     assert seen["names"]
     assert_readable(seen, width)
-    assert bool(seen["chart_text"]) == (kind in ("trace", "language_model", "examples", "plan", "sweep"))
+    assert bool(seen["chart_text"]) == (kind in ("trace", "language_model", "examples", "plan", "missed_plan", "sweep"))
 
 
 @every_page
@@ -173,7 +199,8 @@ def test_a_traces_units_sort_and_filter(results, width):
     assert seen["rising"] == [*reversed(by_rank[:-1]), "unmeasured"]
     assert seen["by_words"] == [f"{LAYERS}.3/ffn/lin2/MatMul"]
     assert seen["by_tensor"] == [f"{LAYERS}.2/ffn/lin1/MatMul"]
-    assert seen["by_node"] == ["unmeasured"]
+    assert seen["by_node"] == seen["by_weight"] == seen["after_back"] == ["unmeasured"]
+    assert seen["name_left"] >= 0 and 0 <= seen["close_top"] < 40
 
 
 def test_a_guilty_unit_is_named_in_the_charts_and_opens_by_keyboard(results, width):
@@ -201,6 +228,11 @@ def test_examples_stand_side_by_side_and_their_words_stay_text(results, width):
 
 def test_a_nan_sorts_as_the_worst_error(results, width):
     assert results[f"side_by_side {width}"]["worst_first"][0] == MODEL.units[-1].name
+
+
+def test_bad_news_leads_its_page(results, width):
+    assert "Worse" in results[f"regression {width}"]["text"][:200]
+    assert "Goal met" not in results[f"missed_plan {width}"]["text"]
 
 
 def test_a_diff_names_its_models_and_data(results, width):

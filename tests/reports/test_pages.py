@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reports.compare import compare
+from reports.document import Chart, Mark, Series
 from reports.layouts.unit import on_grid
 from reports.records.measures import Bin, Comparison
 from reports.records.side_by_side import Configuration, SideBySideReport
-from reports.render.charts import linear_axis, log_axis
+from reports.render.charts import chart, linear_axis, log_axis
 from tests.support import records
 
 UNIT = records.unit("a")  # its grid is -8 to 7.9375 in steps of 1/16
@@ -108,3 +109,25 @@ def test_a_notebook_gets_the_page_in_a_sandbox():
     report = records.awkward()
     ((name, attributes),) = Elements(report._repr_html_()).found
     assert (name, attributes["sandbox"], attributes["srcdoc"]) == ("iframe", "allow-scripts", report.to_html())
+
+
+def test_every_mark_lies_between_two_ticks():
+    axis = linear_axis("MB", [67, 69, 268])
+    assert axis.ticks[0] <= 67 and axis.ticks[-1] >= 268
+
+
+def test_a_name_in_a_chart_is_lifted_over_the_spikes_beside_it():
+    marks = [Mark(1, 0.01, label="1: a/long/name/of/a/layer"), Mark(2, 0.5), Mark(9, 1)]
+    narrow = chart(Chart([Series("impact", "stem", marks)], "x", "y", x_range=(1, 9)), {}).split("<svg")[-1]
+    tops = [float(top) for top in re.findall(r"V([\d.]+)m", narrow)]
+    assert float(re.search(r'y="([\d.]+)" class="label"', narrow)[1]) < tops[1] < tops[0]
+
+
+def test_the_first_jump_is_named_and_no_unit_is_left_out_of_the_blocks():
+    errors = {"stem": 0.004, "second": 0.01, "third": 0.09, "head": 0.9}
+    units = (
+        records.unit(name, rank, cumulative=records.comparison(error), block="body" if rank in (2, 3) else None)
+        for rank, (name, error) in enumerate(errors.items(), 1)
+    )
+    page = records.report(*units, blocks=()).to_html()
+    assert "first jump: third" in page and re.search(r"in no block\)</code>[^/]*2 units", page)

@@ -116,3 +116,10 @@ def test_a_narrow_terminal_leaves_out_minor_metrics_but_no_name(width, has_all):
     assert max(map(len, text.splitlines())) <= width
     assert "int8-" in text and "0.0123" in text
     assert ("0.0100" in text) == has_all
+
+
+def test_the_table_shows_the_measure_of_the_goal_first():
+    rows = tuple(replace(one, agreement=0.875) for one in REPORT.rows[:2])
+    text = plain_text(document_of(replace(REPORT, rows=rows, goals=("logits:agreement>=0.97",)), View()))
+    heading = next(line for line in text.splitlines() if "accuracy" in line and "goal" in line)
+    assert 0 < heading.index("top-1") < heading.index("accuracy")
