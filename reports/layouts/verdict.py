@@ -77,7 +77,8 @@ def ground_of(output: OutputReport) -> str:
 
 def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:
     worst = judged[0]
-    lead = _output(worst) if len(judged) == 1 or is_lost(worst, tolerance) else f"At worst, output {worst.name}"
+    is_alone = sum(one.verdict is None or bool(one.criteria) for one in judged) <= 1
+    lead = _output(worst) if is_alone or is_lost(worst, tolerance) else f"At worst, output {worst.name}"
     if severity(worst) == math.inf and is_lost(worst, tolerance):
         return f"{lead} {_damage(worst)}.{_changed_answers(worst)}"
     plain = Criterion(measure="rel_l2", value=worst.rel_l2, limit=tolerance, met=not is_lost(worst, tolerance))

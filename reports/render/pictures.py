@@ -1,12 +1,14 @@
 """One image with each side's boxes, points or mask on it, as SVG."""
 
 import zlib
+from collections.abc import Iterator, Sequence
 
 from reports import document as doc
 from reports.records.examples import Answer, Marking
 from reports.render.markup import Child, Markup, tag
 
 _WIDTH = 300
+_LETTER, _LINE = 6, 12  # of a label
 _MOST_LABELS = 4  # more would cover the image
 
 
@@ -23,10 +25,8 @@ def pictures(block: doc.Pictures) -> Markup:
     def side(title: str, answer: Answer, is_first: bool) -> Markup:
         image = png(block.image, id=key) if is_first else tag("use", href=f"#{key}") if block.image else None
         ordered = sorted(answer.markings, key=lambda one: not one.is_changed)  # those that changed lie on top
-        drawn = (
-            png(answer.overlay, class_="mask"),
-            (_marking(one, height, at < _MOST_LABELS) for at, one in reversed(list(enumerate(ordered)))),
-        )
+        shapes = (_marking(one, height) for one in reversed(ordered))
+        drawn = png(answer.overlay, class_="mask"), shapes, _labels(ordered[:_MOST_LABELS], height)
         svg = tag("svg", image, drawn, viewBox=f"0 0 {_WIDTH} {height:.6g}", role="img", aria_label=title)
         return tag("figure", svg, tag("figcaption", title))
 
@@ -35,20 +35,26 @@ def pictures(block: doc.Pictures) -> Markup:
     return tag("div", (side(*one, not at) for at, one in enumerate(sides)), class_="pictures")
 
 
-def _marking(marking: Marking, height: float, is_labelled: bool) -> Markup:
+def _marking(marking: Marking, height: float) -> Markup:
     x, y = _WIDTH * marking.left, height * marking.top
     across, down = _WIDTH * marking.right - x, height * marking.bottom - y
     if across > 0 or down > 0:
         shape = tag("rect", x=x, y=y, width=max(across, 0), height=max(down, 0))
     else:
         shape = tag("circle", cx=x, cy=y, r=4)
-    label = tag(
-        "text", marking.label, x=min(max(x, 0) + 2, _WIDTH - 6 * len(marking.label)), y=min(max(y - 4, 11), height)
-    )
-    return tag(
-        "g",
-        tag("title", marking.label),
-        shape,
-        label if is_labelled else None,
-        class_="changed" if marking.is_changed else "kept",
-    )
+    return tag("g", tag("title", marking.label), shape, class_="changed" if marking.is_changed else "kept")
+
+
+def _labels(markings: Sequence[Marking], height: float) -> Iterator[Markup]:
+    """A label that would cover another moves down a line."""
+    placed: list[tuple[float, float, float]] = []
+    for marking in markings:
+        length = _LETTER * len(marking.label)
+        x, y = (
+            min(max(_WIDTH * marking.left, 0) + 2, _WIDTH - length),
+            min(max(height * marking.top - 4, _LINE), height),
+        )
+        while any(abs(y - top) < _LINE and left < x + length and x < right for left, right, top in placed):
+            y += _LINE
+        placed.append((x, x + length, y))
+        yield tag("text", marking.label, x=x, y=y)

@@ -34,7 +34,7 @@ FIRST_GROUPS, KEPT_GROUPS = 96, 32  # how many such groups there are, and how ma
 TRACE_ROUNDS = (
     Round(1),
     Round(CLOSE_LOOK_SAMPLES, 32, 0.001),
-    Round(PICKED_SAMPLES, 20, 0.01),
+    Round(PICKED_SAMPLES, 24, 0.01),
     Round(12, 16, 0.03),
 )
 SCREENED_ANYWAY, SCREENED_SHARE = 8, 1 / 8  # past so many samples, a round takes at most this share of all
