@@ -206,7 +206,11 @@ def _doubts(report: PlanReport) -> list[str]:
         return ["There were too few samples to hold any out, so nothing shows that the plan holds on other data."]
     found = [
         f"{count(report.holdout.samples, 'held-out sample')} are too few to tell for sure whether {result.goal} holds: "
-        + ("other samples may have larger errors." if result.after.high is None else "the interval spans the limit.")
+        + (
+            "other samples may have larger errors."
+            if None in (result.after.low, result.after.high)
+            else "the interval spans the limit."
+        )
         for result in report.holdout.goals
         if not result.certain and not report.doubts
     ][:1]

@@ -25,6 +25,7 @@ def part_result(split: DataSplit, batches: Sequence[Samples], scores: Scores, co
         met = goal.admits(after.value)
         end = after.high if met == (goal.sign == "<=") else after.low  # It lies towards the other verdict.
         certain = after.value is None or (end is not None and goal.admits(end) == met)
+        certain |= split.has_default_goals and doubt.is_extreme(goal.measure)  # Such a guard promises nothing.
         was = _figure(goal, before, level)
         results.append(GoalResult(goal=str(goal), before=was, after=after, met=met, certain=certain))
     metrics = tuple(

@@ -76,6 +76,7 @@ class DataSplit:
         self.holdout = [batch for batch in unseen if batch not in searched]
         self._fp32 = self.flawless(batches)
         self.goals = goals(self._fp32) if callable(goals) else goals
+        self.has_default_goals = callable(goals)
         self.allowances = {goal: allowance(goal, self._fp32) for goal in self.goals}
 
     def positions(self, samples: Iterable[int]) -> list[int]:

@@ -28,7 +28,7 @@ def fast_recipes(ops: Mapping[str, int], portable: bool, is_cpu: bool) -> list[s
     if not convs or matmuls > max(1, convs / 4):  # a CNN's head alone is not worth it
         dynamic = f"int8-dynamic:{weights}per=channel" + (",ops=MatMul+Gather+LSTM+Attention" if convs else "")
         # Weights with a scale for each channel can take most of the imbalance.
-        found += [dynamic, f"{dynamic},smooth=0.75", "int8-weights:accuracy_level=4,ops=MatMul"]
+        found += [dynamic, f"{dynamic},smooth=0.75", "int8-weights:accuracy_level=4,ops=MatMul+Gather"]
     return found
 
 
