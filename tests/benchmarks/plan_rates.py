@@ -2,8 +2,9 @@
 
     python tests/benchmarks/plan_rates.py [--draws 20]
 
-The population is the samples of the demo's trained model. Each draw takes some with replacement and plans on them from
-int4 weights, which miss the goal. A plan's true agreement is counted on the whole population, in a plain session.
+The population is the samples of the demo's trained model, five times over with noise that makes many of them hard.
+Each draw takes some with replacement and plans on them from int4 weights, which miss the goal. A plan's true agreement
+is counted on the whole population, in a plain session.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import onnxruntime
 import tracer
 from tracer import demo_model
 
+RECIPE = "int4-weights:group_size=128,min_weight_size=0"
 GOAL, SIZES = 0.97, (256, 512)
 
 
@@ -26,21 +28,21 @@ def classes(model, data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=20)
-    parser.add_argument("--recipe", default="int4-weights:group_size=128,min_weight_size=0")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         files, output = demo_model.build(scratch), Path(scratch) / "planned.onnx"
-        population = dict(np.load(files.data))
+        population = {name: np.tile(values, (5, 1)) for name, values in np.load(files.data).items()}
+        population["ink"] *= np.random.default_rng(0).lognormal(0, 0.5, population["ink"].shape)
         golden = classes(files.model, population)
-        start = tracer.check(files.model, population, recipe=given.recipe, goal="agreement>=0").results[0].agreement
-        print(f"The recipe alone agrees on {start:.1%}, and the goal is {GOAL:.0%}.")
+        alone = tracer.check(files.model, population, recipe=RECIPE, goal="agreement>=0", batch_size=64).results[0]
+        print(f"The recipe alone agrees on {alone.agreement:.1%}, and the goal is {GOAL:.0%}.")
         for size in SIZES:
             met = []
             for draw in range(given.draws):
                 rows = np.random.default_rng([size, draw]).integers(len(golden), size=size)
                 data = {name: values[rows] for name, values in population.items()}
-                asked = {"goal": f"agreement>={GOAL}", "confidence": 0.95, "cost": "bytes", "batch_size": 64}
-                report = tracer.plan(files.model, data, recipe=given.recipe, output=output, **asked)
+                asked = {"goal": f"agreement>={GOAL}", "confidence": 0.95, "cost": "bytes", "remedies": "float"}
+                report = tracer.plan(files.model, data, recipe=RECIPE, output=output, **asked)
                 if report.met:
                     met.append((np.mean(classes(output, population) == golden), report.float_mac_share))
             agreements, shares = np.reshape(met, (-1, 2)).T

@@ -1,4 +1,4 @@
-"""Prints the oldest version of each package that pyproject.toml allows, as constraints for pip."""
+"""Prints the oldest release series of each package that pyproject.toml allows, as constraints for pip."""
 
 import re
 import tomllib
@@ -8,4 +8,4 @@ project = tomllib.loads((Path(__file__).resolve().parents[2] / "pyproject.toml")
 for group in (project["dependencies"], *project["optional-dependencies"].values()):
     for requirement in group:
         if (found := re.match(r"([\w-]+)(?:\[.*\])?>=([\d.]+)", requirement)) and found[1] != "torch":
-            print(f"{found[1]}=={found[2]}")
+            print(f"{found[1]}=={found[2]}.*")
