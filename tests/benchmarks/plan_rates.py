@@ -3,7 +3,7 @@
     python tests/benchmarks/plan_rates.py [--draws 20]
 
 The population is the samples of the demo's trained model, five times over with noise that makes many of them hard.
-Each draw takes some with replacement and plans on them from int4 weights, which miss the goal. A plan's true agreement
+Each draw takes some with replacement and plans on them from int4 weights, which lie at the goal. A plan's true agreement
 is counted on the whole population, in a plain session.
 """
 
