@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FLOORS := $(VENV)/floors
-FLOOR_EXTRAS := torch,hf,gguf,audio
+FLOOR_EXTRAS := torch,hf,gguf,audio,qnn,webgpu,litert
 MAIN_JOBS := tests/test_docs.py tests/tracer/data tests/tracer/planning/test_standing.py \
 	tests/tracer/backends/torch/test_checkpoints.py tests/tracer/backends/hf/test_as_shipped.py
 

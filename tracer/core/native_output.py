@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Drops what native libraries print as they start."""
+    """Drops what native libraries print."""
     with ExitStack() as stack, open(os.devnull, "wb") as nowhere:
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             if stream is not None:

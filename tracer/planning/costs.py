@@ -14,8 +14,9 @@ from tracer.core.protocols import Point, Shapes, Step, Unit
 from tracer.planning.groups import Fix, Layout
 
 # Bytes count a little where they were not asked for, or a 100 MB embedding would be free. So do multiplications.
-# To double an int8 file, a quarter of FP32's bytes, then weighs as much as 15% of the multiplications in float.
-_OTHER_COST: Mapping[CostKind, float] = {"macs": 0.6, "bytes": 0.2, "latency": 0.2}
+# To double an int8 file, a quarter of FP32's bytes, then weighs as much as 15% of the multiplications in float,
+# which add about half as much of FP32's time.
+_OTHER_COST: Mapping[CostKind, float] = {"macs": 0.6, "bytes": 0.2, "latency": 0.3}
 # So does each change, which makes the plan short, and puts a remedy before float where neither costs anything.
 _UNIT_COST = 0.001
 _FIX_COST: Mapping[Remedy, float] = {

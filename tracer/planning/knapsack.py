@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.core.native_output import silenced
+
 _GAP = 1e-3  # to the optimum; the losses themselves are known less well than this
 _MOST_NODES = 5000  # of the solver's tree, and not a time, so that a plan can be repeated
 _RESCALE = 1e-2  # a solution this far under the scale of the losses is solved again, or tolerances would decide it
@@ -67,14 +69,14 @@ class Knapsack:
         entries = [(value, at, column) for at, row in enumerate(rows) for column, value in row[0].items()]
         values, lines, columns = zip(*entries, strict=True)
         matrix = sparse.csr_array((values, (lines, columns)), shape=(len(rows), len(objective)), dtype=float)
-        result = optimize.milp(
-            objective,
-            integrality=np.arange(len(objective)) < len(self.options),
-            bounds=optimize.Bounds(0, allowed.astype(float)),
-            constraints=optimize.LinearConstraint(matrix, [row[1] for row in rows], [row[2] for row in rows]),
-            # With presolve, HiGHS can print to stdout.
-            options={"mip_rel_gap": _GAP, "node_limit": _MOST_NODES, "presolve": False},
-        )
+        with silenced():  # HiGHS prints some of its steps, whatever its options say.
+            result = optimize.milp(
+                objective,
+                integrality=np.arange(len(objective)) < len(self.options),
+                bounds=optimize.Bounds(0, allowed.astype(float)),
+                constraints=optimize.LinearConstraint(matrix, [row[1] for row in rows], [row[2] for row in rows]),
+                options={"mip_rel_gap": _GAP, "node_limit": _MOST_NODES, "presolve": False},
+            )
         if result.x is None:
             return None
         return [option for option, taken in zip(self.options, result.x, strict=False) if taken > 0.5]
