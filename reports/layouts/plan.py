@@ -22,7 +22,17 @@ from reports.document import (
     Value,
 )
 from reports.layouts.parts import bullets, cell, columns, document, made_from, not_checked, quiet, section, subject_of
-from reports.records.plan import Change, CurvePoint, Figure, Footprint, PartResult, PlanReport, Remedy, Settings
+from reports.records.plan import (
+    Change,
+    CurvePoint,
+    Figure,
+    Footprint,
+    GoalResult,
+    PartResult,
+    PlanReport,
+    Remedy,
+    Settings,
+)
 from reports.text import MEASURE_NAMES, count, number, percent
 from reports.view import View
 
@@ -159,6 +169,12 @@ def _interval(value: Figure) -> str:
     return f"{_value(value.low)} or more" if value.high is None else f"{_value(value.low)} to {_value(value.high)}"
 
 
+def _is_past(result: GoalResult) -> bool:
+    """Whether the value is past the limit. That of a default goal may be, as far as chance explains it."""
+    _, sign, limit = re.split("([<>])=", result.goal)[-3:]
+    return result.after.value is not None and (result.after.value - float(limit)) * (1 if sign == "<" else -1) > 1e-9
+
+
 def _goals(report: PlanReport, view: View) -> Block:
     parts = [("held out", report.holdout), ("search", report.search)]
     if view.is_brief and report.holdout.samples and report.search.met:
@@ -170,7 +186,7 @@ def _goals(report: PlanReport, view: View) -> Block:
             _value(result.before.value),
             _value(result.after.value),
             _interval(result.after),
-            "met" if result.met else "missed",
+            "missed" if not result.met else "within doubt" if _is_past(result) else "met",
         ]
         for name, part in parts
         for result in part.goals

@@ -251,8 +251,10 @@ class Planner:
         self._progress("Writing the model", 0, 1)
         split, written = self.split, choice.repair.write(choice.plan)
         scores = split.score("Proof on held-out samples", written.runner, split.holdout)
-        holdout = proof.part_result(split, split.holdout, scores, self._judge.request.confidence)
-        return _Proof(choice, written, holdout, self._assess(scores) if split.holdout else None)
+        assessment = self._assess(scores) if split.holdout else None
+        is_lost = assessment is None or assessment.verdict == "lost"
+        holdout = proof.part_result(split, split.holdout, scores, self._judge.request.confidence, is_lost)
+        return _Proof(choice, written, holdout, assessment)
 
     def _safer(self, choice: _Choice) -> Iterator[_Choice]:
         """Yields ever safer plans. They come from the search's samples alone."""
@@ -349,7 +351,7 @@ class Planner:
             searched = tried
         else:
             searched = split.score("Proof on the search's samples", written.runner, split.search)
-        search = proof.part_result(split, split.search, searched, None)
+        search = proof.part_result(split, split.search, searched, None, not choice.holds)
         misses = proof.misses_as_users_run_it(split, written)
         if not search.met or holdout.met is False:
             misses += explain.obstacles(repair.ending(self._stopped), split, search, holdout, repair.space.layout, plan)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from reports.measures import MEASURES
 from reports.records.closeness import TASK_FIGURES
 from reports.records.plan import Figure, GoalResult, MetricResult, PartResult
 from reports.text import number
@@ -15,8 +16,13 @@ from tracer.planning.trials import DataSplit, Samples
 _RUINED = 0.3
 
 
-def part_result(split: DataSplit, batches: Sequence[Samples], scores: Scores, confidence: float | None) -> PartResult:
-    """`met` says whether the measured values meet the goals. The judge weighs the doubt."""
+def part_result(
+    split: DataSplit, batches: Sequence[Samples], scores: Scores, confidence: float | None, is_lost: bool = True
+) -> PartResult:
+    """`met` says whether the measured values meet the goals, and the judge weighs the doubt.
+
+    As in a check, a default limit on answers is missed only if the default verdict `is_lost`.
+    """
     if not batches:
         return PartResult(samples=0, met=None)
     results, level, before = [], confidence or limits.CONFIDENCE, split.before(batches)
@@ -26,6 +32,8 @@ def part_result(split: DataSplit, batches: Sequence[Samples], scores: Scores, co
         end = after.high if met == (goal.sign == "<=") else after.low  # It lies towards the other verdict.
         certain = after.value is None or (end is not None and goal.admits(end) == met)
         certain |= split.has_default_goals and doubt.is_extreme(goal.measure)  # Such a guard promises nothing.
+        if split.has_default_goals and not is_lost and not met and MEASURES[goal.measure].range in ("share", "rate"):
+            met, certain = after.value is not None, False
         was = _figure(goal, before, level)
         results.append(GoalResult(goal=str(goal), before=was, after=after, met=met, certain=certain))
     metrics = tuple(

@@ -30,18 +30,22 @@ def allowance(goal: Goal, scores: Scores) -> float:
     return gap if gap >= 0 else min(-gap, abs(goal.limit) / len(scores.samples))
 
 
-def budget_used(goal: Goal, allowed: float, scores: Scores, has_holdout: bool) -> float:
+def budget_used(goal: Goal, allowed: float, scores: Scores, has_holdout: bool, is_default: bool = False) -> float:
     """Returns 1 or less if the goal can be expected to hold on other samples too. It grows in step with the error.
 
     An error is held to its bound. A few hundred answers are too few for that, so where the bound does not show a goal
-    on answers, both their count and the task's smooth loss must keep to it.
+    on answers, both their count and the task's smooth loss must keep to it. A default limit has a floor under it, so
+    there a count that is worse than its smooth loss, as it often is by chance, counts half.
     """
     if standing(goal, scores).value is None:
         return math.inf
-    return max(_used_at(goal, allowed, scores, output, has_holdout) for output in judged_outputs(goal, scores))
+    outputs = judged_outputs(goal, scores)
+    return max(_used_at(goal, allowed, scores, output, has_holdout, is_default) for output in outputs)
 
 
-def _used_at(goal: Goal, allowed: float, scores: Scores, output: str | None, has_holdout: bool) -> float:
+def _used_at(
+    goal: Goal, allowed: float, scores: Scores, output: str | None, has_holdout: bool, is_default: bool
+) -> float:
     def share(value: float) -> float:
         loss = (value - ideal(goal, scores, output)) * (1 if goal.sign == "<=" else -1)
         ratio = 0.0 if loss <= 0 else loss / allowed if allowed > 0 else math.inf
@@ -54,7 +58,8 @@ def _used_at(goal: Goal, allowed: float, scores: Scores, output: str | None, has
     shown = measured if bound is None else share(bound)
     if MEASURES[goal.measure].range not in ("share", "rate"):
         return shown
-    return min(shown, max(measured, _smooth_share(goal, allowed, scores, output)))
+    smooth = _smooth_share(goal, allowed, scores, output)
+    return min(shown, max(smooth, (measured + smooth) / 2 if is_default and smooth else measured))
 
 
 def _smooth_share(goal: Goal, allowed: float, scores: Scores, name: str) -> float:

@@ -140,7 +140,7 @@ class DataSplit:
 
     def _outcome(self, scores: Scores, has_holdout: bool = True) -> Outcome:
         has_holdout = has_holdout and bool(self.holdout)
-        used = (budget_used(goal, allowed, scores, has_holdout) for goal, allowed in self.allowances.items())
+        used = (budget_used(*pair, scores, has_holdout, self.has_default_goals) for pair in self.allowances.items())
         return Outcome(scores, max(used, default=0.0), self.error(scores), tuple(scores.worst_first()))
 
     @cached_property
