@@ -93,7 +93,9 @@ def find_provider(wanted: str | None, options: Mapping[str, str]) -> Provider:
     short = _short(wanted or CPU)
     if short not in map(_short, ort.get_available_providers()):
         plug_ins.register(short)
-    available = {_short(name): name for name in ort.get_available_providers()}
+    # Older releases list a plug-in only among the devices.
+    names = (*ort.get_available_providers(), *(one.ep_name for one in ort.get_ep_devices()))
+    available = {_short(name): name for name in names}
     if short not in available:
         raise InputError(
             f"This ONNX Runtime has no provider {wanted!r}. It has {', '.join(available.values())}. {_to_get(short)}"
