@@ -117,6 +117,18 @@ def language_model_files(folder):
     )
     for seed, name in enumerate(("text.txt", "test.txt")):
         (folder / name).write_text(hub_models.text(24, seed))
+    (folder / "chats.jsonl").write_text('{"messages": [{"role": "user", "content": "w1 w2 w3"}]}')
+
+
+def speech_files(folder):
+    import soundfile
+
+    from tests.support import hub_models
+
+    hub_models.whisper(folder / "whisper")
+    (folder / "clips").mkdir()
+    soundfile.write(folder / "clips/a.wav", np.sin(np.arange(8000) / 9), 16_000)
+    (folder / "texts.csv").write_text("file,label\na.wav,some words\n")
 
 
 def gguf_files(folder):
@@ -155,6 +167,8 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
         pytorch_files(tmp_path)
     if page.name == "language-models.md":
         language_model_files(tmp_path)
+    if page.name == "speech.md":
+        speech_files(tmp_path)
     if page.name == "gguf.md":
         gguf_files(tmp_path)
     if page.name == "litert.md":

@@ -54,7 +54,7 @@ def save(module, folder):
 
 def convert(module, path, kind="F32", change=None, permutes=True, metadata=None, extra=None, parts=0):
     """`change(name, values)` alters a tensor or drops it. `metadata` is by the names of the writer's `add_` methods."""
-    config, architecture = module.config, module.config.model_type
+    config, architecture = module.config, module.config.model_type.replace("_text", "").replace("_", "")
     merges = json.loads(tokenizer().backend_tokenizer.to_str())["model"]["merges"]
     known = tokenizer().convert_ids_to_tokens(range(len(tokenizer())))
     tokens = known + [f"[PAD{at}]" for at in range(len(known), config.vocab_size)]
@@ -77,20 +77,30 @@ def convert(module, path, kind="F32", change=None, permutes=True, metadata=None,
         settings |= {"feed_forward_length": config.intermediate_size, "layer_norm_rms_eps": config.rms_norm_eps}
         settings |= {"head_count_kv": config.num_key_value_heads}
         settings |= {"key_length": config.head_dim, "value_length": config.head_dim}
-        settings |= {"rope_freq_base": config.rope_parameters["rope_theta"]}
+        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+        settings |= {"rope_freq_base": rope["rope_theta"]}
+    if architecture == "qwen3moe":
+        settings |= {"expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok}
+        settings |= {"expert_feed_forward_length": config.moe_intermediate_size}
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=parts)
     for key, value in (settings | (metadata or {})).items():
         getattr(writer, f"add_{key}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for own, weight in module.named_parameters():
+    weights = dict(module.named_parameters())
+    for own in [own for own in weights if own.endswith("experts.down_proj")]:
+        stem = own.removesuffix("down_proj")
+        weights[f"{own}.weight"], both = weights.pop(own), weights.pop(f"{stem}gate_up_proj")
+        weights[f"{stem}gate_proj.weight"], weights[f"{stem}up_proj.weight"] = both.chunk(2, 1)
+    for own, weight in weights.items():
         name = names.get_name(own.removeprefix("transformer."), (".weight", ".bias"))
+        weight = weight + 1 if architecture == "gemma3" and "norm" in own else weight
         values = weight.detach().float().numpy()
         if architecture == "gpt2" and name.startswith("blk") and values.ndim == 2:
             values = values.T
         if architecture == "llama" and permutes and name.split(".")[-2] in ("attn_q", "attn_k"):
             values = values.reshape(-1, 2, config.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         if (values := change(name, values) if change else values) is not None:
-            is_matrix = values.ndim == 2 and name != "position_embd.weight"
+            is_matrix = values.ndim > 1 and name != "position_embd.weight" and "gate_inp" not in name
             stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
     for name, values in (extra or {}).items():

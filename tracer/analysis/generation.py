@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from reports.records.tokens import Continuation, Generation
+from tracer.core.decoding import Written
 from tracer.core.tasks import Spell
 
 _FEWEST_REPEATS, _SHORTEST_LOOP = 3, 12  # times, and tokens in all
 _LATE = 2  # a text that is so many times as long as FP32's has missed its end
-
-Written = tuple[Sequence[int], bool]  # tokens, and whether the last is a stop token
 
 
 def _loops(tokens: Sequence[int]) -> bool:

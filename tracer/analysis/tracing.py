@@ -34,6 +34,7 @@ from tracer.core.case import Case
 from tracer.core.protocols import Setup, Unit
 from tracer.core.tasks import Spell
 from tracer.execution.short_sums import ShortSums
+from tracer.execution.transcripts import judged_by_text
 from tracer.execution.workers import Workers
 from tracer.metrics.own_scores import own_scores
 from tracer.metrics.scores import Scores
@@ -183,6 +184,9 @@ def _explain(
     total_error = _error([fed_back, *coverage.runs], tolerance)
     measured_error = _error([fed_back, measurement.end_to_end, measurement.traced], tolerance)
     outputs = fed_back or coverage.runs[0]
+    judged = judged_by_text(outputs, runner.case.text)
+    if runner.case.text is not None and is_lost(runner.case.text, tolerance):
+        total_error = max(total_error, tolerance)
     evidence = Evidence(
         tallies,
         perturbations,
@@ -216,12 +220,12 @@ def _explain(
         batch_size=len(runner.batches(range(count))[0]),
         tolerance=tolerance,
         outputs_from="emulated" if is_emulated else "traced" if measurement.end_to_end is None else "target",
-        outputs=output_reports(outputs, tolerance),
+        outputs=output_reports(judged, tolerance),
         impact_measure=outputs.impact_measure,
         steps=steps,
         worst_tokens=worst_tokens(runner.case, outputs, options.spell or as_numbers),
         is_text_private=not options.examples,
-        own_scores=_own_scores(runner.case, outputs),
+        own_scores=_own_scores(runner.case, judged),
         examples=worst_examples(runner, outputs, options.examples, options.spell),
         kl_by_position=kl_by_position(outputs),
         massive_activations=massive_activations(runner, order.samples[0]),

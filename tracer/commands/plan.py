@@ -90,8 +90,9 @@ def plan(
         saves_recipe=save_recipe is not None,
         asked=[*(["cost"] if cost or budget is not None or latency_goal else []), *(["remedies"] if remedies else [])],
     )
+    kinds = [given.kind for given in (request.model, request.target) if given]
     for kind in KINDS:
-        if kind.own_plans and asked.suffix == kind.own_plans[0] and request.model.kind is not kind:
+        if kind.own_plans and asked.suffix == kind.own_plans[0] and kind not in kinds:
             raise InputError(kind.own_plans[1])
     recipe_file = None if save_recipe is None else saving.writer.reserve(save_recipe, "--save-recipe")
     with Judge(request, progress=progress) as judge:

@@ -20,6 +20,7 @@ class Case:
     tolerance: float = 0.05  # the output rel-L2 that counts as ordinary noise
     batch_size: int | None = None  # the judge's, where the results depend on it or the user gave one
     labels: Mapping[str | None, np.ndarray] = field(default_factory=dict)  # by output, with a row for each sample
+    text: Any = None  # the Scores of what an encoder-decoder target writes by itself, which decide its verdict
     metric: Callable[..., Any] | None = None  # the user's
     # The golden outputs of the last few batches that trials ran on, by their samples.
     recent_golden: dict[tuple[int, ...], Arrays] = field(default_factory=dict, init=False, compare=False, repr=False)

@@ -8,6 +8,10 @@ import numpy as np
 
 from tracer.core.protocols import Arrays
 
+DECODER_INPUT = "decoder_input_ids"  # of an encoder-decoder
+MOST_TOKENS = 224  # that one writes for a sample: half of Whisper's context, and more than it needs for 30 seconds
+Written = tuple[Sequence[int], bool]  # tokens, and whether a stop token has ended them
+
 
 @dataclass(frozen=True)
 class DecodeGap:
@@ -29,7 +33,7 @@ class Decoder(Protocol):
     def decode(self, feed: Arrays, count: int) -> np.ndarray:
         """The same, where each of those tokens is run by itself."""
 
-    def generate(self, feed: Arrays, most: int) -> tuple[list[int], bool]:
+    def generate(self, feed: Arrays, most: int) -> Written:
         """The greedy tokens after one row, and whether the last is one of its own stop tokens.
 
         An encoder-decoder gives all of its decoder's tokens.

@@ -15,7 +15,7 @@ from tracer.core.decoding import Decoder
 from tracer.core.errors import InputError
 from tracer.core.protocols import Model, Runner, Setup, Shapes, Step
 from tracer.core.request import Given, Request
-from tracer.core.tasks import Structure
+from tracer.core.tasks import Spell, Structure
 from tracer.data import Dataset
 from tracer.data.raw import Processor
 from tracer.execution.candidates import Candidate
@@ -30,6 +30,7 @@ class Reference(ABC):
     label: str
     data: Dataset
     notes: tuple[str, ...] = ()
+    spell_answer: Spell | None = None  # of an encoder-decoder whose data holds FP32's own text, which is then judged
 
     @abstractmethod
     def golden(self) -> Runner:

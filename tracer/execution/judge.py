@@ -11,7 +11,7 @@ import numpy as np
 
 from reports.records.verdict import Verdict, runtime_hides_fault
 from tracer.core.case import Case
-from tracer.core.decoding import Decoder
+from tracer.core.decoding import DECODER_INPUT, Decoder
 from tracer.core.errors import InputError
 from tracer.core.progress import Progress
 from tracer.core.protocols import Arrays, Batch, Runner
@@ -26,6 +26,7 @@ from tracer.execution.opener import Opener
 from tracer.execution.short_sums import FEW_SAMPLES, hides_short_sums, judge_short_sums, with_short_sums
 from tracer.execution.state import fed_back
 from tracer.execution.timing import Latency, Timer, latencies, timing_batches
+from tracer.execution.transcripts import Transcripts, judged_by_text, transcribe
 from tracer.metrics import doubt, limits
 from tracer.metrics.goals import Goal, standing
 from tracer.metrics.inferring import infer_tasks, read_tasks
@@ -69,6 +70,7 @@ class Judge(Opener):
         self._label_notes: tuple[str, ...] = ()
         self._most_samples: int | None = None
         self._evaluators: dict[Dataset, Evaluator] = {}
+        self._transcripts: WeakKeyDictionary[Candidate, Transcripts] = WeakKeyDictionary()
         self._decoded: WeakKeyDictionary[Candidate, DecodeResult] = WeakKeyDictionary()
 
     @property
@@ -105,7 +107,7 @@ class Judge(Opener):
         return limits.TOLERANCE
 
     def scorer(self, data: Dataset) -> Scorer:
-        given, tasks = self.request.labels, self.tasks()
+        given, tasks = None if self.reference.spell_answer else self.request.labels, self.tasks()
         is_by_output = isinstance(given, Mapping) and bool(given) and given.keys() <= tasks.outputs.keys()
         sources = given if is_by_output and isinstance(given, Mapping) else labels_by_output(given)
         if unknown := [name for name in sources if name is not None and name not in tasks.outputs]:
@@ -161,7 +163,8 @@ class Judge(Opener):
     def scored_case(self, candidate: Candidate) -> Case:
         """Returns the case with the user's labels and metric, which fit only the whole of its data."""
         case, scorer = self.case(candidate), self.scorer(candidate.data)
-        return replace(case, labels=scorer.labels, metric=scorer.metric)
+        text = self.transcripts(candidate)
+        return replace(case, labels=scorer.labels, metric=scorer.metric, text=text and text.scores)
 
     def case_to_plan(self, candidate: Candidate) -> Case:
         """Returns the case with fp16 accumulators where its runtime hides them, since a plan must hold with those."""
@@ -200,6 +203,7 @@ class Judge(Opener):
 
         def run(runner: Runner, stage: str, watch: Watch | None = None) -> tuple[Scores, Assessment]:
             scores = evaluator.score(stage, fed_back(runner, candidate.data, self.state), self.batch_size(), watch)
+            scores = judged_by_text(scores, text.scores if (text := self.transcripts(candidate)) else None)
             return scores, self._assess(candidate, scores, goals)
 
         scores, assessment = run(candidate.runner(), f"Running {name}", watch)
@@ -237,15 +241,25 @@ class Judge(Opener):
         is_emulated = candidate.kind is None and not candidate.runs_whole and candidate.case.setup.target is None
         return self.reference.decoder(candidate.case.setup) if is_emulated else candidate.decoder
 
+    def transcripts(self, candidate: Candidate) -> Transcripts | None:
+        """Returns what the candidate writes by itself, if the model is judged by that. Raises BrokenModel."""
+        if (spell := self.reference.spell_answer) is None or (decoder := self.decoder(candidate)) is None:
+            return None
+        if candidate not in self._transcripts:
+            source = next(iter(labels_by_output(self.request.labels).values()), None)
+            labels = None if source is None else labels_for(candidate.data, source)
+            self._transcripts[candidate] = transcribe(decoder, candidate.data, spell, labels, self.progress)
+        return self._transcripts[candidate]
+
     def decoding(self, candidate: Candidate, kl: float | None, goals: Sequence[Goal] = ()) -> DecodeResult:
         """Runs a language model's last tokens one by one, unless it is emulated. `kl` is that of prefill."""
-        if kl is None or candidate.kind is None or "decoder_input_ids" in (feed := candidate.data.first_batch().feed):
+        if kl is None or candidate.kind is None or DECODER_INPUT in (feed := candidate.data.first_batch().feed):
             return DecodeResult()
         model = self.reference.decoder()
         if model is None or candidate.decoder is None or "input_ids" not in feed:
             return not_decoded("the target has no cache that can be handed back to it")
         if candidate not in self._decoded:
-            usual = limits.KL * (self.tolerance(candidate) / limits.TOLERANCE) ** 2
+            usual = limits.KL * (1 if goals else self.tolerance(candidate) / limits.TOLERANCE) ** 2
             # Goals on other measures accept prefill's KL, whatever it is.
             limit = next((goal.limit for goal in goals if goal.measure == "kl"), usual + kl if goals else usual)
             self.progress("Decoding", 0, 1)

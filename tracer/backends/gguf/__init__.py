@@ -12,8 +12,8 @@ def _claims(source: Any, side: Side) -> bool:
 
 
 NEEDS_FLOAT_FILE = (
-    "A plan for llama.cpp starts from the model as an F32, F16 or BF16 GGUF file. Give that as the model; "
-    "llama.cpp's convert_hf_to_gguf.py makes it."
+    "A plan for llama.cpp starts from the model as an F32, F16 or BF16 GGUF file. Give that as the model, or as "
+    "--target beside the Hugging Face model; llama.cpp's convert_hf_to_gguf.py makes it."
 )
 _IMATRIX = Option(
     *("FILE", "An importance matrix of llama-imatrix, for a GGUF model."),

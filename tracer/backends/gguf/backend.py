@@ -14,7 +14,7 @@ import numpy as np
 from tracer.backends.gguf import KIND, NEEDS_FLOAT_FILE
 from tracer.backends.gguf.cache import read_cache_types
 from tracer.backends.gguf.candidate import open_target, run_file, start_llama
-from tracer.backends.gguf.file import GgufFile, open_gguf
+from tracer.backends.gguf.file import FLOAT_TYPES, GgufFile, open_gguf
 from tracer.backends.gguf.llama_cpp import HOW_TO_GET, QUANTIZER, LlamaCpp, why_missing
 from tracer.backends.gguf.pairing import cannot_pair
 from tracer.backends.gguf.plan.plan_backend import TypesBackend, TypesRequest
@@ -108,11 +108,18 @@ class GgufBackend(TorchBackend):
 
     def offer_plan(self, judge: Judge, options: PlanOptions, writer: Writer) -> PlanOffer:
         request, options = judge.request, options.by_default(cost="bytes")
-        if request.model.kind is not KIND:
+        # Beside a Hugging Face model, the float file is given as the target.
+        is_beside = request.model.kind is not KIND
+        model = open_gguf(request.target.value, "target") if is_beside and request.target else self.model
+        if is_beside and any(tensor.type not in FLOAT_TYPES for tensor in model.tensors.values()):
             raise InputError(NEEDS_FLOAT_FILE)
         if options.output is not None and options.suffix != ".gguf":
             raise InputError("The plan for a GGUF model is a GGUF file. Give an --output that ends in .gguf.")
-        unusable = {"target": request.target, "recipe": request.recipe, "remedies": "remedies" in options.asked}
+        unusable = {
+            "target": request.target and not is_beside,
+            "recipe": request.recipe,
+            "remedies": "remedies" in options.asked,
+        }
         unusable |= {"cost": options.cost != "bytes", "save-recipe": options.saves_recipe}
         for name in (
             name for name, is_given in {**unusable, "goal on latency": options.latency_goal}.items() if is_given
@@ -129,9 +136,9 @@ class GgufBackend(TorchBackend):
             why = why_missing() if self.llama is None else f"{QUANTIZER} is not on the PATH"
             raise InputError(f"llama.cpp writes and proves a GGUF plan, and {why}. {HOW_TO_GET}")
         reference = self._reference
-        case = Case(reference.model, Setup({}, None, "", ""), reference.data, judge.tasks())
+        case = Case(reference.model, Setup({}, None, "", ""), data := self.enough_text(), judge.tasks())
         most_bytes = options.budget.in_bytes(reference.count_weights) if options.budget else None
-        backend = TypesBackend(self.model, case, self.llama, replace(asked, most_bytes=most_bytes), self)
-        candidate = backend.candidate(reference.data)
+        backend = TypesBackend(model, case, self.llama, replace(asked, most_bytes=most_bytes), self)
+        candidate = backend.candidate(data)
         candidate.case = judge.case(candidate)
         return PlanOffer(options, EditableTarget(candidate, backend, judge.provenance(candidate), backend.samples))

@@ -16,7 +16,7 @@ from tracer.backends.gguf.pairing import EMBEDDING
 from tracer.backends.gguf.target import SAMPLED_TOKENS, GgufTarget
 from tracer.backends.gguf.tokenizer import text_settings_of
 from tracer.backends.hf.comparing import Differences, Settings
-from tracer.backends.torch.pretrained import config_of
+from tracer.backends.torch.pretrained import config_of, pretrained_in
 from tracer.backends.torch.reference import TorchReference
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
@@ -25,6 +25,7 @@ from tracer.execution.candidates import Candidate
 from tracer.execution.timing import Timer
 
 Compare = Callable[[Settings], Differences]  # with the model's
+_UNUSED_ROWS = 0.01  # of an embedding, at most, that a converter adds or drops
 RUNTIME = "llama.cpp, on ggml's CPU kernels"
 _UNITS = "Unit by unit, ggml runs the weight MatMuls. The rest is FP32, with the file's norms and metadata."
 _SOME_ROWS = (
@@ -40,8 +41,8 @@ def start_llama(resources: ExitStack, cache_types: Sequence[Type] = ()) -> Llama
     return llama
 
 
-def run_file(llama: LlamaCpp, file: GgufFile, batch: Batch) -> Arrays:
-    return FileDecoder(llama, file).outputs(batch)
+def run_file(llama: LlamaCpp, file: GgufFile, batch: Batch, vocabulary: int = 0) -> Arrays:
+    return FileDecoder(llama, file, vocabulary).outputs(batch)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -72,13 +73,14 @@ def open_target(
 ) -> GgufCandidate:
     """Raises BrokenModel."""
     config, data = config_of(reference.module), reference.data
-    if config is None or not any("CausalLM" in name or "LMHead" in name for name in _classes(reference)):
+    if config is None or not pretrained_in(reference.module).can_generate() or config.is_encoder_decoder:
         raise InputError(
             f"A GGUF file is compared with a causal language model of transformers, and {reference.label} is none. "
             "Give the Hugging Face model or the float GGUF file that it was made from."
         )
     config = config.get_text_config()
-    if (shape := file.tensors[EMBEDDING].shape) != (ours := (config.vocab_size, config.hidden_size)):
+    shape, ours = file.tensors[EMBEDDING].shape, (config.vocab_size, config.hidden_size)
+    if shape[1] != ours[1] or abs(shape[0] - ours[0]) > _UNUSED_ROWS * ours[0]:
         raise BrokenModel(
             f"{file.label} has an embedding of {list(shape)}, and the model one of {list(ours)}. "
             "Give the model that it was made from."
@@ -97,8 +99,8 @@ def open_target(
     if cache_types:
         _require_cache(file, running)
     found = compare(Settings(text=text_settings_of(file, running)))
-    decoder = None if running is None else FileDecoder(running, file)
-    whole = None if running is None else partial(run_file, running, file)
+    decoder = None if running is None else FileDecoder(running, file, config.vocab_size)
+    whole = None if running is None else partial(run_file, running, file, vocabulary=config.vocab_size)
     runtime = "none: emulated only" if llama is None else RUNTIME
     runtime += f", with {' keys and '.join(kind.name for kind in cache_types)} values" if cache_types else ""
 
@@ -138,10 +140,6 @@ def _require_cache(file: GgufFile, llama: LlamaCpp | None) -> None:
         pass  # The trace shows it.
     except CannotRun as error:
         raise InputError(f"--kv-cache does not work with {file.label}: {error}. Give another type.") from None
-
-
-def _classes(reference: TorchReference) -> list[str]:
-    return [kind.__name__ for part in reference.module.modules() for kind in type(part).__mro__]
 
 
 def types_in(file: GgufFile) -> str:

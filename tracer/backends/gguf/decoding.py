@@ -24,30 +24,36 @@ def texts_in(batch: Batch) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
 
 
 class FileDecoder(Decoder):
-    def __init__(self, llama: LlamaCpp, file: GgufFile) -> None:
+    def __init__(self, llama: LlamaCpp, file: GgufFile, vocabulary: int = 0) -> None:
+        """`vocabulary` is the model's, to which a converter may have added or from which it may have dropped rows."""
         self._llama, self._file = llama, file
+        self._width = vocabulary or file.tensors[EMBEDDING].shape[0]
         self._kept: dict[bytes, np.ndarray] = {}  # by the tokens; a trace asks for its first windows several times
         self._room = _KEPT_BYTES if llama.is_slow_for(file) else 0
 
     def outputs(self, batch: Batch) -> Arrays:
         ids = batch.feed.get("input_ids", next(iter(batch.feed.values())))
-        logits = np.zeros((*ids.shape, self._file.tensors[EMBEDDING].shape[0]), np.float32)
+        logits = np.zeros((*ids.shape, self._width), np.float32)
         for row, kept, tokens in texts_in(batch):
             if (found := self._kept.get(tokens.tobytes())) is None:
                 found = self._llama.prefill(self._file, tokens)
                 if found.nbytes <= self._room:
                     self._kept[tokens.tobytes()], self._room = found, self._room - found.nbytes
-            logits[row, slice(None) if kept.all() else kept] = found
+            logits[row, slice(None) if kept.all() else kept] = self._fitted(found)
         return {"logits": logits}
+
+    def _fitted(self, logits: np.ndarray) -> np.ndarray:
+        """A token that the file lacks is as unlikely as any."""
+        lacking = self._width - logits.shape[-1]
+        return logits[..., : self._width] if lacking <= 0 else np.pad(logits, ((0, 0), (0, lacking)), "minimum")
 
     def prefill(self, feed: Arrays, count: int) -> np.ndarray:
         rows = ((self._kept.get(ids.tobytes()), ids) for ids in feed["input_ids"])
-        return np.stack(
-            [self._llama.prefill(self._file, ids, count) if at is None else at[-count:] for at, ids in rows]
-        )
+        found = (self._llama.prefill(self._file, ids, count) if kept is None else kept[-count:] for kept, ids in rows)
+        return np.stack(list(map(self._fitted, found)))
 
     def decode(self, feed: Arrays, count: int) -> np.ndarray:
-        return np.stack([self._llama.decode(self._file, ids, count) for ids in feed["input_ids"]])
+        return np.stack([self._fitted(self._llama.decode(self._file, ids, count)) for ids in feed["input_ids"]])
 
     @cached_property
     def _stop_ids(self) -> frozenset[int]:

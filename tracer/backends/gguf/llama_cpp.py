@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import re
@@ -174,7 +175,7 @@ class LlamaCpp:
 
     def multiply(self, x: np.ndarray, weight: Tensor) -> np.ndarray:
         answer = self._ask("multiply", x.astype(np.float32, copy=False).tobytes(), *_place(weight), kind=weight.type)
-        return answer.view(np.float32).reshape(*x.shape[:-1], weight.shape[0])
+        return answer.view(np.float32).reshape(*x.shape[:-1], -1)
 
     def quantize(self, rows: np.ndarray, kind: Type, importance: np.ndarray | None) -> np.ndarray:
         """The bytes that llama-quantize would write."""
@@ -188,4 +189,4 @@ def _as_bytes(ids: np.ndarray) -> bytes:
 
 
 def _place(weight: Tensor) -> tuple[Any, ...]:
-    return str(weight.path), weight.offset, int(weight.type), *weight.shape
+    return str(weight.path), weight.offset, int(weight.type), math.prod(weight.shape[:-1]), weight.shape[-1]

@@ -10,7 +10,6 @@ from torch import nn
 from tracer.backends.gguf.file import FLOAT_TYPES, GgufFile
 from tracer.backends.gguf.pairing import EMBEDDING, OUTPUT, Pairing, cannot_pair, transformers_tables
 from tracer.backends.gguf.settings import (
-    ROPE_FACTORS,
     apply_rope_factors,
     names_in_config,
     rope_parameters,
@@ -42,11 +41,12 @@ def module_of(file: GgufFile) -> nn.Module:
         raise cannot_pair(file, f"its metadata makes no model ({reason(error)})") from None
     config.architectures = [type(module).__name__]
     pairing, loaded = Pairing(file, module, config), dict[str, nn.Parameter]()
-    if unpaired := [name for name in pairing.unpaired if name != ROPE_FACTORS]:
-        raise cannot_pair(file, f"transformers has no place for {unpaired[0]}")
+    if pairing.unpaired:
+        raise cannot_pair(file, f"transformers has no place for {pairing.unpaired[0]}")
     for name, weight in pairing.weights.items():
+        pairing.require(name)
         path, _, own = name.rpartition(".")
-        if (tensor := pairing.tensors.get(name)) is None:
+        if (tensor := next(pairing.tensors(name), None)) is None:
             parameter = nn.Parameter(torch.zeros(weight.shape))
         elif (parameter := loaded.get(tensor.name)) is None:  # type: ignore[assignment]
             values = pairing.values(name).to(_DTYPES.get(tensor.type, torch.float32), copy=True)
@@ -64,6 +64,7 @@ def _config(file: GgufFile) -> Any:
     usual = kind().to_dict()
     settings = {name: file.metadata[key] for key, name in names_in_config(file).items() if key in file.metadata}
     settings.pop("rope_theta", None)
+    settings = {name: value for name, value in settings.items() if name in usual or name in kind.attribute_map}
     # What transformers' table leaves out, for the configurations that have it.
     more = {
         "head_dim": file.setting(Keys.Attention.KEY_LENGTH),
@@ -71,7 +72,8 @@ def _config(file: GgufFile) -> Any:
         "n_inner": file.setting(Keys.LLM.FEED_FORWARD_LENGTH),
         "attention_bias": any(name.endswith("attn_q.bias") for name in names),
         "mlp_bias": any(name.endswith("ffn_up.bias") for name in names),
-        "rope_parameters": rope_parameters(file) if "rope_theta" in (usual.get("rope_parameters") or ()) else None,
+        "rope_parameters": usual.get("rope_parameters") and rope_parameters(file, usual["rope_parameters"]),
+        "query_pre_attn_scalar": file.setting(Keys.Attention.KEY_LENGTH),
     }
     settings |= {name: value for name, value in more.items() if name in usual and value is not None}
     settings |= {"vocab_size": file.tensors[EMBEDDING].shape[0], "tie_word_embeddings": OUTPUT not in names}

@@ -1,6 +1,7 @@
 """A GGUF file behind the Target protocol. Its matrix products run on ggml's kernels, and the whole in llama.cpp."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,8 +16,8 @@ from tracer.analysis.risks import some_of
 from tracer.backends.gguf import settings
 from tracer.backends.gguf.cache import cache_roundings
 from tracer.backends.gguf.decoding import FileDecoder
-from tracer.backends.gguf.file import GgufFile
-from tracer.backends.gguf.formats import activation_format, fallback_origin, weight_format
+from tracer.backends.gguf.file import GgufFile, Tensor
+from tracer.backends.gguf.formats import activation_format, bits_of, fallback_origin, weight_format
 from tracer.backends.gguf.llama_cpp import LlamaCpp, LlamaCrash
 from tracer.backends.gguf.pairing import Pairing
 from tracer.backends.torch.libraries.layer import StoredWeight
@@ -71,8 +72,14 @@ class GgufTarget(Target):
         self._values: dict[str, torch.Tensor] = {}
         self._room, self._kernels, self._failures = _CACHE_BYTES, dict[str, str](), dict[str, str]()
         uses = [use for use in weight_uses(model) if use.name in pairing.weights]
+        for use in uses:
+            pairing.require(use.name)
         self._products = {use.entry.unit.name: use for use in uses if use.is_linear}
-        self._stored = {use.name: form for use in uses if (form := self._form(use.name, use.is_linear))}
+        self._stored = {
+            use.name: form
+            for use in uses
+            if (form := self._form(use.name, use.is_linear or use.operation.op == "grouped_mm"))
+        }
         self._weights = StoredWeights(model, self._stored, batch)
         self.points = self._weights.points(dict.fromkeys((unit.name for unit in model.units), ()))
         self._leaves: dict[str, tuple[nn.Module, str]] = {}  # by unit: as the metadata has it, and how that differs
@@ -87,10 +94,10 @@ class GgufTarget(Target):
             self._leaves |= {unit.name: (difference.leaves[unit.nodes[0]], difference.words) for unit in units}
             self._faults.append(StatedFault(tuple(unit.name for unit in units), difference.words))
         self.gaps: tuple[str, ...] = ()
-        if unpaired := [name for name in pairing.unpaired if name != settings.ROPE_FACTORS]:
-            self.gaps += (f"The model has no weight for {some_of(unpaired)}, so that is not checked.",)
+        if pairing.unpaired:
+            self.gaps += (f"The model has no weight for {some_of(pairing.unpaired)}, so that is not checked.",)
         if not settings.can_compare_rope(config):
-            self.gaps += ("This model's RoPE changes with the layer or the length, so the file's was not compared.",)
+            self.gaps += ("This model's kind of RoPE is not known, so the file's was not compared.",)
 
     def _round_cache(self, model: TorchModel, llama: LlamaCpp) -> None:
         types = llama.cache_types or (Type.F16, Type.F16)
@@ -101,17 +108,17 @@ class GgufTarget(Target):
             return
         for entry in entries:
             path, modules = entry.unit.nodes[0], model.runner.layout.modules
-            keys = (use for use in self._products.values() if use.entry.unit.scope[-1:] == (path,))
-            use = next((use for use in keys if ".attn_k." in self._pairing.tensors[use.name].name), None)
-            order = np.arange(width := getattr(modules[path], "head_dim", 0))
-            order = order if use is None else self._pairing.row_order(use.name, use.axes[0])[:width]
+            uses = (use for use in self._products.values() if use.entry.unit.scope[-1:] == (path,))
+            parts = (part for use in uses for part in self._pairing.parts[use.name] if ".attn_k." in part.tensor.name)
+            rows, width = next((part.rows for part in parts), None), getattr(modules[path], "head_dim", 0)
+            order = np.arange(width) if rows is None else rows[:width].argsort()
             if width:
                 found = cache_roundings(types, rotates, order, partial(llama.quantize, importance=None))
                 self.points[entry.unit.name] += attention_points(entry, by_slot(entry, found))
 
     def _form(self, name: str, is_product: bool) -> StoredWeight | None:
         """None for a weight that the file holds as the model does, and multiplies in FP32."""
-        weight, tensor = self._pairing.weights[name], self._pairing.tensors.get(name)
+        weight, tensor = self._pairing.weights[name], self._coarsest(name)
         kind = Type.F32 if tensor is None else tensor.type
         if kind == Type.F32 and torch.allclose(self._value(name), weight.detach().float(), rtol=1e-6, atol=2e-7):
             return None
@@ -120,9 +127,12 @@ class GgufTarget(Target):
         values = partial(self._value, name)
         return StoredWeight(values, weight_format(kind), activations, origin=origin, weight_origin=origin)
 
+    def _coarsest(self, name: str) -> Tensor | None:
+        return min(self._pairing.tensors(name), key=lambda tensor: bits_of(tensor.type), default=None)
+
     def _value(self, name: str) -> torch.Tensor:
         """Dequantized weights are kept until the cache is full."""
-        weight, tensor = self._pairing.weights[name], self._pairing.tensors.get(name)
+        weight, tensor = self._pairing.weights[name], next(self._pairing.tensors(name), None)
         if tensor is None:
             return torch.zeros(weight.shape, device=weight.device)
         if (values := self._values.get(tensor.name)) is None:
@@ -166,12 +176,19 @@ class GgufTarget(Target):
 
     def _on_kernel(self, llama: LlamaCpp, step: TorchStep, x: torch.Tensor) -> torch.Tensor:
         use = self._products[step.unit.name]
-        tensor, bias = self._pairing.tensors[use.name], f"{use.name.rpartition('.')[0]}.bias"
+        parts, bias = self._pairing.parts[use.name], f"{use.name.rpartition('.')[0]}.bias"
         if step.unit.name not in self._kernels:
-            self._kernels[step.unit.name] = llama.kernel(tensor)
-        result = llama.multiply(to_array(x), tensor)
-        order = self._pairing.row_order(use.name, use.axes[0])
-        product = to_tensor(result if (order[1:] > order[:-1]).all() else result.take(order, -1), x.device)
+            self._kernels[step.unit.name] = llama.kernel(parts[0].tensor)
+        count = len(weight := use.rows(use.tensor.detach()))
+        result = np.empty((*x.shape[:-1], count), np.float32)
+        for part in parts:
+            found = llama.multiply(to_array(x), part.tensor)[..., :count]
+            result[..., slice(found.shape[-1]) if part.rows is None else part.rows] = found
+        if (
+            held := sum(math.prod(part.tensor.shape[:-1]) for part in parts)
+        ) < count:  # The converter has dropped unused tokens.
+            result[..., held:] = to_array(x @ weight[held:].T)
+        product = to_tensor(result, x.device)
         return product + self._value(bias) if bias in self._pairing.weights else product
 
     def _at_models_scale(
@@ -215,7 +232,7 @@ class GgufTarget(Target):
     def describe(self, unit: Unit) -> UnitFacts:
         name, facts = unit.name, self._weights.facts(unit.name)
         differences, notes = self._differences(name), facts.notes
-        if (tensor := self._pairing.tensors.get(f"{unit.nodes[0]}.weight")) is not None:
+        if (tensor := self._coarsest(f"{unit.nodes[0]}.weight")) is not None:
             notes = (f"In the file it is {tensor.name}, as {tensor.type.name}.", *notes)
         return replace(
             facts,
@@ -227,7 +244,11 @@ class GgufTarget(Target):
 
     def stated_faults(self) -> Sequence[StatedFault]:
         units = tuple(filter(None, self._crashes))
-        kinds = ", ".join(dict.fromkeys(self._pairing.tensors[self._products[one].name].type.name for one in units))
+        kinds = ", ".join(
+            dict.fromkeys(
+                tensor.type.name for one in units for tensor in self._pairing.tensors(self._products[one].name)
+            )
+        )
         where = f"in its kernel for {kinds}" if units else "as it ran the whole file"
         words = [f"{reason} {where}" for reason in self._crashes.values()][:1]
         return [*(StatedFault(units, one, "runtime", "crash") for one in words), *self._faults]

@@ -4,6 +4,7 @@ Each is judged by what it does to trial texts and chats, so one that is only spe
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -11,9 +12,10 @@ from tracer.backends.hf.texts import Chat, TemplateRefusal, TextSettings
 
 _COMPARED_CHARACTERS, _PIECE = 200_000, 2_000
 _MOST_SUSPECTS = 2_000  # tokens whose entries differ, and whose text is tried
+# None has several spaces before a digit: transformers and llama.cpp read SmolLM2's sound tokenizer otherwise there.
 _TRIAL_TEXTS = (
     "Hello, World! It's 12345.6789, and they'LL say: don't.",
-    "def main(x):\n    if x:\n\t\treturn [1,  2]   # done\n\n\nend",
+    "def main(x):\n    if x:\n\t\treturn [1, 2]   # done\n\n\nend",
     "naïve café, Привет, 你好, 🙂",
 )
 _USER, _SYSTEM = {"role": "user", "content": "What is 2 + 2?"}, {"role": "system", "content": "Be brief."}
@@ -71,6 +73,10 @@ def _plain(token: str) -> str:
 
 
 def _in_tokens(ours: TextSettings, theirs: TextSettings, text: str) -> str | None:
+    if theirs.is_converted:  # The converter drops tokens past the embedding's end, such as an image's.
+        ours = replace(
+            ours, vocabulary={one: name for one, name in ours.vocabulary.items() if one < len(theirs.vocabulary)}
+        )
     if ours.encode is None or theirs.encode is None:
         return None
     changed = [one for one, name in ours.vocabulary.items() if _plain(theirs.vocabulary.get(one, "")) != _plain(name)]

@@ -19,10 +19,12 @@ from tracer.backends.hf.sources import Source, is_checkpoint
 from tracer.backends.onnx.backend import OnnxBackend
 from tracer.backends.torch.casting import cast_dtype
 from tracer.backends.torch.loading import LoadedModule, load_module, load_target
+from tracer.backends.torch.own_text import with_own_text
 from tracer.backends.torch.plan_backend import apply_checked, cast_runner
 from tracer.backends.torch.pretrained import config_of, is_language_model, pretrained_in
 from tracer.backends.torch.reference import TorchReference
 from tracer.backends.torch.widths.plan_backend import AllocationRequest, read_bits
+from tracer.core.decoding import DECODER_INPUT
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Batch
 from tracer.core.recipes import read_recipe, settings_of
@@ -40,6 +42,7 @@ from tracer.planning.offers import PlanningBackend, PlanOffer, offer_recipe
 
 # They run as one batch, twice over, so memory and time grow with them.
 _CALIBRATION_TOKENS, _MOST_ROWS, _FEWEST_SAMPLES = 4096, 256, 8
+_PLAN_TOKENS = 8192  # Half are held out. On SmolLM2-135M, the 95% interval of the KL of 1,536 tokens was ±15%.
 
 
 class TorchBackend(PlanningBackend):
@@ -55,7 +58,19 @@ class TorchBackend(PlanningBackend):
         data = None if is_raw(opener.request.data) else opener.read_data(())  # A fault shows before a long load.
         source = self.load_model()
         self._config = config_of(source.module)
-        return TorchReference(source, data or opener.read_data(()), opener.request.batch_size)
+        data = data or opener.read_data(())
+        is_writer = is_language_model(source.module) and self._config.is_encoder_decoder
+        if not is_writer or (not is_raw(opener.request.data) and DECODER_INPUT in data.first_batch().feed):
+            return TorchReference(source, data, opener.request.batch_size)
+        reference = TorchReference(source, with_own_text(source, data, opener.progress), opener.request.batch_size)
+        reference.spell_answer = self._spell_answer
+        return reference
+
+    def _spell_answer(self, ids: Sequence[int]) -> str:
+        """Without a tokenizer, each token counts as a word."""
+        if self.settings is None or (text := self.settings.text) is None:
+            return " ".join(f"[{token}]" for token in ids[1:])
+        return text.spell([token for token in ids if token not in text.special_ids])
 
     def processor(self) -> Processor:
         return processor_for(self.opener.request, self._config)
@@ -88,7 +103,8 @@ class TorchBackend(PlanningBackend):
 
     def _is_packed(self, recipe: Recipe) -> bool:
         """Whether the recipe means the checkpoint that a plan would write, in every command."""
-        return _is_for_weights(recipe) and is_language_model(self._reference.module)
+        module = self._reference.module if _is_for_weights(recipe) else None
+        return module is not None and (is_language_model(module) or type(module).__name__.endswith("ForCTC"))
 
     def default_recipes(self) -> Sequence[str]:
         return self._onnx.default_recipes()
@@ -207,7 +223,8 @@ class TorchBackend(PlanningBackend):
         bits = read_bits(judge.request.backend_options.get("bits"))
         if options.output is not None and not is_folder:
             writer.reserve(options.output, "--output")
-        data, calibration = self._calibrating(judge) if is_folder else (self._reference.data, None)
+        data = self.enough_text(_PLAN_TOKENS + _CALIBRATION_TOKENS if is_folder else _PLAN_TOKENS)
+        data, calibration = self._calibrating(judge, data) if is_folder else (data, None)
         allocation = replace(
             self._allocation(recipe),
             bits=bits,
@@ -222,9 +239,22 @@ class TorchBackend(PlanningBackend):
         candidate.case = judge.case(candidate)
         return PlanOffer(options, EditableTarget(candidate, backend, judge.provenance(candidate)))
 
-    def _calibrating(self, judge: Judge) -> tuple[Dataset, Batch | None]:
+    def enough_text(self, tokens: int = _PLAN_TOKENS) -> Dataset:
+        """Returns the data that a plan uses. Unless the user named a number, so many tokens of a long text do."""
+        request, data = self.opener.request, self._reference.data
+        if request.samples is not None or request.context is None or not is_language_model(self._reference.module):
+            return data
+        if (count := max(tokens // request.context, _FEWEST_SAMPLES)) >= len(data):
+            return data
+        note = (
+            f"The plan uses {count} of the {len(data)} samples, spread over the text: {count * request.context:,} "
+            "tokens. --samples takes more, for a narrower interval."
+        )
+        return replace(data.subset(at * len(data) // count for at in range(count)), notes=(*data.notes, note))
+
+    def _calibrating(self, judge: Judge, data: Dataset) -> tuple[Dataset, Batch | None]:
         """Returns the samples that judge a checkpoint, and others that it is rounded on: the last, unless given."""
-        data, given = self._reference.data, judge.request.calibration_data
+        given = judge.request.calibration_data
         if data.store.fixed_batch is not None or "input_ids" not in data.first_batch().feed:
             return data, None
         source = data if given is None else judge.read(given, ())

@@ -97,6 +97,8 @@ def outputs_of(result: Any) -> dict[str, torch.Tensor]:
     if isinstance(result, tuple) and hasattr(result, "_asdict"):
         result = result._asdict()
     tensors = tensors_in(result, objects=False) or tensors_in(result)
+    if "logits" in tensors:  # What an encoder hands its decoder is no answer.
+        tensors.pop("encoder_last_hidden_state", None)
     return {
         f"output.{slot}".rstrip(".") if not slot or slot[0].isdigit() else slot: tensor
         for slot, tensor in tensors.items()

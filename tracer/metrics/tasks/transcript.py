@@ -26,6 +26,7 @@ _SPACES = re.compile("[|▁Ġ]|<space>")
 # Chinese, Japanese and Thai are written without spaces, so each of their characters counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+WRITTEN = Task("transcript", "it is what the decoder writes by itself", "wer", _WER, is_trained=True)
 
 
 class Transcript(Reading):
@@ -66,7 +67,7 @@ class Transcript(Reading):
             return None  # one token for each sample is a class
         if not output.is_float:
             blank = None if settings["blank"] is None else int(settings["blank"])
-            return Task("transcript", measure="wer", limit=_WER, blank=blank, is_trained=True)
+            return replace(WRITTEN, reason="", blank=blank)
         if output.rank not in (2, 3) or not output.has_vectors or not output.values[0].size:
             return None
         declared, chosen = output.declared, output.table().argmax(1)
@@ -100,12 +101,9 @@ class Transcript(Reading):
         )
 
     def _spelled(self, ids: np.ndarray) -> list[str]:
-        if self.task.blank is not None:
-            ids = ids[(np.diff(ids, prepend=-1) != 0) & (ids != self.task.blank)]
-        tokens, names = ids[ids >= 0].tolist(), self.task.names
-        if names:
-            text = "".join(names[token] if token < len(names) else f"[{token}]" for token in tokens)
-            return _WORD.findall(_SPACES.sub(" ", text))
+        tokens = collapsed(ids, self.task)
+        if self.task.names:
+            return _WORD.findall(spelled(tokens, self.task))
         if self.golden.spell is not None and self.task.blank is None:
             return _WORD.findall(self.golden.spell(tokens))
         return [f"[{token}]" for token in tokens]
@@ -143,6 +141,17 @@ class Transcript(Reading):
             return None
         # Words where FP32 has none are errors too.
         return Losses(rows["changed"], rows["answers"] if rows["answers"].any() else rows["changed"], float, "share")
+
+
+def collapsed(ids: np.ndarray, task: Task) -> list[int]:
+    """Returns the tokens without padding, and for a CTC head without blanks and repeats."""
+    if task.blank is not None:
+        ids = ids[(np.diff(ids, prepend=-1) != 0) & (ids != task.blank)]
+    return ids[ids >= 0].tolist()
+
+
+def spelled(tokens: Sequence[int], task: Task) -> str:
+    return _SPACES.sub(" ", "".join(task.names[token] if token < len(task.names) else f"[{token}]" for token in tokens))
 
 
 def _plain(words: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Importance matrices as llama.cpp stores them: for each tensor, how much an error in each column counts."""
 
+import math
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,9 @@ from tracer.backends.gguf.file import GgufFile, read_gguf
 from tracer.core.errors import InputError
 from tracer.core.files import StrPath, require_file
 
-Importance = Mapping[str, np.ndarray]  # by the tensor's name
+Importance = Mapping[
+    str, np.ndarray
+]  # by the tensor's name; a stack of experts has a row of values for each, end to end
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _ADVICE = "Give what llama-imatrix wrote for this model, or leave --imatrix out."
@@ -41,7 +44,7 @@ def read_importance(source: StrPath, model: GgufFile) -> Importance:
     if not entries:
         raise InputError(f"{source} is no importance matrix. {_ADVICE}")
     for name, values in entries.items():
-        if name not in model.tensors or values.size != model.tensors[name].shape[-1]:
+        if name not in model.tensors or values.size != math.prod(shape := model.tensors[name].shape) // shape[-2:][0]:
             raise InputError(f"{source} is of another model: its {name} does not fit {model.label}. {_ADVICE}")
         if not np.isfinite(values).all():
             raise InputError(f"{source} is not finite for {name}. {_ADVICE}")

@@ -1,6 +1,7 @@
 """Bit allocation for a GGUF file. It starts from a preset, and each tensor may get a larger or a smaller type."""
 
 import math
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import gguf
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import Keys
 
@@ -44,6 +46,7 @@ _TYPES = (
 # They need an importance matrix, are slow to make, and only a small budget has a use for them.
 _LATTICE_TYPES, _SMALL_BUDGET_BITS = (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS), 4.5
 _SMALLEST_USUAL_PRESET = "Q2_K"
+_ALWAYS_FLOAT = re.compile("ffn_gate_inp")  # llama-quantize leaves routers alone
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,12 @@ class TypesBackend(PlanBackend):
         """`case` is the model alone. `llama` quantizes rows for the estimates."""
         self._model, self._case, self._request, self._resources = model, case, request, resources
         self._type_file, self._own_imatrix = request.beside(".tensor-types.txt"), request.beside(".imatrix")
+        assert isinstance(case.model, TorchModel)
+        self._vocabulary = config_of(case.model.source.module).get_text_config().vocab_size
         self._running: tuple[GgufFile, LlamaCpp] | None = None
         self._latest: tuple[Mapping[str, Type], GgufFile] | None = None
         given = None if request.imatrix is None else read_importance(request.imatrix, model)
-        matrices = {name: Sensitivity(uses) for name, uses in _matrices(model, case).items()}
+        matrices = _matrices(model, case)
         offered = {name: self._offer(model.tensors[name], given is None or name in given) for name in matrices}
         self._check_budget(offered)
         self._quantizer = Quantizer(model, request.scratch, Path(self._own_imatrix.name))
@@ -91,7 +96,8 @@ class TypesBackend(PlanBackend):
             self._tensors: dict[Layer, str] = {}
             for name, matrix in matrices.items():
                 request.progress("Judging the types", len(self._tensors), len(matrices))
-                kl = partial(matrix.kl, importance=importance.get(name), quantize=llama.quantize)
+                own = importance[name][: model.tensors[name].shape[-1]] if name in importance else None
+                kl = partial(matrix.kl, importance=own, quantize=llama.quantize)
                 units = tuple(use.entry.unit.name for use in matrix.uses)
                 self._tensors[Layer(units, self._widths(self._start.tensors[name], offered[name], kl))] = name
             self.layers = list(self._tensors)
@@ -126,7 +132,8 @@ class TypesBackend(PlanBackend):
         self, given: Importance | None, matrices: Mapping[str, Sensitivity], case: Case
     ) -> Importance:
         """llama-quantize stores the paths of the matrix and of its data, so a given one is written without them."""
-        importance = given or {name: matrix.importance() for name, matrix in matrices.items()}
+        experts = {name: math.prod(self._model.tensors[name].shape[:-2]) for name in matrices}  # each has an entry
+        importance = given or {name: np.tile(one.importance(), experts[name]) for name, one in matrices.items()}
         path, tokens = self._request.scratch / self._own_imatrix.name, next(iter(matrices.values())).tokens
         write_importance(
             path, importance, Path(self._request.imatrix or case.data.label).name, len(self.samples), tokens
@@ -186,7 +193,7 @@ class TypesBackend(PlanBackend):
             llama = start_llama(self._resources)
             assert llama is not None
             self._running = file, llama
-        return run_file(self._running[1], file, batch)
+        return run_file(self._running[1], file, batch, self._vocabulary)
 
     def as_it_is(self) -> Trial:
         return self.trial(None, ())
@@ -222,18 +229,22 @@ def _takes(tensor: Tensor, kind: Type) -> bool:
     return not tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]
 
 
-def _matrices(file: GgufFile, case: Case) -> dict[str, list[WeightUse]]:
+def _matrices(file: GgufFile, case: Case) -> dict[str, Sensitivity]:
     """Those that llama.cpp quantizes, by their names in the file."""
     model, found = case.model, defaultdict[str, list[WeightUse]](list)
     assert isinstance(model, TorchModel)
     if token_output(case) is None:
         raise InputError("The types of a GGUF file are chosen by the KL of its tokens. Leave --task out.")
-    tensors = Pairing(file, model.source.module, config_of(model.source.module)).tensors
+    pairing, rows = Pairing(file, model.source.module, config_of(model.source.module).get_text_config()), {}
     for use in weight_uses(model):
-        if not use.is_matrix or (tensor := tensors.get(use.name)) is None:
-            continue
-        if (use.is_linear or tensor.name == EMBEDDING) and _takes(tensor, Type.Q8_0):
-            found[tensor.name].append(use)
+        pairing.require(use.name)
+        for part in pairing.parts.get(use.name, ()) if use.is_matrix else ():
+            if _ALWAYS_FLOAT.search(part.tensor.name):
+                continue
+            is_product = use.is_linear or use.operation.op == "grouped_mm"
+            if (is_product or part.tensor.name == EMBEDDING) and _takes(part.tensor, Type.Q8_0):
+                found[part.tensor.name].append(use)
+                rows[part.tensor.name] = part.rows
     if not found:
         raise InputError(f"No matrix of {file.label} has rows that are whole blocks, so llama.cpp cannot quantize it.")
-    return found
+    return {name: Sensitivity(uses, rows[name]) for name, uses in found.items()}

@@ -22,10 +22,12 @@ from tracer.analysis.estimates import noise_gradients
 from tracer.backends.gguf.file import FLOAT_TYPES, dequantize
 from tracer.backends.gguf.formats import BlockActivations, activation_format
 from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import to_array, to_tensor
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.core.case import Case
 from tracer.core.progress import Progress
+from tracer.core.protocols import Arrays, Step
 
 _MOST_TOKENS = 16_384
 _SAMPLED_ROWS = 64  # of a square matrix
@@ -39,8 +41,12 @@ Quantize = Callable[[np.ndarray, Type, np.ndarray | None], np.ndarray]
 class Sensitivity:
     """Of one matrix. A tied embedding has two uses, with sums for each."""
 
-    def __init__(self, uses: Sequence[WeightUse]) -> None:
+    def __init__(self, uses: Sequence[WeightUse], rows: np.ndarray | None = None) -> None:
+        """`rows` are those of the weight that the file's tensor holds, if it holds only some."""
         self.uses, self._weight = uses, uses[0].rows(uses[0].tensor.detach())
+        self._is_held = (
+            np.isin(np.arange(len(self._weight)), rows) if rows is not None else np.ones(len(self._weight), bool)
+        )
         self._rows, self._columns = (np.zeros((len(uses), size)) for size in self._weight.shape)
         self._activations: dict[Rounder | None, float] = defaultdict(float)
         self._largest_block_sum, self.tokens = 0.0, 0
@@ -56,9 +62,21 @@ class Sensitivity:
             scale = leaf(ids).float().norm() / self._weight[ids].float().norm().clamp(min=1e-30)  # as Gemma has one
             total = gradient.new_zeros(len(ids), gradient.shape[1]).index_add_(0, places, scale * gradient)
             rows = ids.tolist()
-        total.square_()
+        self._add_squares(at, rows, total)
+
+    def _add_squares(self, at: int, rows: Any, total: torch.Tensor) -> None:
+        total.square_().mul_(torch.from_numpy(self._is_held[rows]).to(total.device)[:, None])
         self._rows[at, rows] += to_array(total.sum(1))
         self._columns[at] += to_array(total.sum(0))
+
+    def add_experts(self, x: torch.Tensor, gradient: torch.Tensor, ends: torch.Tensor) -> None:
+        """The tokens are sorted by expert, and `ends` tells where those of each end."""
+        size, ends = gradient.shape[-1], ends.long().cpu()
+        pairs = zip(x.tensor_split(ends), gradient.tensor_split(ends), strict=True)
+        for expert, (inputs, gradients) in enumerate(pairs):
+            if len(inputs):
+                self._add_squares(0, np.s_[expert * size : (expert + 1) * size], gradients.T @ inputs)
+        self._note_block_sums(to_array(x))
 
     def _add_activations(self, x: np.ndarray, gradient: torch.Tensor, tokens: slice) -> None:
         at_input = np.square(to_array(gradient[tokens] @ self._weight.float()))
@@ -66,6 +84,9 @@ class Sensitivity:
             if not x.shape[1] % gguf.GGML_QUANT_SIZES[kind][0]:
                 error = (rounder := BlockActivations(kind)).round(x[tokens]) - x[tokens]
                 self._activations[rounder] += _TOKEN_STRIDE * float(np.vdot(at_input, np.square(error)))
+        self._note_block_sums(x)
+
+    def _note_block_sums(self, x: np.ndarray) -> None:
         blocks = x.reshape(-1, gguf.GGML_QUANT_SIZES[Type.Q8_1][0])
         self._largest_block_sum = max(self._largest_block_sum, float(np.abs(blocks.sum(1)).max()))
 
@@ -115,8 +136,8 @@ def measure(case: Case, matrices: Mapping[str, Sensitivity], progress: Progress)
     model, data = case.model, case.data
     assert isinstance(model, TorchModel)
     order = (2 * np.random.default_rng(0).permutation((len(data) + 1) // 2)).tolist()
-    uses = {use: matrix for matrix in matrices.values() for use in matrix.uses}
-    leaves = {use: model.runner.layout.modules[use.entry.unit.nodes[0]] for use in uses}
+    uses = [(use, matrix) for matrix in matrices.values() for use in matrix.uses]
+    leaves = {use: model.runner.layout.modules[use.entry.unit.nodes[0]] for use, _ in uses if use.is_in_leaf}
     inputs: dict[WeightUse, torch.Tensor] = {}
 
     def keep(use: WeightUse, _: torch.nn.Module, arguments: Any) -> None:
@@ -128,19 +149,29 @@ def measure(case: Case, matrices: Mapping[str, Sensitivity], progress: Progress)
         with ExitStack() as hooks:
             for use, leaf in leaves.items():
                 hooks.enter_context(leaf.register_forward_pre_hook(partial(keep, use)))
-            gradients, count = noise_gradients(case, data.load((sample,)), {use.entry.unit.name for use in uses})
+            gradients, count = noise_gradients(
+                case, batch := data.load((sample,)), {use.entry.unit.name for use, _ in uses}
+            )
         with torch.no_grad():
-            for use, matrix in uses.items():
-                x = inputs.pop(use).detach()
-                matrix.add(
-                    use, leaves[use], x, to_tensor(gradients.pop(use.entry.unit.outputs[0]), x.device), len(taken)
-                )
+            for use, matrix in (pair for pair in uses if pair[0] in leaves):
+                x = inputs[use].detach()
+                matrix.add(use, leaves[use], x, to_tensor(gradients[use.entry.unit.outputs[0]], x.device), len(taken))
+        inputs.clear()
+        if stacks := [pair for pair in uses if pair[0] not in leaves]:  # No hook sees what an expert reads.
+            model.golden(batch, partial(_add_experts, stacks, gradients))
         taken.append(sample)
         if (tokens := tokens + count) >= _MOST_TOKENS:
             break
     for matrix in matrices.values():
         matrix.tokens = max(tokens, 1)
     return tuple(sorted(taken))
+
+
+def _add_experts(uses: Sequence[tuple[WeightUse, Sensitivity]], gradients: Arrays, step: Step) -> None:
+    assert isinstance(step, TorchStep)
+    for matrix in (matrix for use, matrix in uses if use.entry is step.entry):
+        x, gradient = step.call.arguments.args[0], gradients[step.unit.outputs[0]]
+        matrix.add_experts(x, to_tensor(gradient, x.device), step.call.arguments.kwargs["offs"])
 
 
 def _expected(samples: int, tokens: int) -> int:

@@ -47,10 +47,10 @@ def difference_in(use: WeightUse, form: StoredWeight, arriving: torch.Tensor | N
         if offsets.numel() > 1 and offsets.std() < _SAME_OFFSET * offsets.mean().abs():
             return f"{use.name} is the model's {'plus' if offsets.mean() > 0 else 'minus'} {offsets.mean().abs():.2g}"
         return f"{use.name} is off by rel-L2 {fit.error:.2g}"
-    why = _why(fit)
+    why, name = _why(fit), use.name if plain.expert is None else f"expert {plain.expert} of {use.name}"
     if not why and fit.error > _NAMESAKE and _are_among(fit.stored[:_FEW_ROWS], use.rows(use.tensor.detach()).float()):
-        return f"the rows of {use.name} are in another order than the runtime reads them in"
-    text = f"{use.name} is off by rel-L2 {fit.error:.2g}, where {form.format.label} costs {fit.nearest_error:.2g}"
+        return f"the rows of {name} are in another order than the runtime reads them in"
+    text = f"{name} is off by rel-L2 {fit.error:.2g}, where {form.format.label} costs {fit.nearest_error:.2g}"
     return text + why
 
 

@@ -28,14 +28,21 @@ class WeightFit:
     expected: torch.Tensor
     stored: torch.Tensor
     form: StoredWeight
+    expert: int | None = None  # of a stack, the one that fits worst, which is all that this holds
 
     @staticmethod
     def of(use: WeightUse, form: StoredWeight, is_sampled: bool = False) -> "WeightFit":
-        expected, stored = use.rows(use.tensor.detach()), use.rows(form.values())
+        expected, stored, expert = use.tensor.detach(), form.values(), None
+        if use.operation.op == "grouped_mm" and expected.ndim == 3:  # One wrong expert would drown among the rest.
+            stride = max(1, expected.shape[1] // _FIRST_LOOK_ROWS)
+            pairs = zip(expected[:, ::stride], stored[:, ::stride], strict=True)
+            expert = int(torch.tensor([_ratio(other - one, one.float()) for one, other in pairs]).argmax())
+            expected, stored = expected[expert], stored[expert]
+        expected, stored = use.rows(expected), use.rows(stored)
         # One scale for the whole tensor shows only in all of its rows.
         has_own_scales = for_weight(form.format, 0, -1) != for_weight(form.format, 1, -2) and not form.output_basis
         stride = max(1, len(expected) // _FIRST_LOOK_ROWS) if is_sampled and has_own_scales else 1
-        return WeightFit(expected[::stride].float().contiguous(), form.unrotated(stored[::stride]), form)
+        return WeightFit(expected[::stride].float().contiguous(), form.unrotated(stored[::stride]), form, expert)
 
     def scaled(self, inputs: torch.Tensor | None, outputs: torch.Tensor | None = None) -> "WeightFit":
         """For a target that holds the layer's input and its output at these multiples of the model's."""

@@ -22,6 +22,7 @@ class WeightUse:
     operation: Operation
     slot: str
     is_in_leaf: bool  # and not an argument of a function between the leaves
+    is_in_linear: bool = False  # whose weight is [outputs, inputs], though its code may multiply by the transpose
 
     @property
     def is_matrix(self) -> bool:
@@ -51,7 +52,7 @@ class WeightUse:
     def rows(self, values: torch.Tensor) -> torch.Tensor:
         """Values in the parameter's layout, as a row for each output channel."""
         if self.is_linear:
-            return values.T if self.axes[0] else values
+            return values.T if self.axes[0] and not self.is_in_linear else values
         is_kernel = self.operation.product is not None and self.operation.product.reduction.window_axes
         return values.flatten(1) if is_kernel else values.reshape(-1, values.shape[-1] if values.ndim else 1)
 
@@ -83,4 +84,5 @@ def weight_uses(model: TorchModel) -> Iterator[WeightUse]:
         for operation in entry.operations:
             for slot, (source, _) in operation.operands.items():
                 if source.kind == "weight" and (tensor := tensors.get(source.name)) is not None:
-                    yield WeightUse(own.get(id(tensor), source.name), tensor, entry, operation, slot, leaf is not None)
+                    name, is_linear = own.get(id(tensor), source.name), isinstance(leaf, torch.nn.Linear)
+                    yield WeightUse(name, tensor, entry, operation, slot, leaf is not None, is_linear)
