@@ -18,8 +18,8 @@ from tracer.metrics.views import Answers, ViewedSample, listed
 
 _NEIGHBOURS, _NEIGHBOURS_FLOOR = 0.88, 0.75
 # The cosine distance from FP32 at which about that share is kept, as a share of the distance between different samples.
-_DISTANCE_SHARE, _LEAST_DISTANCE, _MOST_DISTANCE = 0.005, 0.0001, 0.005
-_COSINE_FACTOR = 2  # times that is a limit too, since few samples lie so far apart that their neighbours always stay
+_DISTANCE_SHARE, _LEAST_DISTANCE, _MOST_DISTANCE = 1 / 300, 1 / 15_000, 1 / 300
+_COSINE_FACTOR = 3  # times that is a limit too, since few samples lie so far apart that their neighbours always stay
 _GALLERY = 256  # samples among which neighbours are looked for, so that the share means the same on any larger data
 _NAMES, _NARROWEST_GUESSED = "embed|pool|hidden|feature", 16
 _TIE = 1e-6
