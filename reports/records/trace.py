@@ -180,7 +180,7 @@ class TraceReport(Report):
     steps: tuple[StepReport, ...] = ()
     worst_tokens: tuple[WorstToken, ...] = ()
     is_text_private: bool = False  # no examples were asked for, so a saved form leaves out the text of those
-    next_commands: tuple[NextCommand, ...] = ()  # that would settle an incomplete verdict
+    next_commands: tuple[NextCommand, ...] = ()  # where no finding has one
     own_scores: tuple[OwnScore, ...] = ()
     examples: tuple[Example, ...] = field(default=(), repr=False)  # only where they were asked for
     massive_activations: tuple[MassiveActivation, ...] = ()

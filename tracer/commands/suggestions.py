@@ -86,6 +86,9 @@ def with_commands(opener: Opener, report: TraceReport, request: Request, candida
         return replace(finding, command=plan_command(opener, request, candidate, finding.blame, samples=samples, **aim))
 
     settling = settling_commands(opener, "trace", request, report.open_outputs) if report.verdict != "lost" else ()
+    if report.verdict == "lost" and not report.findings and not report.faults:
+        line = plan_command(opener, request, candidate, samples=samples)
+        settling = (NextCommand("No unit stands out. To fix the many small losses", line),) if line else ()
     return replace(report, findings=tuple(map(with_command, report.findings)), next_commands=settling)
 
 

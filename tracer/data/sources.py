@@ -141,7 +141,8 @@ def _from_folder(folder: Path, specs: Sequence[InputSpec], sampling: Sampling, l
 def _from_object(source: Any, specs: Sequence[InputSpec], sampling: Sampling, label: str) -> Dataset:
     if isinstance(source, Mapping) or is_array(source) or _is_one_feed(source, specs):
         return _choose(Stacked(as_feed(source, label), specs, label), sampling, label)
-    if hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, str | bytes):
+    is_stream = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)  # It refuses an index.
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__") and not (is_stream or isinstance(source, bytes)):
         chosen = sampling.positions(len(source))  # It is a list, or a PyTorch Dataset.
         feeds, _ = _collect((source[at] for at in chosen), specs, None, label, count_rows=False)
         return replace(_choose(Feeds(feeds, specs, label), Sampling(), label), total=len(source), origins=chosen)

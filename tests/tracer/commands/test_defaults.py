@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import tracer
 from tests.support import onnx_models as models
 from tests.support.commands import save_pair, tracer_command
 from tests.support.onnx_models import Net, mlp
+from tracer.analysis import tracing
 from tracer.core.errors import CannotRun
 from tracer.core.writer import Writer
 
@@ -257,3 +259,12 @@ def test_a_time_budget_that_is_gone_at_once_still_ends_with_a_proved_model():
     assert any("2 recipes untried" in note for note in report.notes)
     held_out = {"x": data["x"][list(report.holdout.indices)]}
     assert models.rel_l2(models.run(onnx.load("quick.onnx"), held_out)[0], models.run(model, held_out)[0]) <= 0.2
+
+
+def test_a_lost_trace_without_a_finding_still_ends_with_a_command(monkeypatch):
+    explain = tracing._explain
+    monkeypatch.setattr(tracing, "_explain", lambda *given: replace(explain(*given), findings=()))
+    report = tracer.trace("float.onnx", "inputs.npz", recipe="int4-weights:min_weight_size=0", task="tensor")
+    (step,) = report.next_commands
+    assert report.verdict == "lost" and step.line in report.to_markdown()
+    assert tracer_command(*shlex.split(step.line)[1:]).status == 0

@@ -248,3 +248,17 @@ def test_a_model_that_writes_to_its_inputs_leaves_the_data_alone(source):
     for array in data.load((0,)).feed.values():
         array += 1
     assert_holds_x(data)
+
+
+def test_a_dataset_is_spread_over_unless_it_can_only_be_iterated():
+    class Stream(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return len(X)
+
+        def __iter__(self):
+            return iter(X[:, None])
+
+    indexed, streamed = (load_data(one, SPECS[:1], samples=3) for one in (list(X[:, None]), Stream()))
+    assert_holds_x(indexed, 3)
+    assert_holds_x(streamed, 3)
+    assert (indexed.taken[-1] >= 8, streamed.taken) == (True, None) and "stream" in streamed.notes[-1]
