@@ -1,6 +1,6 @@
 """How often a plan under `--confidence 0.95` says GOAL MET, and how often such a plan misses on fresh data.
 
-    python tests/benchmarks/plan_rates.py [--draws 20]
+    python tests/benchmarks/plan_rates.py [--draws 20] [--samples 512...]
 
 The population is the samples of the demo's trained model, five times over with noise that makes many of them hard.
 Each draw takes some with replacement and plans on them from int4 weights, which lie at the goal. A plan's true
@@ -20,7 +20,7 @@ from tracer import demo_model
 from tracer.planning.planner import Planner
 
 RECIPE = "int4-weights:group_size=128,min_weight_size=0"
-GOAL, SIZES = 0.97, (512, 256)
+GOAL = 0.97
 
 
 def classes(model, data):
@@ -30,6 +30,7 @@ def classes(model, data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--samples", type=int, nargs="+", default=[512])
     given = parser.parse_args()
     Planner._latencies = lambda self, timers, seconds: [None] * (1 + len(timers))  # Time chooses nothing here.
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,7 +40,7 @@ def main():
         golden = classes(files.model, population)
         alone = tracer.check(files.model, population, recipe=RECIPE, goal="agreement>=0", batch_size=64).results[0]
         print(f"The recipe alone agrees on {alone.agreement:.1%}, and the goal is {GOAL:.0%}.")
-        for size in SIZES:
+        for size in given.samples:
             met = []
             for draw in range(given.draws):
                 rows = np.random.default_rng([size, draw]).integers(len(golden), size=size)
