@@ -196,6 +196,8 @@ class Planner:
             if most_bytes is not None:
                 return _Choice(screened, repair, search.fill(most_bytes, repair.can_shrink))
             search.find()
+            if (roomier := self._with_room(repair)) is not None:
+                return _Choice(screened, repair, roomier)
         except _OutOfTime:
             self._stopped = "time_budget"
         except KeyboardInterrupt:
@@ -203,6 +205,16 @@ class Planner:
         finally:
             self._deadline = None
         return _Choice(screened, repair, search.best if most_bytes is None else search.best_within(most_bytes))
+
+    def _with_room(self, repair: Repair) -> Plan | None:
+        """The smallest model lies right at a default limit, and one of nearly the same size often has far less loss."""
+        search, is_for_size = repair.search, self._options.cost == "bytes" and not repair.space.target.backend.layers
+        if not (is_for_size and self.split.has_default_goals and search.best and search.holds(best := search.best)):
+            return None
+        if (size := search.tried[best].size_bytes) is None:
+            return None
+        plan = search.fill(int(starts.SAME_SIZE * size))
+        return plan if search.holds(plan) and search.tried[plan].error < search.tried[best].error else None
 
     @cached_property
     def _most_bytes(self) -> int | None:
