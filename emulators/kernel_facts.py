@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Source:
+class Citation:
     runtime: str
     basis: str  # a measurement, or the address of a public report
 
@@ -18,8 +18,8 @@ class Source:
 class KernelFact:
     name: str
     holds: str  # the inner value, as a noun phrase
-    range_sources: tuple[Source, ...]  # where that value has fp16's range
-    precision_sources: tuple[Source, ...]  # where it has fp16's precision
+    range_sources: tuple[Citation, ...]  # where that value has fp16's range
+    precision_sources: tuple[Citation, ...]  # where it has fp16's precision
 
     @property
     def runtimes(self) -> str:
@@ -28,14 +28,14 @@ class KernelFact:
         return f"{', '.join(others)} and {last}" if others else last
 
 
-WEBGPU = Source("ONNX Runtime's WebGPU provider", "measured with onnxruntime-ep-webgpu 0.5 on lavapipe")
-_NCNN = Source("ncnn on Vulkan", "https://github.com/Tencent/ncnn/issues/3561")
-_LITERT = Source("LiteRT's GPU delegate", "https://github.com/google-ai-edge/LiteRT/issues/9249")
-_BURN = Source("Burn", "https://github.com/tracel-ai/burn/issues/4770")
-_MIGRAPHX = Source("MIGraphX", "https://github.com/ROCm/AMDMIGraphX/issues/850")
-_MIOPEN = Source("MIOpen", "https://github.com/ROCm/MIOpen/issues/2109")
-_NEURAL_ENGINE = Source("Core ML on Apple's Neural Engine", "https://github.com/apple/coremltools/issues/2687")
-_ONNX = Source("runtimes that obey its stash_type", "https://onnx.ai/onnx/operators/onnx__LayerNormalization.html")
+WEBGPU = Citation("ONNX Runtime's WebGPU provider", "measured with onnxruntime-ep-webgpu 0.5 on lavapipe")
+_NCNN = Citation("ncnn on Vulkan", "https://github.com/Tencent/ncnn/issues/3561")
+_LITERT = Citation("LiteRT's GPU delegate", "https://github.com/google-ai-edge/LiteRT/issues/9249")
+_BURN = Citation("Burn", "https://github.com/tracel-ai/burn/issues/4770")
+_MIGRAPHX = Citation("MIGraphX", "https://github.com/ROCm/AMDMIGraphX/issues/850")
+_MIOPEN = Citation("MIOpen", "https://github.com/ROCm/MIOpen/issues/2109")
+_NEURAL_ENGINE = Citation("Core ML on Apple's Neural Engine", "https://github.com/apple/coremltools/issues/2687")
+_ONNX = Citation("runtimes that obey its stash_type", "https://onnx.ai/onnx/operators/onnx__LayerNormalization.html")
 
 POOL = KernelFact("pool", "the sum over its window", (WEBGPU, _NCNN), (WEBGPU, _MIOPEN))
 MEAN = KernelFact("mean", "the sum that it takes the mean of", (WEBGPU, _NCNN, _LITERT, _BURN), (WEBGPU,))

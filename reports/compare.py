@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from reports.errors import ReportError
 from reports.layouts.criteria import shortfall
-from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
+from reports.records.diff import DiffReport, Direction, Fate, FindingChange, MetricChange
 from reports.records.measures import BROKEN, Missing, severity
 from reports.records.trace import Finding, OutputReport, PointReport, TraceReport, UnitReport
 from reports.text import error_or_mark, printable
@@ -59,11 +59,11 @@ def _size(error: _Error) -> float | None:
     return math.inf if error[1] in BROKEN else error[0]
 
 
-def _sizes(change: Change) -> tuple[float, float]:
+def _sizes(change: MetricChange) -> tuple[float, float]:
     return _size((change.before, change.before_missing)) or 0, _size((change.after, change.after_missing)) or 0
 
 
-def _movement(change: Change) -> float:
+def _movement(change: MetricChange) -> float:
     before, after = _sizes(change)
     return 0 if before == after else abs(after - before)
 
@@ -77,8 +77,8 @@ def _direction(before: _Error, after: _Error, threshold: float) -> Direction:
     return "better" if old > new * (1 + threshold) + NOISE else "same"
 
 
-def _change(name: str, before: _Error, after: _Error, direction: Direction) -> Change:
-    return Change(
+def _change(name: str, before: _Error, after: _Error, direction: Direction) -> MetricChange:
+    return MetricChange(
         name=name,
         direction=direction,
         before=before[0],
@@ -103,7 +103,7 @@ def _small_channel_error(output: OutputReport) -> _Error:
     return output.small_channel_rel_l2, "not_finite" if output.small_channel_rel_l2 is None else None
 
 
-def _output_changes(before: TraceReport, after: TraceReport, threshold: float) -> Iterator[Change]:
+def _output_changes(before: TraceReport, after: TraceReport, threshold: float) -> Iterator[MetricChange]:
     old, new = ({output.name: output for output in report.outputs} for report in (before, after))
     old_strict, new_strict = ({output.name: output for output in report.traced_outputs} for report in (before, after))
     for name in old | new:
@@ -181,7 +181,7 @@ def _only_took_over(
 
 def _unit_changes(
     before: TraceReport, after: TraceReport, successors: Mapping[str, list[UnitReport]], threshold: float
-) -> dict[str, Change]:
+) -> dict[str, MetricChange]:
     was_blamed, is_blamed = ({name for item in report.findings for name in item.units} for report in (before, after))
     changes, owners = {}, _owners(before)
     for unit in before.units:
@@ -205,7 +205,10 @@ def _unit_changes(
 
 
 def _finding_changes(
-    before: TraceReport, after: TraceReport, successors: Mapping[str, list[UnitReport]], units: Mapping[str, Change]
+    before: TraceReport,
+    after: TraceReport,
+    successors: Mapping[str, list[UnitReport]],
+    units: Mapping[str, MetricChange],
 ) -> Iterator[FindingChange]:
     owners = _owners(before)
     donors = {unit.name: _donors(unit, owners) for unit in after.units}
@@ -252,7 +255,7 @@ def _newly_lost(before: TraceReport, after: TraceReport) -> Iterator[str]:
             yield f"Output {printable(output.name)} held before, and now {printable(shortfall(output))}."
 
 
-def _regressions(outputs: tuple[Change, ...], findings: tuple[FindingChange, ...]) -> Iterator[str]:
+def _regressions(outputs: tuple[MetricChange, ...], findings: tuple[FindingChange, ...]) -> Iterator[str]:
     for output in outputs:
         was, now = (
             error_or_mark(output.before, output.before_missing),

@@ -134,7 +134,7 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Histogram:
+class HistogramChart:
     bins: Sequence[Bin]
     format: str | None = None
     grid: Sequence[tuple[Fate, int | None]] = ()  # for each bin, what the format does to it and its levels in it
@@ -195,7 +195,7 @@ Block: TypeAlias = (
     | Code
     | Table
     | Chart
-    | Histogram
+    | HistogramChart
     | Pictures
     | Headline
     | Section

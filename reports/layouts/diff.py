@@ -16,7 +16,7 @@ from reports.document import (
 )
 from reports.layouts.findings import places
 from reports.layouts.parts import bullets, cell, document, impact_caption, legend, more, section, sentences, subject_of
-from reports.records.diff import Change, DiffReport, Direction, Fate, FindingChange
+from reports.records.diff import DiffReport, Direction, Fate, FindingChange, MetricChange
 from reports.records.provenance import Provenance
 from reports.text import count, error, number
 from reports.view import View
@@ -84,7 +84,7 @@ def _verdict(report: DiffReport) -> tuple[Level, str, str]:
     return "good", "No regression", f"No output's error changed by more than {limit}."
 
 
-def _columns(heading: str, changes: Sequence[Change], are_units: bool = False) -> list[Column]:
+def _columns(heading: str, changes: Sequence[MetricChange], are_units: bool = False) -> list[Column]:
     names = [change.name for change in changes]
     return [
         Column(heading, [Name(name, unit=are_units) for name in names], words=True, units=names if are_units else ()),

@@ -27,11 +27,11 @@ from reports.records.plan import (
     CurvePoint,
     Figure,
     Footprint,
-    GoalResult,
+    GoalProgress,
     PartResult,
     PlanReport,
     Remedy,
-    Settings,
+    ToolSettings,
 )
 from reports.text import MEASURE_NAMES, count, number, percent
 from reports.view import View
@@ -169,7 +169,7 @@ def _interval(value: Figure) -> str:
     return f"{_value(value.low)} or more" if value.high is None else f"{_value(value.low)} to {_value(value.high)}"
 
 
-def _is_past(result: GoalResult) -> bool:
+def _is_past(result: GoalProgress) -> bool:
     """Whether the value is past the limit. That of a default goal may be, as far as chance explains it."""
     _, sign, limit = re.split("([<>])=", result.goal)[-3:]
     return result.after.value is not None and (result.after.value - float(limit)) * (1 if sign == "<" else -1) > 1e-9
@@ -434,7 +434,7 @@ def _curve_chart(report: PlanReport) -> Chart:
     return Chart(series, axis, MEASURE_NAMES[report.impact_measure])
 
 
-def _settings(settings: Settings, view: View) -> Block:
+def _settings(settings: ToolSettings, view: View) -> Block:
     if view.is_brief:
         return quiet("--all shows the cheaper plans that were tried, and this one as settings for other tools.")
     code = Code(settings.code.splitlines(), f"For {settings.tool}")

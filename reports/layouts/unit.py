@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
-from reports.document import Block, Bullets, Facts, Fate, Histogram, Inline, Name, Paragraph, Table, Value
+from reports.document import Block, Bullets, Facts, Fate, HistogramChart, Inline, Name, Paragraph, Table, Value
 from reports.layouts.findings import finding_card, fix_commands
 from reports.layouts.parts import bullets, cell, columns, legend, metric_cell, quiet, section, sentences
 from reports.measures import MEASURES
@@ -133,9 +133,9 @@ def _values(unit: UnitReport, values: Distribution) -> Block:
         f"shape {list(values.shape)} · range {_span(values.low, values.high)} · "
         f"mean {number(values.mean)} · std {number(values.std)}"
     )
-    histogram = Histogram(values.bins)
+    histogram = HistogramChart(values.bins)
     if point := _grid_point(unit):
-        histogram = Histogram(values.bins, point.format, [on_grid(entry, values, point) for entry in values.bins])
+        histogram = HistogramChart(values.bins, point.format, [on_grid(entry, values, point) for entry in values.bins])
     return section("FP32 values", Paragraph(summary), histogram)
 
 

@@ -21,7 +21,7 @@ _ESTIMATED = ("Estimated from the emulation and what the device added in each un
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerdictText:
     level: Level
     title: str
     summary: str
@@ -31,14 +31,14 @@ class Verdict:
     doubts: tuple[str, ...] = ()  # what would settle an incomplete verdict
 
 
-def verdict_of(report: TraceReport) -> Verdict:
+def verdict_of(report: TraceReport) -> VerdictText:
     judged, findings = report.judged_outputs, count(len(report.findings), "finding")
     faults = "; ".join(report.faults)
     if not judged and faults:
-        return Verdict("bad", f"Faulty, with {findings}", f"The outputs could not be compared, but {faults}.", "")
+        return VerdictText("bad", f"Faulty, with {findings}", f"The outputs could not be compared, but {faults}.", "")
     if not judged:
         title = f"No verdict on the outputs, with {findings}" if report.findings else "No verdict"
-        return Verdict("warn", title, "The model's outputs could not be compared; the notes say why.", "")
+        return VerdictText("warn", title, "The model's outputs could not be compared; the notes say why.", "")
     source, basis = _SOURCES[report.outputs_from]
     if report.is_estimated:
         source, basis = _ESTIMATED
@@ -66,7 +66,7 @@ def verdict_of(report: TraceReport) -> Verdict:
         doubts = [
             f"With every node's result rounded, as the graph asks: {doubt[0].lower()}{doubt[1:]}" for doubt in doubts
         ]
-    return Verdict(level, title, summary, source, _hidden(report), ground_of(worst), tuple(doubts[:3]))
+    return VerdictText(level, title, summary, source, _hidden(report), ground_of(worst), tuple(doubts[:3]))
 
 
 def ground_of(output: OutputReport) -> str:

@@ -16,7 +16,7 @@ Fate = Literal["new", "remains", "partly_mended", "mended", "unreported"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class MetricChange:
     """An output's rel-L2, or a unit's impact, in both reports."""
 
     name: str
@@ -46,9 +46,9 @@ class DiffReport(Report):
     after: str
     threshold: float
     regressions: tuple[str, ...]  # in words; none means that the comparison passes
-    outputs: tuple[Change, ...]
+    outputs: tuple[MetricChange, ...]
     findings: tuple[FindingChange, ...]
-    units: tuple[Change, ...]  # those that changed, the largest change first
+    units: tuple[MetricChange, ...]  # those that changed, the largest change first
     impact_measure: ImpactMeasure = "rel_l2"
     notes: tuple[str, ...] = ()
     before_provenance: Provenance | None = None

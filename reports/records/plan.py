@@ -25,7 +25,7 @@ class Figure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GoalResult:
+class GoalProgress:
     goal: str
     before: Figure
     after: Figure
@@ -48,7 +48,7 @@ class PartResult:
 
     samples: int
     met: bool | None  # None where there were no samples to spare
-    goals: tuple[GoalResult, ...] = ()
+    goals: tuple[GoalProgress, ...] = ()
     indices: tuple[int, ...] = ()  # which samples
     metrics: tuple[MetricResult, ...] = ()  # of the tasks, for a plan with a budget and no goal
 
@@ -115,7 +115,7 @@ class Alternative:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ToolSettings:
     """The plan in another tool's terms."""
 
     tool: str
@@ -157,8 +157,8 @@ class PlanReport(Report):
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     recipe: str | None = field(default=None, repr=False)  # the plan as the text of a recipe file
-    settings: Settings | None = None
-    other_settings: tuple[Settings, ...] = ()
+    settings: ToolSettings | None = None
+    other_settings: tuple[ToolSettings, ...] = ()
     impact_measure: ImpactMeasure = "rel_l2"  # of each change's impact, and of the curve's error
     not_checked: tuple[str, ...] = ()  # what was not rounded, read or run as asked
     provenance: Provenance

@@ -78,7 +78,7 @@ class _Drawing:
                 return chart(block, self.keys)
             case doc.Pictures():
                 return pictures(block)
-            case doc.Histogram() if block.bins:
+            case doc.HistogramChart() if block.bins:
                 return _histogram(block)
             case doc.Headline():
                 heading = tag("h1", tag("span", _SIGNS[block.level], class_="sign", aria_hidden="true"), block.title)
@@ -183,7 +183,7 @@ def _code(code: doc.Code) -> Child:
     return tag("h3", code.title, class_="good") if code.title else None, box
 
 
-def _histogram(histogram: doc.Histogram) -> Markup:
+def _histogram(histogram: doc.HistogramChart) -> Markup:
     """Its numbers only, which the panel's script draws: the pictures of all units would take many megabytes."""
     total = sum(entry.count for entry in histogram.bins) or 1
     grid = histogram.grid or [("held", None)] * len(histogram.bins)

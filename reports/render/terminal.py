@@ -47,7 +47,7 @@ def _draw(block: doc.Block, width: int) -> Iterator[Text]:
         case doc.Table():
             yield from table_lines(block, width)
             yield from wrapped(styled(block.caption, "quiet"), width)
-        case doc.Histogram():
+        case doc.HistogramChart():
             yield from _histogram(block.bins, width)
         case doc.Headline():
             title = styled(doc.Span(block.title.upper(), block.level), "strong")

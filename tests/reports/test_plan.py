@@ -7,7 +7,16 @@ from dataclasses import replace
 import pytest
 
 from reports.kinds import document_of
-from reports.records.plan import Change, CurvePoint, Figure, Footprint, GoalResult, PartResult, PlanReport, Settings
+from reports.records.plan import (
+    Change,
+    CurvePoint,
+    Figure,
+    Footprint,
+    GoalProgress,
+    PartResult,
+    PlanReport,
+    ToolSettings,
+)
 from reports.records.provenance import Provenance
 from reports.render.console import plain_text
 from reports.stored import from_json
@@ -17,7 +26,7 @@ GOAL = "agreement>=0.97"
 
 
 def record(name="layer.0/Add"):
-    result = GoalResult(
+    result = GoalProgress(
         goal=GOAL,
         before=Figure(value=None, missing="3 NaN values", output="logits"),
         after=Figure(value=0.984, low=0.92, high=0.997),
@@ -49,7 +58,7 @@ def record(name="layer.0/Add"):
         after=Footprint(float_mac_share=0.125, size_bytes=2_500_000),
         changes=(change,),
         curve=(point, replace(point, cost=0.13, error=0.02, figures={GOAL: 0.984}, kept=(name,), chosen=True)),
-        settings=Settings(tool="a tool", code=f"settings = [{name!r}]\n"),
+        settings=ToolSettings(tool="a tool", code=f"settings = [{name!r}]\n"),
         provenance=Provenance(model="float.onnx", data="inputs.npz", recipe="int8", runtime="any", cpu="any"),
     )
 

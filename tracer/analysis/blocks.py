@@ -15,7 +15,7 @@ from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Step, Unit
 from tracer.execution.candidates import golden_outputs
-from tracer.metrics.comparing import Reference
+from tracer.metrics.comparing import GoldenTensor
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import Sums, joined, total
@@ -142,7 +142,7 @@ def _measure_batch(case: Case, job: tuple[tuple[int, ...], Blocks]) -> dict[str,
         if expected is None or got is None or not got.has_run:
             return None
         shared = [name for name in got.taps if name in expected.taps]
-        parts = [Reference(expected.taps[name], samples, 0, axes[name]).compare(got.taps[name]) for name in shared]
+        parts = [GoldenTensor(expected.taps[name], samples, 0, axes[name]).compare(got.taps[name]) for name in shared]
         return total(parts) if parts else None
 
     tallies = {}

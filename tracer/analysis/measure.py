@@ -16,7 +16,7 @@ from tracer.analysis.trials import emulate_fully
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
-from tracer.metrics.comparing import Reference, are_equal, as_array, as_arrays, compare_taps
+from tracer.metrics.comparing import GoldenTensor, are_equal, as_array, as_arrays, compare_taps
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.padding import along, over_tap
 from tracer.metrics.scores import Scores
@@ -159,7 +159,7 @@ class Meter:
             tally.cumulative = _compare(golden, drifted)
 
     def _judge_target(
-        self, step: Step, tally: Tally, golden: Mapping[str, Reference], emulated: Arrays | None, result: Arrays
+        self, step: Step, tally: Tally, golden: Mapping[str, GoldenTensor], emulated: Arrays | None, result: Arrays
     ) -> None:
         if emulated is None or tally.emulated is None:
             tally.target = _compare(golden, result)
@@ -189,11 +189,11 @@ class Meter:
             graph_error, _compare(golden, written), tally.emulated, step_size
         )
 
-    def _references(self, step: Step, taps: Arrays) -> dict[str, Reference]:
+    def _references(self, step: Step, taps: Arrays) -> dict[str, GoldenTensor]:
         samples = self._batch.samples
         arrays = {name: array for name, value in taps.items() if (array := as_array(value)) is not None}
         return {
-            name: Reference(
+            name: GoldenTensor(
                 array,
                 samples,
                 self._job.shape_probe.sample_axis(name, array.shape, len(samples)),
@@ -229,7 +229,7 @@ class Meter:
         return measurement
 
 
-def _compare(references: Mapping[str, Reference], got: Arrays) -> Sums:
+def _compare(references: Mapping[str, GoldenTensor], got: Arrays) -> Sums:
     arrays = {name: as_array(got[name]) for name in references if name in got}
     parts = {name: references[name].compare(array) for name, array in arrays.items() if array is not None}
     values = [sums for name, sums in parts.items() if references[name].values.dtype.kind == "f"]

@@ -9,7 +9,7 @@ from emulators.floats import FloatRounder
 from reports.records.trace import Finding
 from tracer.analysis import thresholds
 from tracer.analysis.causes.resolution import Resolution
-from tracer.analysis.causes.runtime import Runtime
+from tracer.analysis.causes.runtime import RuntimeFault
 from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.findings import weight
 from tracer.analysis.measure import Measurement
@@ -61,7 +61,7 @@ def _optimized_fault(
     case: Case, measurement: Measurement, fused: Sequence[str], sentence: str, figures: Mapping[str, float]
 ) -> Finding:
     """A fusion may only have chosen another kernel, whose fault is then none of the optimizer's."""
-    cause, target, scores = Runtime(), case.setup.target, measurement.end_to_end
+    cause, target, scores = RuntimeFault(), case.setup.target, measurement.end_to_end
     assert target is not None
     remedy = cause.remedy("optimizer", target)
     if not fused:

@@ -11,7 +11,7 @@ from emulators.rounder import Fitting
 from reports.records.measures import Bin, Distribution
 from reports.records.trace import PointReport
 from tracer.core.protocols import Point
-from tracer.metrics.comparing import Reference
+from tracer.metrics.comparing import GoldenTensor
 from tracer.metrics.stats import Sums, finite_or_none
 
 _HISTOGRAM_VALUES = 2048  # from each sample
@@ -62,7 +62,7 @@ class Spread:
     counts: np.ndarray  # by sign and exponent
 
     @staticmethod
-    def of(reference: Reference) -> "Spread":
+    def of(reference: GoldenTensor) -> "Spread":
         rows = reference.rows.reshape(len(reference.rows), -1) if reference.values.size else np.empty((0, 0))
         stride = rows.shape[1] // _HISTOGRAM_VALUES + 1
         while math.gcd(stride, max(rows.shape[1], 1)) > 1:  # or it would keep to a few channels

@@ -15,7 +15,7 @@ from emulators.summing import Summing
 from emulators.two_term import TwoTerm
 from reports.records.trace import Finding, TraceReport
 from tracer.analysis import thresholds
-from tracer.analysis.causes.runtime import Runtime
+from tracer.analysis.causes.runtime import RuntimeFault
 from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
@@ -38,7 +38,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VariantMatch:
     tried: int
     difference: float
     words: str = ""  # none, if no variant explains the difference
@@ -96,11 +96,11 @@ def _quiet_faults(report: TraceReport, runner: TrialRunner, names: Sequence[str]
         "On the same inputs, the target's result differs from the emulation (FP32 with the same rounding) by "
         "rel-L2 {:.2g}, while rounding alone costs {:.2g}."
     )
-    cause, target = Runtime(), runner.case.setup.target
+    cause, target = RuntimeFault(), runner.case.setup.target
     return [cause.finding(names, evidence.format(*figures.values()), cause.remedy("", target), scores, figures)]
 
 
-def _with_verdicts(finding: Finding, verdicts: Mapping[str, Verdict]) -> Finding:
+def _with_verdicts(finding: Finding, verdicts: Mapping[str, VariantMatch]) -> Finding:
     tried = {name: verdicts[name] for name in finding.units if name in verdicts and finding.blame == "runtime"}
     if not tried:
         return finding
@@ -128,7 +128,7 @@ def _with_verdicts(finding: Finding, verdicts: Mapping[str, Verdict]) -> Finding
     )
 
 
-def _try_batch(case: Case, job: tuple[tuple[int, ...], Mapping[str, bool]]) -> dict[str, Verdict]:
+def _try_batch(case: Case, job: tuple[tuple[int, ...], Mapping[str, bool]]) -> dict[str, VariantMatch]:
     """The job says of each unit whether the costly variants are tried too."""
     samples, names = job
     verdicts = {}
@@ -141,7 +141,7 @@ def _try_batch(case: Case, job: tuple[tuple[int, ...], Mapping[str, bool]]) -> d
     return verdicts
 
 
-def _try_unit(case: Case, step: Step, in_full: bool) -> Verdict | None:
+def _try_unit(case: Case, step: Step, in_full: bool) -> VariantMatch | None:
     assert case.setup.target is not None
     points = case.setup.points[step.unit.name]
     try:
@@ -149,14 +149,14 @@ def _try_unit(case: Case, step: Step, in_full: bool) -> Verdict | None:
         gap = compare_taps(step.emulate(points), real)
         if gap.shapes or not gap.size:
             return None
-        best, tried = Verdict(0, gap.size), 0
+        best, tried = VariantMatch(0, gap.size), 0
         for variant in (variants if in_full else _casts)(step.unit, points):
             tried += 1
             left = compare_taps(step.emulate(variant.points), real).size
             # Beside a NaN or an infinity, only the same result counts. A later variant must do clearly better.
             most = thresholds.VARIANT_EXPLAINS * gap.size if math.isfinite(gap.size) else thresholds.VARIANT_SAME
             if left < min(most, thresholds.VARIANT_BETTER * best.left):
-                best = Verdict(tried, gap.size, variant.words, variant.rule, left, variant.advice)
+                best = VariantMatch(tried, gap.size, variant.words, variant.rule, left, variant.advice)
                 if best.is_settled:
                     break
     except CannotRun:

@@ -41,10 +41,10 @@ def as_arrays(values: Arrays) -> dict[str, np.ndarray]:
 def compare_taps(expected: Arrays, got: Arrays) -> Sums:
     """Pooled over the taps that both have."""
     references, others = as_arrays(expected), as_arrays(got)
-    return total(Reference(value).compare(others[name]) for name, value in references.items() if name in others)
+    return total(GoldenTensor(value).compare(others[name]) for name, value in references.items() if name in others)
 
 
-class Reference:
+class GoldenTensor:
     """A tensor that others are compared with. What depends on it alone is worked out once."""
 
     def __init__(

@@ -11,7 +11,7 @@ from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Batch
 from tracer.core.tasks import Task, Tasks
 from tracer.metrics.channels import Channels
-from tracer.metrics.comparing import Reference, as_arrays
+from tracer.metrics.comparing import GoldenTensor, as_arrays
 from tracer.metrics.decisions import Decisions, has_decisions
 from tracer.metrics.final_rows import boxes_in, match_rows
 from tracer.metrics.output_scores import OutputScores, row_type
@@ -129,9 +129,9 @@ class GoldenOutputs:
                 pairs = match_rows(ours, theirs, axes, self._scorer.tasks.of(next(iter(axes))).settings)
                 for name, axis in axes.items():
                     task = self._scorer.tasks.of(name)
-                    reference = Reference(ours[name].take(pairs.golden, axis), (sample,) if is_cut else ())
+                    reference = GoldenTensor(ours[name].take(pairs.golden, axis), (sample,) if is_cut else ())
                     sums, moments = reference.compare_samples(theirs[name].take(pairs.got, axis))
-                    if (strays := Reference(np.zeros_like(theirs[name])).compare(theirs[name])).is_broken:
+                    if (strays := GoldenTensor(np.zeros_like(theirs[name])).compare(theirs[name])).is_broken:
                         sums = strays  # a NaN matches no row, and must not pass for a missing one
                     rows = _rows_of(moments, (sample,), task)
                     rows["changed"] = pairs.unmatched
@@ -150,7 +150,7 @@ class _Output:
         values = golden.values.astype(np.float32) if self._is_codes else golden.values
         self._golden, self._samples_a_row, is_float = golden, samples_a_row, values.dtype.kind == "f"
         samples = golden.samples if samples_a_row == 1 else ()
-        self._reference = Reference(values, samples, 0, 1 if values.ndim == 4 else -1, golden.kept)
+        self._reference = GoldenTensor(values, samples, 0, 1 if values.ndim == 4 else -1, golden.kept)
         is_finite = math.isfinite(sum(self._reference.extremes))
         self.nan_count = int(np.isnan(self._reference.values).sum()) if is_float and not is_finite else 0
         is_plain = task.kind == "tensor" and task.is_judged and is_float and is_finite and values.size > 0

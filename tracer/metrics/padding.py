@@ -8,7 +8,7 @@ import numpy as np
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.protocols import Arrays, Batch, Data, Runner
 from tracer.core.tasks import Padding
-from tracer.metrics.comparing import Reference, as_arrays
+from tracer.metrics.comparing import GoldenTensor, as_arrays
 
 _SCANNED_SAMPLES = 256
 _UNCHANGED = 1e-4  # rel-L2; a masked position can reach the others only through rounding
@@ -101,5 +101,5 @@ def _hides(padding: Padding, batch: Batch, golden: Runner) -> bool:
         return False
     shown = {name: along(kept, v.shape, 1) if v.shape[:2] == kept.shape else None for name, v in before.items()}
     return all(
-        Reference(value, kept=shown[name]).compare(after[name]).size < _UNCHANGED for name, value in before.items()
+        GoldenTensor(value, kept=shown[name]).compare(after[name]).size < _UNCHANGED for name, value in before.items()
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from emulators.recipes import Recipe
-from reports.records.plan import Footprint, Settings
+from reports.records.plan import Footprint, ToolSettings
 from reports.records.provenance import Provenance
 from tracer.core.case import Case
 from tracer.core.protocols import Runner, Shapes, Step
@@ -29,11 +29,11 @@ class WrittenModel:
     runner: Runner
     files: Sequence[Path]  # temporary: the model's file or folder, and then its side files under their final names
     recipe: Recipe | None = None
-    settings: Settings | None = None
+    settings: ToolSettings | None = None
     as_users_run_it: Runner | None = None  # where `runner` is stricter than the runtime
     timer: Timer | None = None  # where the time of one run means something
     footprint: Footprint = field(default_factory=lambda: Footprint(float_mac_share=0))  # its size and its kernels
-    other_settings: tuple[Settings, ...] = ()
+    other_settings: tuple[ToolSettings, ...] = ()
     gaps: Callable[[], tuple[str, ...]] = tuple  # what did not run as asked, once it has run
     was_tried: bool = False  # the search ran this very file
     warnings: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from tracer.planning.costs import Costs
 from tracer.planning.groups import Fix, Plan, QuantizerGroup, with_fixes
-from tracer.planning.knapsack import Knapsack, Option
+from tracer.planning.knapsack import Item, Knapsack
 
 # Past this, one fault drowns all others and its size says nothing. A NaN still goes before any number.
 _LARGEST, _BROKEN = 10.0, 100.0
@@ -19,7 +19,7 @@ _NEGLIGIBLE = 1e-4  # of a plan's loss: a fix that removes less is not worth lis
 
 
 @dataclass(frozen=True)
-class Estimates:
+class FixEstimates:
     impacts: Mapping[QuantizerGroup, float]  # as the target has it
     leftovers: Mapping[Fix, float]  # the impact that a remedy leaves; float leaves none
 
@@ -42,14 +42,14 @@ class Estimates:
 class Proposals:
     """Plans that hold the pinned fixes, and any of the others."""
 
-    def __init__(self, pinned: Plan, fixes: Sequence[Fix], estimates: Estimates, costs: Costs) -> None:
+    def __init__(self, pinned: Plan, fixes: Sequence[Fix], estimates: FixEstimates, costs: Costs) -> None:
         self._pinned, self._estimates, self._costs = pinned, estimates, costs
         covered = {fix.group.unit for fix in pinned if fix.is_operation_in_float}
         self.fixes = [fix for fix in fixes if fix.group.part != "input" or fix.group.unit not in covered]
         self._useful = [fix for fix in self.fixes if estimates.gain(fix) > 0 or fix.added_bytes < 0]
         groups = {fix.group for fix in self._useful}
         others = {group: size for group, size in estimates.impacts.items() if group not in groups}
-        self._fixed_loss = Estimates(others, estimates.leftovers).loss(pinned)
+        self._fixed_loss = FixEstimates(others, estimates.leftovers).loss(pinned)
 
     def cheapest(self, most_loss: float) -> Plan | None:
         knapsack, fixes = self._by_cost
@@ -59,7 +59,7 @@ class Proposals:
         """One that is not among those tried."""
         knapsack, fixes = self._by_cost
 
-        def others(plan: Plan) -> list[Option]:
+        def others(plan: Plan) -> list[Item]:
             taken = {option.group: option for option, fix in fixes.items() if _has(plan, fix)}
             return [one for one in knapsack.options if taken.get(one.group) is not (one if one in fixes else None)]
 
@@ -79,25 +79,25 @@ class Proposals:
         return with_fixes(self._pinned, ranked)
 
     @cached_property
-    def _by_cost(self) -> tuple[Knapsack, dict[Option, Fix]]:
+    def _by_cost(self) -> tuple[Knapsack, dict[Item, Fix]]:
         paid = {key for fix in self._pinned for key in self._costs.shares(fix)}
         shared = {key: cost for fix in self._useful for key, cost in self._costs.shares(fix).items() if key not in paid}
         return self._knapsack(self._costs.own, shared)
 
     def _knapsack(
         self, cost: Callable[[Fix], float], shared: Mapping[Hashable, float]
-    ) -> tuple[Knapsack, dict[Option, Fix]]:
-        left, fixes, inputs = self._estimates.left, dict[Option, Fix](), dict[str, list[Option]]()
+    ) -> tuple[Knapsack, dict[Item, Fix]]:
+        left, fixes, inputs = self._estimates.left, dict[Item, Fix](), dict[str, list[Item]]()
         for fix in sorted(self._useful, key=lambda fix: fix.is_operation_in_float):
             unit, shares = fix.group.unit, frozenset(key for key in self._costs.shares(fix) if key in shared)
             implies = tuple(inputs.get(unit, ())) if fix.is_operation_in_float else ()
-            fixes[option := Option(fix.group, left(fix.group, fix), cost(fix), shares, implies)] = fix
+            fixes[option := Item(fix.group, left(fix.group, fix), cost(fix), shares, implies)] = fix
             if fix.group.part == "input" and fix.remedy == "float":
                 inputs.setdefault(unit, []).append(option)
-        as_it_is = [Option(group, left(group, None), 0) for group in dict.fromkeys(fix.group for fix in self._useful)]
+        as_it_is = [Item(group, left(group, None), 0) for group in dict.fromkeys(fix.group for fix in self._useful)]
         return Knapsack([*as_it_is, *fixes], shared), fixes
 
-    def _plan(self, chosen: Iterable[Option] | None, fixes: Mapping[Option, Fix]) -> Plan | None:
+    def _plan(self, chosen: Iterable[Item] | None, fixes: Mapping[Item, Fix]) -> Plan | None:
         return None if chosen is None else with_fixes(self._pinned, [fixes[one] for one in chosen if one in fixes])
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from reports.records.plan import Change, Remedy
 from tracer.analysis import thresholds
 from tracer.analysis.causes import Cause, mismatch_in
-from tracer.analysis.causes.runtime import Runtime
+from tracer.analysis.causes.runtime import RuntimeFault
 from tracer.analysis.diagnosis import diagnose
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import MeasureJob, Measurement, Tally, measure_batch
@@ -18,7 +18,7 @@ from tracer.core.errors import InputError
 from tracer.core.protocols import Point
 from tracer.metrics.scores import Scores
 from tracer.planning import explain
-from tracer.planning.estimates import Estimates
+from tracer.planning.estimates import FixEstimates
 from tracer.planning.groups import Fix, Plan, QuantizerGroup, with_fixes
 from tracer.planning.pins import kept_by
 from tracer.planning.remedies import propose
@@ -60,7 +60,7 @@ class RoundingSensitivity:
                 raise InputError(f"{unit} cannot be kept in float, as {reason}. Name the units around it.")
         return with_fixes(frozenset(), [fix for fix in fixes if not space.backend.obstacle(fix.group.unit)])
 
-    def measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
+    def measure(self, outcome: Outcome) -> tuple[list[Fix], FixEstimates] | None:
         """Measures on the worst sample and on others at random, unless the worst one has been looked at before."""
         places = {sample: at for at, sample in enumerate(self._space.samples)}
         worst_first = [places[sample] for sample in outcome.worst_first]
@@ -94,7 +94,7 @@ class RoundingSensitivity:
             for fix in (*(floats if "float" in self._remedies else ()), *self._leftovers)
             if fix.group not in pinned and low.isdisjoint({fix.group.unit, *self._space.costs.price(fix).in_float})
         ]
-        return allowed, Estimates(dict(self.impacts), dict(self._leftovers))
+        return allowed, FixEstimates(dict(self.impacts), dict(self._leftovers))
 
     def _find_mismatches(self, samples: Sequence[int]) -> None:
         if self._runner.case.setup.target is not None:
@@ -165,7 +165,7 @@ class RoundingSensitivity:
         culprits = {fix: self._culprit(fix) for fix in space.in_order(plan)}
         reasons = self._reasons(culprits.values()) if with_reasons and plan else {}
         if as_it_is.is_optimizer_fault:
-            reasons = dict.fromkeys(culprits.values(), (Runtime(), _WRONG_FUSION))
+            reasons = dict.fromkeys(culprits.values(), (RuntimeFault(), _WRONG_FUSION))
         return explain.changes(culprits, self.pinned, space.layout, space.costs, self.impacts, reasons)
 
     def _culprit(self, fix: Fix) -> QuantizerGroup:

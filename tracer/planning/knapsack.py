@@ -14,19 +14,19 @@ _RESCALE = 1e-2  # a solution this far under the scale of the losses is solved a
 
 
 @dataclass(frozen=True, eq=False)
-class Option:
+class Item:
     group: Hashable
     loss: float
     cost: float
     shares: frozenset[Hashable] = frozenset()  # costs that are paid once, however many options need them
-    implies: tuple["Option", ...] = ()  # options of other groups that come with it
+    implies: tuple["Item", ...] = ()  # options of other groups that come with it
 
 
 Row = tuple[Mapping[int, float], float, float]  # coefficients by variable, and the least and the most of their sum
 
 
 class Knapsack:
-    def __init__(self, options: Sequence[Option], shared_costs: Mapping[Hashable, float] | None = None) -> None:
+    def __init__(self, options: Sequence[Item], shared_costs: Mapping[Hashable, float] | None = None) -> None:
         self.options, self._places = options, {option: at for at, option in enumerate(options)}
         shared = {key: len(options) + at for at, key in enumerate(shared_costs or ())}
         self._losses = np.array([option.loss for option in options] + [0.0] * len(shared))
@@ -40,13 +40,13 @@ class Knapsack:
         self._rows += [(members, 1, 1) for members in groups.values()]
         self._cost_scale = float(self._costs.max(initial=0)) or 1.0
 
-    def cheapest(self, most_loss: float) -> list[Option] | None:
+    def cheapest(self, most_loss: float) -> list[Item] | None:
         """None if no choice keeps to the limit. An option that passes it alone, as a NaN does, is out at once."""
         allowed = self._losses <= most_loss
         losses = np.where(allowed, self._losses, 0) / (most_loss or 1)
         return self._solve(self._costs / self._cost_scale, allowed, [(dict(enumerate(losses)), 0, 1)])
 
-    def least_loss(self, most_cost: float, each_of: Iterable[Collection[Option]] = ()) -> list[Option] | None:
+    def least_loss(self, most_cost: float, each_of: Iterable[Collection[Item]] = ()) -> list[Item] | None:
         """The choice holds at least one option of each set in `each_of`. None if there is no such choice."""
         rows: list[Row] = [(dict(enumerate(self._costs / self._cost_scale)), -math.inf, most_cost / self._cost_scale)]
         rows += [({self._places[option]: 1 for option in some}, 1, math.inf) for some in each_of]
@@ -60,7 +60,7 @@ class Knapsack:
                 return best
             scale = loss
 
-    def _solve(self, objective: np.ndarray, allowed: np.ndarray, extra: Sequence[Row]) -> list[Option] | None:
+    def _solve(self, objective: np.ndarray, allowed: np.ndarray, extra: Sequence[Row]) -> list[Item] | None:
         from scipy import optimize, sparse  # slow to import
 
         rows = [*self._rows, *extra]

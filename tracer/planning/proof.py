@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from reports.measures import MEASURES
 from reports.records.closeness import TASK_FIGURES
-from reports.records.plan import Figure, GoalResult, MetricResult, PartResult
+from reports.records.plan import Figure, GoalProgress, MetricResult, PartResult
 from reports.text import number
 from tracer.execution.timing import Latency
 from tracer.metrics import doubt, limits
@@ -35,7 +35,7 @@ def part_result(
         if split.has_default_goals and not is_lost and not met and MEASURES[goal.measure].range in ("share", "rate"):
             met, certain = after.value is not None, False
         was = _figure(goal, before, level)
-        results.append(GoalResult(goal=str(goal), before=was, after=after, met=met, certain=certain))
+        results.append(GoalProgress(goal=str(goal), before=was, after=after, met=met, certain=certain))
     metrics = tuple(
         MetricResult(name=goal.measure, before=_figure(goal, before, level), after=_figure(goal, scores, level))
         for goal in map(unbounded, () if split.goals else _main_measures(scores))

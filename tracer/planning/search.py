@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable
 
 from tracer.planning.costs import Costs
-from tracer.planning.estimates import Estimates, Proposals
+from tracer.planning.estimates import FixEstimates, Proposals
 from tracer.planning.groups import Fix, Plan
 from tracer.planning.trials import Outcome
 
-Measure = Callable[[Outcome], tuple[list[Fix], Estimates] | None]
+Measure = Callable[[Outcome], tuple[list[Fix], FixEstimates] | None]
 
 _CLOSE_ENOUGH = 1.05  # two costs, or two losses, that no run is spent to tell apart
 _UNEXPLAINED = 2  # an error so many times its estimate is a fault in samples that the impacts were not taken on
@@ -34,7 +34,7 @@ class Search:
         self.most_error = math.inf  # a plan with more does not hold, whatever its metrics
         self._pinned, self._costs, self._run, self._measure = pinned, costs, run, measure
         self._runs, self._last_run, self._few_runs = runs, runs, few_runs
-        self._estimates, self._measurements = Estimates({}, {}), 0
+        self._estimates, self._measurements = FixEstimates({}, {}), 0
         self._proposals = Proposals(pinned, [], self._estimates, costs)
 
     @property

@@ -14,7 +14,7 @@ from tracer.execution.workers import Threads
 from tracer.planning.arguments import PlanOptions
 from tracer.planning.backend import EditableTarget
 from tracer.planning.costs import Costs, measure_sizes
-from tracer.planning.estimates import Estimates
+from tracer.planning.estimates import FixEstimates
 from tracer.planning.groups import Fix, Layout, Plan, QuantizerGroup
 from tracer.planning.pins import matching_units
 from tracer.planning.trials import DataSplit, Outcome
@@ -30,7 +30,7 @@ class Sensitivity(Protocol):
     @property
     def impacts(self) -> Mapping[QuantizerGroup, float]: ...
 
-    def measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
+    def measure(self, outcome: Outcome) -> tuple[list[Fix], FixEstimates] | None:
         """Returns the fixes on offer and their estimates, or None if this outcome holds nothing new to learn."""
 
     def changes(self, plan: Plan, as_it_is: Outcome, with_reasons: bool) -> Sequence[Change]: ...

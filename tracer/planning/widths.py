@@ -13,7 +13,7 @@ from tracer.core.case import Case
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays, Point, Step
 from tracer.metrics.output_scores import size_at
-from tracer.planning.estimates import Estimates
+from tracer.planning.estimates import FixEstimates
 from tracer.planning.groups import Fix, Layer, Plan, QuantizerGroup, Width
 from tracer.planning.space import SearchSpace
 from tracer.planning.trials import Outcome
@@ -45,7 +45,7 @@ class WidthSensitivity:
     def impacts(self) -> dict[QuantizerGroup, float]:
         return {self._group(layer): self._sizes.get(layer.widths[0], 0.0) for layer in self._layers}
 
-    def measure(self, outcome: Outcome) -> tuple[list[Fix], Estimates] | None:
+    def measure(self, outcome: Outcome) -> tuple[list[Fix], FixEstimates] | None:
         if self._sizes:
             return None
         widths = [width for layer in self._layers for width in layer.widths]
@@ -56,7 +56,7 @@ class WidthSensitivity:
         free = [layer for layer in self._layers if settled.isdisjoint(layer.units)]
         fixes = [self._fix(layer, width) for layer in free for width in layer.widths[1:]]
         leftovers = {fix: self._sizes[fix.width] for fix in (*fixes, *self.pinned) if fix.width}
-        return fixes, Estimates(self.impacts, leftovers)
+        return fixes, FixEstimates(self.impacts, leftovers)
 
     def _by_gradients(self, widths: Sequence[Width], outcome: Outcome) -> dict[Width, float]:
         case = self._runner.case

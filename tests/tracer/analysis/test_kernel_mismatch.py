@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tracer.analysis.kernel_mismatch import is_mismatch
-from tracer.metrics.comparing import Reference
+from tracer.metrics.comparing import GoldenTensor
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,10 @@ def test_ties_that_fall_the_other_way_are_no_fault_and_truncation_is(spacing, ke
     golden = (np.random.default_rng(0).integers(-200, 200, 4000) * spacing).astype(np.float32)
     emulated = np.rint(golden)
     got = np.where(golden == emulated, golden, kernel(golden))
-    sums = Reference(emulated).compare(got), Reference(golden).compare(got), Reference(golden).compare(emulated)
+    sums = (
+        GoldenTensor(emulated).compare(got),
+        GoldenTensor(golden).compare(got),
+        GoldenTensor(golden).compare(emulated),
+    )
     assert np.mean(got != emulated) > 0.4
     assert is_mismatch(*sums, step=1.0) == is_fault

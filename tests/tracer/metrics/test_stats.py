@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.metrics.comparing import Reference
+from tracer.metrics.comparing import GoldenTensor
 from tracer.metrics.stats import total
 
 
 def figures(got, expected, **settings):
     expected, got = np.asarray(expected, np.float32), np.asarray(got, np.float32)
-    return Reference(expected, tuple(range(len(expected))), **settings).compare(got).figures()
+    return GoldenTensor(expected, tuple(range(len(expected))), **settings).compare(got).figures()
 
 
 def test_figures_worked_out_on_paper():
@@ -38,7 +38,7 @@ def test_merged_sums_agree_with_numpy_in_float64(seed, scale, offset, noise, gai
     expected = ((rng.standard_normal((12, 20, 24)) + offset) * scale).astype(np.float32)
     got = ((expected + rng.standard_normal(expected.shape) * noise * scale) * gain).astype(np.float32)
     starts = range(0, 12, batch)
-    references = [Reference(expected[at : at + batch], tuple(range(at, at + batch)), 0, axis) for at in starts]
+    references = [GoldenTensor(expected[at : at + batch], tuple(range(at, at + batch)), 0, axis) for at in starts]
     result = total(ref.compare(got[at : at + batch]) for at, ref in zip(starts, references, strict=True)).figures()
     x, y = expected.astype(np.float64), got.astype(np.float64)
     assert result.rel_l2 == pytest.approx(np.linalg.norm(y - x) / np.linalg.norm(x), rel=1e-4)
@@ -81,5 +81,5 @@ def test_samples_on_another_axis():
     expected = np.ones((5, 3, 2), np.float32)
     got = expected.copy()
     got[:, 2] = 2
-    (worst,) = Reference(expected, (10, 11, 12), sample_axis=1).compare(got).figures().worst_samples
+    (worst,) = GoldenTensor(expected, (10, 11, 12), sample_axis=1).compare(got).figures().worst_samples
     assert (worst.index, worst.rel_l2) == (12, 1)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracer.planning.knapsack import Knapsack, Option
+from tracer.planning.knapsack import Item, Knapsack
 
 
 def problem(seed):
@@ -16,7 +16,7 @@ def problem(seed):
     shared = dict(enumerate(rng.random(3)))
     groups = [
         [
-            Option(group, 10 ** rng.uniform(-8, 4), rng.random(), frozenset(rng.choice(3, rng.integers(3)).tolist()))
+            Item(group, 10 ** rng.uniform(-8, 4), rng.random(), frozenset(rng.choice(3, rng.integers(3)).tolist()))
             for _ in range(3)
         ]
         for group in range(4)
@@ -43,8 +43,8 @@ def test_both_ways_round_it_finds_the_optimum(seed, at):
 
 
 def test_an_option_brings_those_that_it_implies_and_a_limit_can_be_out_of_reach():
-    free_input = Option("input", 0, 5)
-    in_float = Option("operation", 0, 1, implies=(free_input,))
-    knapsack = Knapsack([Option("input", 0.1, 0), free_input, Option("operation", 1, 0), in_float])
+    free_input = Item("input", 0, 5)
+    in_float = Item("operation", 0, 1, implies=(free_input,))
+    knapsack = Knapsack([Item("input", 0.1, 0), free_input, Item("operation", 1, 0), in_float])
     assert knapsack.cheapest(0.5) == [free_input, in_float]
     assert knapsack.least_loss(-1) is None

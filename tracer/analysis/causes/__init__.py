@@ -9,7 +9,7 @@ from tracer.analysis.causes.mixed_ranges import MixedRanges
 from tracer.analysis.causes.outliers import Outliers
 from tracer.analysis.causes.overflow import Overflow
 from tracer.analysis.causes.resolution import Resolution
-from tracer.analysis.causes.runtime import Runtime
+from tracer.analysis.causes.runtime import RuntimeFault
 from tracer.analysis.causes.underflow import Underflow
 from tracer.analysis.causes.unknown import Unknown
 from tracer.analysis.causes.values import PointValues
@@ -31,7 +31,7 @@ _BUILT_IN: tuple[Cause, ...] = (
     Amplification(),
     Resolution(),
     GraphMismatch(),
-    Runtime(),
+    RuntimeFault(),
     Unknown(),
 )
 CAUSES = {cause.name: cause for cause in _BUILT_IN}

@@ -6,7 +6,7 @@ from tracer.analysis.measure import Tally
 from tracer.core.protocols import Target, Unit
 
 
-class Runtime(Cause):
+class RuntimeFault(Cause):
     name = "runtime"
     title = "The runtime's kernel gives a wrong result"
     remedies = {

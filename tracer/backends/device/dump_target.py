@@ -14,7 +14,7 @@ from tracer.analysis.kernel_mismatch import is_mismatch, output_step
 from tracer.analysis.risks import some_of
 from tracer.backends.device.codes import QUANTIZERS, is_codes
 from tracer.backends.device.dumps import ABSENT, Dump
-from tracer.backends.device.stretches import Stretches, in_floats, is_jump
+from tracer.backends.device.stretches import DumpStretches, in_floats, is_jump
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Jump, Model, Point, Step, Target, Unit
 from tracer.metrics.comparing import compare_taps
@@ -47,7 +47,7 @@ class DumpTarget(Target):
         self._folder = tempfile.TemporaryDirectory(prefix="tracer-")
         # By sample and unit, for each tap: whether the file holds a difference or the values, and the file.
         self._added: dict[tuple[int, str], dict[str, tuple[bool, Path | None]] | str] = {}
-        self._stretches = Stretches(dump, is_free, model, points)
+        self._stretches = DumpStretches(dump, is_free, model, points)
         self._ran: set[str] = set()  # units
         self._dumped: set[str] = set()
         for samples in data.split(range(len(data)), 1):

@@ -17,7 +17,7 @@ from tracer.backends.device.codes import as_codes
 from tracer.backends.device.layouts import choose_layout, fitting_layouts, in_layout, shared_order
 from tracer.backends.device.manifest import GOLDEN
 from tracer.backends.device.masks import with_golden_masks
-from tracer.backends.device.pairing import Pairing
+from tracer.backends.device.pairing import TapPairing
 from tracer.core.errors import CannotRun, InputError, unusable_data
 from tracer.core.protocols import Arrays, Batch, Data, Model, Step
 from tracer.data import Dataset
@@ -101,7 +101,7 @@ class Dump:
         first = min((at for at, files in self._by_sample.items() if files and at < len(data)), default=0)
         batch = data.load(data.split([first], 1)[0])
         try:
-            self._pairing = Pairing(names, lambda name, shape: self._array(name, first, shape), model, batch)
+            self._pairing = TapPairing(names, lambda name, shape: self._array(name, first, shape), model, batch)
         except CannotRun as error:
             raise unusable_data(batch.origins, error) from None
         self._files, self.of_blocks = self._pairing.files, self._pairing.of_blocks

@@ -29,7 +29,7 @@ class _Fit(NamedTuple):
     is_alike: bool  # beyond chance
 
 
-class Pairing:
+class TapPairing:
     def __init__(self, files: Sequence[str], read: Reader, model: Model, batch: Batch) -> None:
         """`files` are in the dump's own order."""
         self._read = read

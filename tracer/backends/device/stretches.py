@@ -19,7 +19,7 @@ from tracer.metrics.comparing import compare_taps
 from tracer.metrics.stats import Sums, joined
 
 
-class Stretches:
+class DumpStretches:
     def __init__(self, dump: Dump, is_free: bool, model: Model, points: Mapping[str, Sequence[Point]]) -> None:
         self._dump, self._is_free, self._model, self._points = dump, is_free, model, points
         dumped = [unit for unit in model.units if any(map(dump.has, unit.outputs))]

@@ -20,7 +20,7 @@ from tracer.backends.gguf.pairing import cannot_pair
 from tracer.backends.gguf.plan.plan_backend import TypesBackend, TypesRequest
 from tracer.backends.gguf.reference import module_of
 from tracer.backends.gguf.tokenizer import FileProcessor, transformers_reading
-from tracer.backends.hf.comparing import Settings, compare_settings
+from tracer.backends.hf.comparing import ServingSettings, compare_settings
 from tracer.backends.torch.backend import TorchBackend
 from tracer.backends.torch.loading import LoadedModule, load_module
 from tracer.backends.torch.reference import TorchReference
@@ -92,7 +92,7 @@ class GgufBackend(TorchBackend):
             return super().open(request)
         reference, file = self._reference, open_gguf(request.target.value, "target")
         cache_types = read_cache_types(request.backend_options.get("kv_cache"))
-        compare = partial(compare_settings, self.settings or Settings(), data=request.data)
+        compare = partial(compare_settings, self.settings or ServingSettings(), data=request.data)
         return open_target(reference, file, compare, cache_types, self)
 
     def check(self, request: Request, is_whole: bool) -> Collection[str]:

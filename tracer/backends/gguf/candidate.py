@@ -15,7 +15,7 @@ from tracer.backends.gguf.llama_cpp import HOW_TO_GET, LlamaCpp, LlamaCrash, fin
 from tracer.backends.gguf.pairing import EMBEDDING
 from tracer.backends.gguf.target import SAMPLED_TOKENS, GgufTarget
 from tracer.backends.gguf.tokenizer import text_settings_of
-from tracer.backends.hf.comparing import Differences, Settings
+from tracer.backends.hf.comparing import Differences, ServingSettings
 from tracer.backends.torch.pretrained import config_of, pretrained_in
 from tracer.backends.torch.reference import TorchReference
 from tracer.core.case import Case
@@ -24,7 +24,7 @@ from tracer.core.protocols import Arrays, Batch, Runner, Setup
 from tracer.execution.candidates import Candidate
 from tracer.execution.timing import Timer
 
-Compare = Callable[[Settings], Differences]  # with the model's
+Compare = Callable[[ServingSettings], Differences]  # with the model's
 _UNUSED_ROWS = 0.01  # of an embedding, at most, that a converter adds or drops
 RUNTIME = "llama.cpp, on ggml's CPU kernels"
 _UNITS = "Unit by unit, ggml runs the weight MatMuls. The rest is FP32, with the file's norms and metadata."
@@ -98,7 +98,7 @@ def open_target(
     running = None if failure else llama
     if cache_types:
         _require_cache(file, running)
-    found = compare(Settings(text=text_settings_of(file, running)))
+    found = compare(ServingSettings(text=text_settings_of(file, running)))
     decoder = None if running is None else FileDecoder(running, file, config.vocab_size)
     whole = None if running is None else partial(run_file, running, file, vocabulary=config.vocab_size)
     runtime = "none: emulated only" if llama is None else RUNTIME

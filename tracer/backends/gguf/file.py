@@ -26,7 +26,7 @@ _AGAIN = "Download or convert it again."
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GgufTensor:
     name: str
     type: Type
     shape: tuple[int, ...]  # as in NumPy: a row is the last axis
@@ -63,7 +63,7 @@ class GgufFile:
     label: str
     paths: tuple[Path, ...]
     metadata: Mapping[str, Any]
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, GgufTensor]
 
     @property
     def architecture(self) -> str:
@@ -142,7 +142,7 @@ class _Cursor:
         return values[0] if count is None else values
 
 
-def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     size = path.stat().st_size
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
@@ -161,7 +161,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return metadata, tensors
 
 
-def _read_header(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_header(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     if (version := cursor.numbers("I")[0]) not in (2, 3):
         raise ValueError(f"its version is {version}" if version & 0xFFFF else "it is big-endian")
     tensor_count, key_count = cursor.count(), cursor.count()
@@ -179,4 +179,4 @@ def _read_header(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str,
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError(f"its alignment is {alignment!r}")
     start = cursor.at + -cursor.at % alignment
-    return metadata, {name: Tensor(name, kind, shape, path, start + offset) for name, kind, shape, offset in table}
+    return metadata, {name: GgufTensor(name, kind, shape, path, start + offset) for name, kind, shape, offset in table}

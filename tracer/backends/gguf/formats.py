@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from emulators.affine import DynamicAffine, IntFormat
 from emulators.floats import BF16, FP16, FloatRounder
 from emulators.rounder import Encoding, Grid, Rounder
-from tracer.backends.gguf.file import GgufFile, Tensor
+from tracer.backends.gguf.file import GgufFile, GgufTensor
 from tracer.core.protocols import Origin
 
 _FLOATS = {Type.F16: FloatRounder(FP16), Type.BF16: FloatRounder(BF16)}
@@ -95,7 +95,7 @@ def activation_format(kind: Type) -> Rounder | None:
     return BlockActivations(Type.Q8_1 if kind in _WITH_MINIMUM else Type.Q8_0)
 
 
-def fallback_origin(file: GgufFile, tensor: Tensor) -> Origin | None:
+def fallback_origin(file: GgufFile, tensor: GgufTensor) -> Origin | None:
     """For a tensor whose rows are too short for the K-quants' blocks. llama-quantize then takes an older type."""
     width, name = tensor.shape[-1], tensor.name.removesuffix(".weight")
     if not width % gguf.QK_K or tensor.type not in _FALLBACKS:

@@ -20,7 +20,7 @@ from typing import IO, Any
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from tracer.backends.gguf.file import GgufFile, Tensor
+from tracer.backends.gguf.file import GgufFile, GgufTensor
 from tracer.core.errors import CannotRun
 from tracer.execution.workers import cores
 
@@ -170,10 +170,10 @@ class LlamaCpp:
     def generate(self, file: GgufFile, ids: np.ndarray, most: int) -> list[int]:
         return self._ask("generate", str(file.paths[0]), _as_bytes(ids), most).view(np.int32).tolist()
 
-    def kernel(self, weight: Tensor) -> str:
+    def kernel(self, weight: GgufTensor) -> str:
         return f"{weight.type.name} {self._ask('kernel', *_place(weight), kind=weight.type).tobytes().decode()}"
 
-    def multiply(self, x: np.ndarray, weight: Tensor) -> np.ndarray:
+    def multiply(self, x: np.ndarray, weight: GgufTensor) -> np.ndarray:
         answer = self._ask("multiply", x.astype(np.float32, copy=False).tobytes(), *_place(weight), kind=weight.type)
         return answer.view(np.float32).reshape(*x.shape[:-1], -1)
 
@@ -188,5 +188,5 @@ def _as_bytes(ids: np.ndarray) -> bytes:
     return ids.astype(np.int32).tobytes()
 
 
-def _place(weight: Tensor) -> tuple[Any, ...]:
+def _place(weight: GgufTensor) -> tuple[Any, ...]:
     return str(weight.path), weight.offset, int(weight.type), math.prod(weight.shape[:-1]), weight.shape[-1]

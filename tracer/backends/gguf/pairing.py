@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tracer.backends.gguf.file import GgufFile, Tensor
+from tracer.backends.gguf.file import GgufFile, GgufTensor
 from tracer.backends.hf.sources import library
 from tracer.core.errors import InputError
 
@@ -47,12 +47,12 @@ def cannot_pair(file: GgufFile, why: str) -> InputError:
 class Part:
     """A tensor of the file, and for each of its rows, the row of the model's weight that it holds."""
 
-    tensor: Tensor
+    tensor: GgufTensor
     rows: np.ndarray | None = None  # None where they are in the same order
     decode: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
-class Pairing:
+class WeightPairing:
     """Raises InputError."""
 
     def __init__(self, file: GgufFile, module: nn.Module, config: Any) -> None:
@@ -89,7 +89,7 @@ class Pairing:
             )
         raise cannot_pair(self._file, f"no tensor was found for the model's {name}")
 
-    def _named(self, name: str) -> Tensor | None:
+    def _named(self, name: str) -> GgufTensor | None:
         """gguf knows some architectures by the paths inside their base model, and a wrapper adds to the paths."""
         parts = name.replace("language_model.", "").split(".")
         spellings = (".".join(parts[at:]) for at in range(len(parts) - 1))
@@ -171,7 +171,7 @@ class Pairing:
             weight.shape
         )
 
-    def tensors(self, name: str) -> Iterator[Tensor]:
+    def tensors(self, name: str) -> Iterator[GgufTensor]:
         return (part.tensor for part in self.parts.get(name, ()))
 
 

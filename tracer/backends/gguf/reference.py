@@ -8,7 +8,7 @@ from gguf import Keys
 from torch import nn
 
 from tracer.backends.gguf.file import FLOAT_TYPES, GgufFile
-from tracer.backends.gguf.pairing import EMBEDDING, OUTPUT, Pairing, cannot_pair, transformers_tables
+from tracer.backends.gguf.pairing import EMBEDDING, OUTPUT, WeightPairing, cannot_pair, transformers_tables
 from tracer.backends.gguf.settings import (
     apply_rope_factors,
     names_in_config,
@@ -40,7 +40,7 @@ def module_of(file: GgufFile) -> nn.Module:
     except Exception as error:
         raise cannot_pair(file, f"its metadata makes no model ({reason(error)})") from None
     config.architectures = [type(module).__name__]
-    pairing, loaded = Pairing(file, module, config), dict[str, nn.Parameter]()
+    pairing, loaded = WeightPairing(file, module, config), dict[str, nn.Parameter]()
     if pairing.unpaired:
         raise cannot_pair(file, f"transformers has no place for {pairing.unpaired[0]}")
     for name, weight in pairing.weights.items():

@@ -16,10 +16,10 @@ from tracer.analysis.risks import some_of
 from tracer.backends.gguf import settings
 from tracer.backends.gguf.cache import cache_roundings
 from tracer.backends.gguf.decoding import FileDecoder
-from tracer.backends.gguf.file import GgufFile, Tensor
+from tracer.backends.gguf.file import GgufFile, GgufTensor
 from tracer.backends.gguf.formats import activation_format, bits_of, fallback_origin, weight_format
 from tracer.backends.gguf.llama_cpp import LlamaCpp, LlamaCrash
-from tracer.backends.gguf.pairing import Pairing
+from tracer.backends.gguf.pairing import WeightPairing
 from tracer.backends.torch.libraries.layer import StoredWeight
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import cache_slots
@@ -68,7 +68,7 @@ class GgufTarget(Target):
         self.is_sampled = llama is not None and llama.is_slow_for(file)
         self.runs_whole, self.is_free_run_estimated = decoder is not None, llama is None
         self._crashes: dict[str, str] = {}  # by unit, or "" for the whole model
-        self._pairing = pairing = Pairing(file, model.source.module, config)
+        self._pairing = pairing = WeightPairing(file, model.source.module, config)
         self._values: dict[str, torch.Tensor] = {}
         self._room, self._kernels, self._failures = _CACHE_BYTES, dict[str, str](), dict[str, str]()
         uses = [use for use in weight_uses(model) if use.name in pairing.weights]
@@ -127,7 +127,7 @@ class GgufTarget(Target):
         values = partial(self._value, name)
         return StoredWeight(values, weight_format(kind), activations, origin=origin, weight_origin=origin)
 
-    def _coarsest(self, name: str) -> Tensor | None:
+    def _coarsest(self, name: str) -> GgufTensor | None:
         return min(self._pairing.tensors(name), key=lambda tensor: bits_of(tensor.type), default=None)
 
     def _value(self, name: str) -> torch.Tensor:

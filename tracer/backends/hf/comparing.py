@@ -22,7 +22,7 @@ _MOST_CHATS = 32
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServingSettings:
     """Of the model or of a target. What is None is not there."""
 
     config: Any = None
@@ -31,7 +31,7 @@ class Settings:
     preprocessing: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(model: Any, processor: Callable[[], Any]) -> "Settings":
+    def of(model: Any, processor: Callable[[], Any]) -> "ServingSettings":
         """`model` is one of transformers, and `processor` raises InputError if there is none."""
         generation, text, preprocessing = model.generation_config if model.can_generate() else None, None, {}
         try:
@@ -42,7 +42,7 @@ class Settings:
             pass
         if text is not None and generation is not None and not text.is_converted:
             text = replace(text, stop_ids=ids_in(generation.eos_token_id))
-        return Settings(model.config, generation, text, preprocessing)
+        return ServingSettings(model.config, generation, text, preprocessing)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Differences:
     gaps: Sequence[str] = ()
 
 
-def compare_settings(ours: Settings, theirs: Settings, data: object) -> Differences:
+def compare_settings(ours: ServingSettings, theirs: ServingSettings, data: object) -> Differences:
     """The user's `data` is tried too, if it is text."""
     faults, notes, gaps, generates = list[str](), list[str](), list[str](), ours.generation is not None
     if theirs.config is not None:

@@ -12,7 +12,7 @@ from torch import nn
 from emulators.affine import DynamicAffine
 from emulators.recipes import Recipe
 from tracer.backends import onnx
-from tracer.backends.hf.comparing import Differences, Settings, compare_settings
+from tracer.backends.hf.comparing import Differences, ServingSettings, compare_settings
 from tracer.backends.hf.processor import HubProcessor, brings_processor, processor_for
 from tracer.backends.hf.shipping import MODEL_FILE, ship
 from tracer.backends.hf.sources import Source, is_checkpoint
@@ -142,9 +142,9 @@ class TorchBackend(PlanningBackend):
             found = Differences()
         elif source is None:  # A module in memory has no tokenizer of its own, and is used with the model's.
             generation = model.generation_config if model.can_generate() else None
-            found = compare_settings(replace(ours, text=None), Settings(model.config, generation), request.data)
+            found = compare_settings(replace(ours, text=None), ServingSettings(model.config, generation), request.data)
         else:
-            theirs = Settings.of(model, lambda: HubProcessor(source, model.config))
+            theirs = ServingSettings.of(model, lambda: HubProcessor(source, model.config))
             found = compare_settings(ours, theirs, request.data)
         candidate = reference.with_module(module, label, self.opener.new_folder())
         return replace(
@@ -156,10 +156,10 @@ class TorchBackend(PlanningBackend):
         )
 
     @cached_property
-    def settings(self) -> Settings | None:
+    def settings(self) -> ServingSettings | None:
         """The model's, if it is one of transformers."""
         model = pretrained_in(self._reference.module)
-        return None if model is None else Settings.of(model, lambda: self.opener.processor)
+        return None if model is None else ServingSettings.of(model, lambda: self.opener.processor)
 
     def advise_plan(self, request: Request, candidate: Candidate) -> PlanAdvice | None:
         recipe = request.recipe and request.recipe_source if request.target is None else _weights_recipe(candidate)

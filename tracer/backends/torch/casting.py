@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from emulators.matching import op_family
 from emulators.recipes import ROLES, Recipe
 from tracer.backends.torch import operations
-from tracer.backends.torch.intercept import Call, Layout, intercepting, leaf_name
+from tracer.backends.torch.intercept import Call, CallLayout, intercepting, leaf_name
 from tracer.backends.torch.loading import copy_of, own_tensors
 from tracer.backends.torch.pretrained import fp32_tensors
 from tracer.backends.torch.rounding import DTYPE_OF_ROUNDER, is_mask_value, narrowed
@@ -50,7 +50,7 @@ def apply_recipe(module: nn.Module, recipe: Recipe) -> nn.Module:
             f"The recipe {recipe.name} can only be emulated. A module can be cast to bf16 or fp16, with rules "
             'that keep whole units in FP32 (all = "fp32"), or have only its weights quantized.'
         )
-    source = Layout(module)
+    source = CallLayout(module)
     kept = {path for path in source.leaves if _keeps_leaf(recipe, source.modules[path], path)}
     if "" in kept:
         return copy_of(module)
@@ -113,7 +113,7 @@ class _MixedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = _MixedRun(self._recipe, self._dtype, self._masters)
         run.mark(Arguments(args, kwargs).by_slot())
-        with intercepting(Layout(self._module), run.unit, run.pass_on):
+        with intercepting(CallLayout(self._module), run.unit, run.pass_on):
             return self.__wrapped__(*args, **kwargs)
 
 

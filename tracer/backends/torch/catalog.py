@@ -12,7 +12,7 @@ from emulators.matching import op_family
 from tracer.backends.torch import operations
 from tracer.backends.torch.intercept import Call, is_leaf, numbered, run_operations
 from tracer.backends.torch.kernels import INNER, InnerProducts
-from tracer.backends.torch.operations import Product
+from tracer.backends.torch.operations import ProductCall
 from tracer.backends.torch.state import Snapshot, random_state, undone
 from tracer.backends.torch.structure import Arguments, is_float, is_plain, tensors_in, version_of
 from tracer.core.protocols import Unit
@@ -22,7 +22,7 @@ _BLOCK_ROUNDINGS = 4  # a correct kernel for a whole block may round in other pl
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSource:
     """Where a tensor's values come from. A view or a cast of it has the same source."""
 
     name: str
@@ -35,9 +35,9 @@ class Source:
 class Operation:
     key: Hashable
     op: str
-    operands: Mapping[str, tuple[Source, int]]  # the floats, by slot, each with its rank
+    operands: Mapping[str, tuple[TensorSource, int]]  # the floats, by slot, each with its rank
     results: Mapping[str, str]  # the names of the floats, by slot
-    product: Product | None
+    product: ProductCall | None
     numbers: Mapping[str, float]
     inner: InnerProducts | None = None  # where it is no plain product, and runs some
 
@@ -46,8 +46,8 @@ class Operation:
 class Entry:
     key: Hashable
     unit: Unit
-    inputs: Mapping[str, Source]  # by slot
-    outputs: Mapping[str, Source]
+    inputs: Mapping[str, TensorSource]  # by slot
+    outputs: Mapping[str, TensorSource]
     operations: tuple[Operation, ...]
     origins: Mapping[str, str]  # by output slot: the result of an operation, or the input, that it is
     writes_arguments: bool
@@ -97,7 +97,7 @@ class Explorer:
         self.products: list[str] = []  # kernels that have run, and that no operation has claimed yet
         self.sources = WeakIdKeyDictionary()
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-            self.sources[tensor] = Source(name, "weight", is_float(tensor))
+            self.sources[tensor] = TensorSource(name, "weight", is_float(tensor))
 
     def pass_on(self, op: str, function: Callable[..., Any], arguments: Arguments) -> Any:
         result = arguments.give_to(function)
@@ -105,7 +105,7 @@ class Explorer:
         if op in operations.PASS_ON and isinstance(first, torch.Tensor) and (source := self.sources.get(first)):
             for tensor in tensors_in(result).values():
                 is_moved = tensor.shape[1:2] != first.shape[1:2] or tensor.ndim < 3
-                self.sources[tensor] = Source(
+                self.sources[tensor] = TensorSource(
                     source.name, source.kind, source.is_float, source.channels_first and not is_moved
                 )
         return result
@@ -138,7 +138,7 @@ class Explorer:
     def _examine(self, call: Call, given: Mapping[str, torch.Tensor], old: Entry | None) -> tuple[Any, Entry | None]:
         name = old.unit.name if old else self._free_name(call.name)
         for slot, tensor in given.items():
-            self.sources.setdefault(tensor, Source(f"{name}:argument {slot}", "other", is_float(tensor)))
+            self.sources.setdefault(tensor, TensorSource(f"{name}:argument {slot}", "other", is_float(tensor)))
         inputs = {slot: self.sources[tensor] for slot, tensor in given.items()}
         versions = {slot: version_of(tensor) for slot, tensor in given.items()}
         found: list[Operation] = []
@@ -172,7 +172,7 @@ class Explorer:
             any(source.channels_first for source in inputs.values()) and not any(op.product for op in found)
         )
         outputs = {
-            slot: Source(name if len(results) == 1 else f"{name}:{slot}", "tap", is_float(tensor), is_first)
+            slot: TensorSource(name if len(results) == 1 else f"{name}:{slot}", "tap", is_float(tensor), is_first)
             for slot, tensor in results.items()
         }
         taps = tuple(source.name for source in outputs.values())
@@ -210,7 +210,7 @@ class Explorer:
     def _operation(self, call: Call, unit: str, found: list[Operation]) -> Any:
         name = f"{unit}/{call.name}"
         operands = {
-            slot: (self.sources.get(tensor) or Source(f"{name}:argument {slot}", "other"), tensor.ndim)
+            slot: (self.sources.get(tensor) or TensorSource(f"{name}:argument {slot}", "other"), tensor.ndim)
             for slot, tensor in call.arguments.tensors().items()
             if is_float(tensor) and slot != "out"
         }
@@ -223,7 +223,7 @@ class Explorer:
             call.arguments.tensors()
         )
         for slot, tensor in tensors.items():
-            self.sources[tensor] = Source(results[slot], "weight" if is_weight else "other")
+            self.sources[tensor] = TensorSource(results[slot], "weight" if is_weight else "other")
         product, inner = operations.product_of(call.op, call.arguments), None
         if self.products and product is None:
             with undone(None, self._device):

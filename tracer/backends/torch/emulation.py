@@ -157,7 +157,9 @@ class Emulation:
             Call(kernel.name, "", kernel.name, kernel.function, arguments), arguments, product, summing
         )
 
-    def _product(self, call: Call, arguments: Arguments, product: operations.Product, summing: Summing) -> torch.Tensor:
+    def _product(
+        self, call: Call, arguments: Arguments, product: operations.ProductCall, summing: Summing
+    ) -> torch.Tensor:
         given = arguments.by_slot()
         x, w = given[product.x], given[product.w]
         if x.dtype != torch.float32:

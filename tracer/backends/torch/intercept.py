@@ -61,7 +61,7 @@ def modules_by_path(root: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-class Layout:
+class CallLayout:
     """A module's submodules by path, and which are leaves. The `blocks` count as leaves, whatever they hold."""
 
     def __init__(self, root: nn.Module, blocks: Collection[str] = (), inner: nn.Module | None = None) -> None:
@@ -131,7 +131,7 @@ def _set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
 
 @contextmanager
 def intercepting(
-    layout: Layout, handle: Handler, bystander: Bystander | None = None, repeats: bool = False
+    layout: CallLayout, handle: Handler, bystander: Bystander | None = None, repeats: bool = False
 ) -> Iterator[None]:
     """While it lasts, `handle` runs each unit. A hook could only watch, so each module's `forward` is wrapped.
 

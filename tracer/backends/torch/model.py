@@ -10,7 +10,7 @@ import torch
 
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.backends.torch.binding import output_arrays, outputs_of
-from tracer.backends.torch.catalog import Catalog, Entry, Explorer, Source
+from tracer.backends.torch.catalog import Catalog, Entry, Explorer, TensorSource
 from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.intercept import Call, Handler
 from tracer.backends.torch.kernels import watching_products
@@ -70,7 +70,7 @@ class TorchModel(Differentiable):
         explorer = Explorer(self.catalog, self.source.module, self.source.device)
         arguments = self.runner.arguments(batch)
         for name, tensor in zip(self.runner.binding.names, arguments.by_slot().values(), strict=True):
-            explorer.sources[tensor] = Source(name, "tap", is_float(tensor))
+            explorer.sources[tensor] = TensorSource(name, "tap", is_float(tensor))
         shapes: dict[str, tuple[int, ...]] = {}
 
         def explored(call: Call) -> Any:

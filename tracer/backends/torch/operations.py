@@ -135,7 +135,7 @@ def spare_roundings(op: str, arguments: Arguments) -> int:
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductCall:
     """Where the operands of a matrix product or convolution are among its arguments, and how they lie."""
 
     x: str
@@ -145,7 +145,7 @@ class Product:
     channel_axis: int  # of the weight's output channels
 
 
-def product_of(op: str, arguments: Arguments) -> Product | None:
+def product_of(op: str, arguments: Arguments) -> ProductCall | None:
     family = op_family(op)
     if family not in ("matmul", "conv", "convtranspose") or op in ("convolution", "rmatmul"):
         return None
@@ -162,7 +162,11 @@ def product_of(op: str, arguments: Arguments) -> Product | None:
     if x is None or w is None or not all(is_float(given[s]) and given[s].dtype != torch.float64 for s in (x, w)):
         return None
     if family == "matmul":
-        return Product(x, w, bias, Reduction(-1, -1), 0) if op == "linear" else Product(x, w, bias, Reduction(), -1)
+        return (
+            ProductCall(x, w, bias, Reduction(-1, -1), 0)
+            if op == "linear"
+            else ProductCall(x, w, bias, Reduction(), -1)
+        )
     window, is_plain = given[w].ndim - 2, family == "conv"
     reduction = Reduction(-1 - window, int(is_plain), given.get("6", given.get("groups", 1)), window)
-    return Product(x, w, bias, reduction, int(not is_plain))
+    return ProductCall(x, w, bias, reduction, int(not is_plain))

@@ -17,7 +17,7 @@ from emulators.summing import Summing
 from tracer.analysis.risks import some_of
 from tracer.backends.torch import operations
 from tracer.backends.torch.basis import Basis
-from tracer.backends.torch.catalog import Catalog, Entry, Operation, Source
+from tracer.backends.torch.catalog import Catalog, Entry, Operation, TensorSource
 from tracer.backends.torch.kernels import INNER
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.core.protocols import Point
@@ -60,7 +60,7 @@ class CastTypes:
 
 def lay_points(catalog: Catalog, recipe: Recipe | None, types: CastTypes) -> dict[str, list[Point]]:
     """With a recipe, `types` only tells where the model itself asks for FP32. Without, it is the recipe."""
-    layer = _Layer(catalog, recipe, types)
+    layer = _LayerFormats(catalog, recipe, types)
     entries = (entry for entry in catalog if recipe is not None or entry.key in types.dtypes)
     return {entry.unit.name: layer.points(entry) for entry in entries}
 
@@ -100,7 +100,7 @@ def is_blanket(rule: Rule) -> bool:
     return rule.name == "*" and not rule.ops and not rule.units
 
 
-class _Layer:
+class _LayerFormats:
     def __init__(self, catalog: Catalog, recipe: Recipe | None, types: CastTypes) -> None:
         self._recipe, self._types = recipe, types
         self._written_as: dict[str, Rounder | None] = {}
@@ -161,7 +161,7 @@ class _Layer:
         product, operands = operation.product, dict(operation.operands)
         origins = operation.inner.origins if operation.inner and self._recipe else set()
         if INNER in origins:
-            operands[INNER] = Source(f"{entry.unit.name}/{operation.op} (inner operands)", "other"), 2
+            operands[INNER] = TensorSource(f"{entry.unit.name}/{operation.op} (inner operands)", "other"), 2
         for slot, (source, rank) in operands.items():
             is_bias = slot == product.bias if product else source.name.rpartition(".")[2].startswith("bias")
             role: Role = "input" if source.kind != "weight" else "bias" if is_bias else "weight"

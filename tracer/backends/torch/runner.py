@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tracer.backends.torch.binding import Binding, output_arrays
-from tracer.backends.torch.intercept import Bystander, Call, Handler, Layout, intercepting
+from tracer.backends.torch.intercept import Bystander, Call, CallLayout, Handler, intercepting
 from tracer.backends.torch.state import Snapshot, inference, setting
 from tracer.backends.torch.structure import Arguments
 from tracer.backends.torch.widening import widening
@@ -53,7 +53,7 @@ class Runner:
         The blocks that are `widened` hold 16-bit weights, and run in FP32.
         """
         self._widened = widened
-        self.layout, self.binding, self.device = Layout(module, blocks, inner), binding, device
+        self.layout, self.binding, self.device = CallLayout(module, blocks, inner), binding, device
         self._as_deployed, self._parts = as_deployed, list(module.modules())
         self.has_autocast = False  # its code has asked for autocast, and was refused
         self._snapshot = Snapshot(module)

@@ -10,7 +10,7 @@ import tracer
 from tests.support import gguf_models as models
 from tests.support.gguf_models import convert, needs_llama_cpp
 from tracer.backends.gguf.file import read_gguf
-from tracer.backends.gguf.pairing import Pairing
+from tracer.backends.gguf.pairing import WeightPairing
 
 FEED = {"input_ids": np.random.default_rng(0).integers(1, 300, (4, 24))}
 
@@ -72,7 +72,7 @@ def test_rows_that_a_converter_regroups_are_paired_by_value(tmp_path):
         writer.close,
     ):
         write()
-    pairing = Pairing(read_gguf(tmp_path / "f.gguf", "target"), module, module.config)
+    pairing = WeightPairing(read_gguf(tmp_path / "f.gguf", "target"), module, module.config)
     assert torch.linalg.norm(pairing.values(name) - weight) < 0.12 * weight.norm()
     with pytest.raises(tracer.InputError, match="a limit of this tool"):
         pairing.require("transformer.ln_f.weight")

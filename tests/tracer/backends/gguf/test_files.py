@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 import tracer
 from tests.support import gguf_models as models
 from tests.support.gguf_models import convert, needs_llama_cpp
-from tracer.backends.gguf.file import Tensor, open_gguf
+from tracer.backends.gguf.file import GgufTensor, open_gguf
 from tracer.backends.gguf.formats import activation_format, weight_format
 from tracer.backends.gguf.llama_cpp import LlamaCpp, find_library
 from tracer.core.errors import InputError
@@ -75,7 +75,7 @@ def test_the_emulation_is_ggmls_kernel_and_the_expected_error_its_quantizers(nam
     weight, x = random.standard_normal((16, 512), np.float32), random.standard_t(3, (5, 512)).astype(np.float32)
     with closing(LlamaCpp(find_library())) as llama:
         llama.quantize(weight, kind, None).tofile(tmp_path / "weight")
-        tensor = Tensor("weight", kind, weight.shape, tmp_path / "weight", 0)
+        tensor = GgufTensor("weight", kind, weight.shape, tmp_path / "weight", 0)
         real = llama.multiply(x, tensor)
     emulated, unrounded = activation_format(kind).round(x) @ tensor.values().T, x @ tensor.values().T
     # Q8_1's sums are rounded to fp16 as well.

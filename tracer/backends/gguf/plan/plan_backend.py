@@ -15,16 +15,16 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import Keys
 
-from reports.records.plan import Footprint, Settings
+from reports.records.plan import Footprint, ToolSettings
 from tracer.analysis.estimates import token_output
 from tracer.backends.gguf.candidate import RUNTIME, run_file, start_llama
-from tracer.backends.gguf.file import GgufFile, Tensor, bytes_in
+from tracer.backends.gguf.file import GgufFile, GgufTensor, bytes_in
 from tracer.backends.gguf.formats import bits_of
 from tracer.backends.gguf.llama_cpp import QUANTIZER, LlamaCpp
-from tracer.backends.gguf.pairing import EMBEDDING, Pairing
+from tracer.backends.gguf.pairing import EMBEDDING, WeightPairing
 from tracer.backends.gguf.plan.importance import Importance, read_importance, write_importance
-from tracer.backends.gguf.plan.quantizer import Quantizer, type_file
-from tracer.backends.gguf.plan.sensitivity import Sensitivity, measure
+from tracer.backends.gguf.plan.quantizer import LlamaQuantize, type_file
+from tracer.backends.gguf.plan.sensitivity import TypeSensitivity, measure
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.pretrained import config_of
@@ -84,7 +84,7 @@ class TypesBackend(PlanBackend):
         matrices = _matrices(model, case)
         offered = {name: self._offer(model.tensors[name], given is None or name in given) for name in matrices}
         self._check_budget(offered)
-        self._quantizer = Quantizer(model, request.scratch, Path(self._own_imatrix.name))
+        self._quantizer = LlamaQuantize(model, request.scratch, Path(self._own_imatrix.name))
         try:
             self.preset = self._quantizer.nearest_preset(self._bits) if request.most_bytes else _SMALLEST_USUAL_PRESET
             self.samples = measure(case, matrices, request.progress)
@@ -111,11 +111,11 @@ class TypesBackend(PlanBackend):
         metadata = self._model.size_bytes - sum(tensor.nbytes for tensor in tensors)
         return 8 * ((self._request.most_bytes or math.inf) - metadata) / sum(math.prod(one.shape) for one in tensors)
 
-    def _offer(self, tensor: Tensor, has_importance: bool) -> list[Type]:
+    def _offer(self, tensor: GgufTensor, has_importance: bool) -> list[Type]:
         kinds = (*(_LATTICE_TYPES if has_importance and self._bits < _SMALL_BUDGET_BITS else ()), *_TYPES, tensor.type)
         return sorted((kind for kind in kinds if _takes(tensor, kind)), key=bits_of)
 
-    def _bytes(self, tensor: Tensor, kind: Type) -> int:
+    def _bytes(self, tensor: GgufTensor, kind: Type) -> int:
         size = bytes_in(kind, tensor.shape)
         return size + -size % self._model.metadata.get(Keys.General.ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
 
@@ -129,7 +129,7 @@ class TypesBackend(PlanBackend):
             )
 
     def _write_importance(
-        self, given: Importance | None, matrices: Mapping[str, Sensitivity], case: Case
+        self, given: Importance | None, matrices: Mapping[str, TypeSensitivity], case: Case
     ) -> Importance:
         """llama-quantize stores the paths of the matrix and of its data, so a given one is written without them."""
         experts = {name: math.prod(self._model.tensors[name].shape[:-2]) for name in matrices}  # each has an entry
@@ -140,7 +140,7 @@ class TypesBackend(PlanBackend):
         )
         return importance
 
-    def _widths(self, tensor: Tensor, offered: Sequence[Type], kl: Callable[[Type], float]) -> tuple[Width, ...]:
+    def _widths(self, tensor: GgufTensor, offered: Sequence[Type], kl: Callable[[Type], float]) -> tuple[Width, ...]:
         """The preset's, then each that loses less than all smaller ones. For a goal, none is under the preset's."""
         kinds = (kind for kind in offered if self._request.most_bytes or bits_of(kind) >= bits_of(tensor.type))
         first, *others = (
@@ -218,24 +218,24 @@ class TypesBackend(PlanBackend):
             [file.paths[0], *(request.scratch / side.name for side in request.side_files)],
             judged_on="Measured on the written file, in llama.cpp.",
             allocated_from=self.preset,
-            settings=Settings(tool=f"{QUANTIZER} --tensor-type-file", code=types.strip(), tried=True),
+            settings=ToolSettings(tool=f"{QUANTIZER} --tensor-type-file", code=types.strip(), tried=True),
             footprint=Footprint(float_mac_share=0, size_bytes=file.size_bytes),
             was_tried=True,
             notes=(*notes, *([f"llama.cpp makes it again with: {line}"] if request.output else [])),
         )
 
 
-def _takes(tensor: Tensor, kind: Type) -> bool:
+def _takes(tensor: GgufTensor, kind: Type) -> bool:
     return not tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]
 
 
-def _matrices(file: GgufFile, case: Case) -> dict[str, Sensitivity]:
+def _matrices(file: GgufFile, case: Case) -> dict[str, TypeSensitivity]:
     """Those that llama.cpp quantizes, by their names in the file."""
     model, found = case.model, defaultdict[str, list[WeightUse]](list)
     assert isinstance(model, TorchModel)
     if token_output(case) is None:
         raise InputError("The types of a GGUF file are chosen by the KL of its tokens. Leave --task out.")
-    pairing, rows = Pairing(file, model.source.module, config_of(model.source.module).get_text_config()), {}
+    pairing, rows = WeightPairing(file, model.source.module, config_of(model.source.module).get_text_config()), {}
     for use in weight_uses(model):
         pairing.require(use.name)
         for part in pairing.parts.get(use.name, ()) if use.is_matrix else ():
@@ -247,4 +247,4 @@ def _matrices(file: GgufFile, case: Case) -> dict[str, Sensitivity]:
                 rows[part.tensor.name] = part.rows
     if not found:
         raise InputError(f"No matrix of {file.label} has rows that are whole blocks, so llama.cpp cannot quantize it.")
-    return {name: Sensitivity(uses, rows[name]) for name, uses in found.items()}
+    return {name: TypeSensitivity(uses, rows[name]) for name, uses in found.items()}

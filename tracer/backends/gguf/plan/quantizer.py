@@ -28,7 +28,7 @@ def type_file(types: Mapping[str, Type]) -> str:
     return "".join(f"^{re.escape(name)}$={kind.name.lower()}\n" for name, kind in types.items())
 
 
-class Quantizer:
+class LlamaQuantize:
     def __init__(self, model: GgufFile, folder: Path, imatrix: Path) -> None:
         """It runs in `folder`. The path of `imatrix` goes into each file's metadata, so it may be relative to that."""
         self._model, self._folder, self._imatrix = model, folder, imatrix

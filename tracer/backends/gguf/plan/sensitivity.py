@@ -38,7 +38,7 @@ _HEADROOM = 2  # for a block's sum, which is larger on other text
 Quantize = Callable[[np.ndarray, Type, np.ndarray | None], np.ndarray]
 
 
-class Sensitivity:
+class TypeSensitivity:
     """Of one matrix. A tied embedding has two uses, with sums for each."""
 
     def __init__(self, uses: Sequence[WeightUse], rows: np.ndarray | None = None) -> None:
@@ -131,7 +131,7 @@ class Sensitivity:
         return total / 2 / self.tokens if math.isfinite(total) else math.inf
 
 
-def measure(case: Case, matrices: Mapping[str, Sensitivity], progress: Progress) -> tuple[int, ...]:
+def measure(case: Case, matrices: Mapping[str, TypeSensitivity], progress: Progress) -> tuple[int, ...]:
     """Returns the samples that it took: at most half, from all over the data. Raises CannotRun."""
     model, data = case.model, case.data
     assert isinstance(model, TorchModel)
@@ -167,7 +167,7 @@ def measure(case: Case, matrices: Mapping[str, Sensitivity], progress: Progress)
     return tuple(sorted(taken))
 
 
-def _add_experts(uses: Sequence[tuple[WeightUse, Sensitivity]], gradients: Arrays, step: Step) -> None:
+def _add_experts(uses: Sequence[tuple[WeightUse, TypeSensitivity]], gradients: Arrays, step: Step) -> None:
     assert isinstance(step, TorchStep)
     for matrix in (matrix for use, matrix in uses if use.entry is step.entry):
         x, gradient = step.call.arguments.args[0], gradients[step.unit.outputs[0]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from emulators.affine import Affine
 from emulators.rounder import Rounder
-from tracer.backends.onnx.align.lifted import View
+from tracer.backends.onnx.align.lifted import CodeView
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.align.placement import Counterpart
 from tracer.backends.onnx.golden.program import Program
@@ -42,7 +42,7 @@ class Cutout:
         self,
         runner: LiftedRunner,
         counterpart: Counterpart,
-        tensors: Mapping[View, list[str]],
+        tensors: Mapping[CodeView, list[str]],
         runtime: Runtime,
         left_to_cpu: Container[str] = (),
     ) -> None:
@@ -51,7 +51,7 @@ class Cutout:
         lifted = runner.lifted
         self._lifted, self._real, self._runtime, self._cache = lifted, lifted.real, runtime, runner.cache
         self._exits = {
-            min(tensors[View(base, chain)], key=self._awkwardness): counterpart.outputs[base]
+            min(tensors[CodeView(base, chain)], key=self._awkwardness): counterpart.outputs[base]
             for base, chain in counterpart.output_chains.items()
         }
 
@@ -126,7 +126,7 @@ class Cutout:
         if self._is_left_to_cpu:  # alone, the provider might take it
             self._runtime = OnnxRuntime()
         is_low_precision = any(
-            self._lifted.views.get(name, View("")).chain for node in self.nodes for name in node.writes
+            self._lifted.views.get(name, CodeView("")).chain for node in self.nodes for name in node.writes
         )
         is_ordinary = len(self.nodes) == 1 and not is_low_precision and not ops.is_quantizing(self.nodes[0].op)
         if any(node.is_merge for node in self.nodes) or (is_ordinary and self._runtime == OnnxRuntime()):

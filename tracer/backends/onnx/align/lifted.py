@@ -19,7 +19,7 @@ UNBIASED = "#product"  # after the result of a fused MatMul, the name of its pro
 
 
 @dataclass(frozen=True)
-class View:
+class CodeView:
     """A real tensor of the target, as a float tensor of the lifted graph after some roundings."""
 
     base: str
@@ -30,9 +30,9 @@ class View:
         """The one whose values the tensor holds."""
         return self.chain[-1] if self.chain else None
 
-    def then(self, rounder: Rounder) -> "View":
+    def then(self, rounder: Rounder) -> "CodeView":
         repeats = self.chain and same_grid(self.chain[-1], rounder)
-        return self if repeats else View(self.base, (*self.chain, rounder))
+        return self if repeats else CodeView(self.base, (*self.chain, rounder))
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Lifted:
     real: Graph
     graph: Graph  # its constants are only names: `weights` has their values
     weights: dict[str, Weight]
-    views: dict[str, View]  # by real tensor
+    views: dict[str, CodeView]  # by real tensor
     chains: dict[Node, tuple[Chain, ...]]  # the roundings on the way into each input of a node
     born_rounded: set[str] = field(default_factory=set)  # written by a kernel that rounds its own result
     opaque: dict[Node, str] = field(default_factory=dict)  # those that are not read, each with a sentence on why
-    origins: dict[View, Origin] = field(default_factory=dict)  # of the last rounding of a view
+    origins: dict[CodeView, Origin] = field(default_factory=dict)  # of the last rounding of a view
     misreadings: dict[Node, list[Misreading]] = field(default_factory=dict)
 
     def edges(self, node: Node) -> list[tuple[str, Chain]]:
@@ -76,5 +76,5 @@ class Lifted:
         chains = [self.chains[product][0], (weight.rounder,) if weight else self.chains[product][1], *uses]
         return bool(uses) and all(chain and isinstance(chain[0], Affine) for chain in chains)
 
-    def output_view(self, name: str) -> View:
+    def output_view(self, name: str) -> CodeView:
         return self.views[self.real.outputs[name]]

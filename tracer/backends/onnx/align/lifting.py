@@ -17,7 +17,7 @@ from emulators.floats import rounder_for_dtype
 from emulators.rounder import Rounder
 from emulators.scaled import ScaledFloat
 from tracer.backends.onnx.align import origins
-from tracer.backends.onnx.align.lifted import UNBIASED, Chain, Lifted, Misreading, View
+from tracer.backends.onnx.align.lifted import UNBIASED, Chain, CodeView, Lifted, Misreading
 from tracer.backends.onnx.align.schemas import NotUnderstood, require_readable
 from tracer.backends.onnx.golden.weights import Scaled, Weight, block_weight, same_grid, scaled_rounder
 from tracer.backends.onnx.graph import ops
@@ -82,12 +82,12 @@ class _Lifter:
         self.float_inputs = float_inputs
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
-        self.views: dict[str, View] = {}
-        self.codes: dict[str, View] = {}  # dynamically quantized tensors, as integers
+        self.views: dict[str, CodeView] = {}
+        self.codes: dict[str, CodeView] = {}  # dynamically quantized tensors, as integers
         self.chains: dict[Node, tuple[Chain, ...]] = {}
         self.born_rounded: set[str] = set()
         self.opaque: dict[Node, str] = {}
-        self.origins: dict[View, Origin] = {}
+        self.origins: dict[CodeView, Origin] = {}
         self.misreadings: dict[Node, list[Misreading]] = {}
         self.faults: list[Misreading] = []  # of the node at hand
         self.absorbed: set[Node] = set()
@@ -96,7 +96,7 @@ class _Lifter:
     def run(self) -> Lifted:
         for name, array in self.real.constants.items():
             self.weights[name] = Weight.plain(array)
-            self.views[name] = View(name)
+            self.views[name] = CodeView(name)
         for spec in self.real.inputs:
             self._born(spec.name)
         readers: Mapping[str, Callable[[Node], None]] = {
@@ -150,8 +150,8 @@ class _Lifter:
                 tensors.update(node.reads)
         return tuple(reversed(needed))
 
-    def _view(self, name: str) -> View:
-        return self.views.get(name, View(name))
+    def _view(self, name: str) -> CodeView:
+        return self.views.get(name, CodeView(name))
 
     def _constant(self, name: str) -> np.ndarray:
         if name not in self.real.constants:
@@ -177,12 +177,12 @@ class _Lifter:
         """Records a tensor that is its own base. One of a narrow type is rounded as it is written."""
         if rounder is None and name in self.real.dtypes:
             rounder = rounder_for_dtype(self.real.dtypes[name])
-        self.views[name] = View(name, () if rounder is None else (rounder,))
+        self.views[name] = CodeView(name, () if rounder is None else (rounder,))
         if rounder is not None:
             self.dtypes[name] = ops.FLOAT32
             self.born_rounded.add(name)
 
-    def _emit(self, node: Node, inputs: Sequence[View], rounder: Rounder | None = None) -> Node:
+    def _emit(self, node: Node, inputs: Sequence[CodeView], rounder: Rounder | None = None) -> Node:
         captures = [self._view(name) for name in node.captures]
         lifted = replace(
             node,
@@ -196,10 +196,10 @@ class _Lifter:
             self._born(name, rounder if self.real.dtypes.get(name) != ops.INT64 else None)
         return lifted
 
-    def _add_weight(self, name: str, weight: Weight) -> View:
+    def _add_weight(self, name: str, weight: Weight) -> CodeView:
         self.weights[name] = weight
         self.dtypes[name] = ops.FLOAT32
-        return View(name)
+        return CodeView(name)
 
     def _holds_codes(self, name: str) -> bool:
         view = self._view(name)
@@ -247,7 +247,7 @@ class _Lifter:
             self.views[node.outputs[0]] = self._add_weight(node.outputs[0], weight.rounded_by(clipped))
             return
         is_born = view.base in self.born_rounded and len(view.chain) == 1
-        narrowed = (view if is_born else View(view.base, view.chain[:-1])).then(clipped)
+        narrowed = (view if is_born else CodeView(view.base, view.chain[:-1])).then(clipped)
         self.views[node.outputs[0]] = view if clipped.format == rounder.format else narrowed
         self.origins[narrowed] = origins.clip_origin(node)
 
@@ -262,7 +262,7 @@ class _Lifter:
                 return rounder
         return None
 
-    def _decoded(self, codes: str, rounder: Scaled, reader: Node) -> View:
+    def _decoded(self, codes: str, rounder: Scaled, reader: Node) -> CodeView:
         """The float values that `reader` takes a quantized tensor for."""
         if codes in self.real.constants:
             return self._add_weight(f"{codes}#{reader.name}", Weight.coded(self.real.constants[codes], rounder))
@@ -285,7 +285,7 @@ class _Lifter:
             return self._reinterpreted(view, written, rounder, reader)
         return view
 
-    def _reinterpreted(self, view: View, written: Affine, read: Affine, reader: Node) -> View:
+    def _reinterpreted(self, view: CodeView, written: Affine, read: Affine, reader: Node) -> CodeView:
         """Codes read with another scale than they were written with: a fault, which must stay in the graph."""
         if written.scale.size > 1 or read.scale.size > 1:
             raise NotUnderstood("it reads codes with other scales than they were written with")
@@ -303,7 +303,7 @@ class _Lifter:
                 Node(f"{reader.name} (other scale, {op})", op, (), (name,), guard=reader.guard), [view, constant]
             )
             self.dtypes[name] = ops.FLOAT32
-            view = View(name)
+            view = CodeView(name)
         return view
 
     def _round_into(self, node: Node, rounder: Rounder, origin: Origin | None = None) -> None:
@@ -323,7 +323,7 @@ class _Lifter:
         """The node stays for readers that are not understood, and need the codes, the scale or the zero point."""
         source, codes = self._view(node.inputs[0]), f"{node.outputs[0]}#codes"
         self.opaque[self._emit(replace(node, outputs=(codes, *node.outputs[1:])), [source])] = ""
-        self.dtypes[codes], self.codes[node.outputs[0]] = ops.UINT8, View(codes)
+        self.dtypes[codes], self.codes[node.outputs[0]] = ops.UINT8, CodeView(codes)
         self._round_into(node, _DYNAMIC_UINT8)
 
     def _dequantize(self, node: Node) -> None:
@@ -345,7 +345,7 @@ class _Lifter:
             node = self.real.producers.get(node.inputs[0])
         return node if node is not None and node.op == "DynamicQuantizeLinear" and node not in self.shared else None
 
-    def _operand(self, node: Node, slot: int, zero_point: str, scale: str | None = None) -> View:
+    def _operand(self, node: Node, slot: int, zero_point: str, scale: str | None = None) -> CodeView:
         """The computed codes in a slot, as this node takes them. Without `scale`, the caller checks that."""
         codes, view = node.inputs[slot], self._view(node.inputs[slot])
         if quantizer := self._dynamic_quantizer(codes):
@@ -533,7 +533,7 @@ class _Lifter:
         table = self._add_weight(f"{node.inputs[0]}#{node.name}", weight)
         self._emit(replace(node, op="Gather", domain="", attributes=attributes), [table, self._view(node.inputs[1])])
 
-    def _matmul_with_bias(self, node: Node, activation: View, weight: View, bias: str) -> None:
+    def _matmul_with_bias(self, node: Node, activation: CodeView, weight: CodeView, bias: str) -> None:
         matmul = Node(node.name, "MatMul", (), node.outputs, guard=node.guard)
         if not bias:
             self._emit(matmul, [activation, weight])
@@ -541,7 +541,7 @@ class _Lifter:
         unbiased = node.outputs[0] + UNBIASED
         self._emit(replace(matmul, outputs=(unbiased,)), [activation, weight])
         self.dtypes[unbiased] = ops.FLOAT32
-        self._emit(replace(matmul, op="Add"), [View(unbiased), self._view(bias)])
+        self._emit(replace(matmul, op="Add"), [CodeView(unbiased), self._view(bias)])
 
 
 def _with_zero_point(zero_point: int, values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from emulators.affine import INT32, Affine
 from emulators.inner_values import INSIDE, InnerRounder
 from emulators.rounder import Role, Rounder
 from tracer.backends.onnx.align.differences import describe_nodes, describe_weight, distance, shifted_codes
-from tracer.backends.onnx.align.lifted import Chain, View
+from tracer.backends.onnx.align.lifted import Chain, CodeView
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner
 from tracer.backends.onnx.align.simulated import simulated_rounder
 from tracer.backends.onnx.golden.parts import Part
@@ -106,7 +106,7 @@ class Placer:
                 "input",
                 rounder,
                 owned=position >= len(self.producers_chain.get(name, ())),
-                origin=self.lifted.origins.get(View(name, edges[name][: position + 1])),
+                origin=self.lifted.origins.get(CodeView(name, edges[name][: position + 1])),
             )
             for name, tap in inputs.items()
             for position, rounder in enumerate(edges.get(name, ()))
@@ -117,7 +117,7 @@ class Placer:
                 "output",
                 rounder,
                 owned=position > 0 or not self._is_inherited(part, nodes, rounder),
-                origin=self.lifted.origins.get(View(name, output_chains[name][: position + 1])),
+                origin=self.lifted.origins.get(CodeView(name, output_chains[name][: position + 1])),
             )
             for name, tap in outputs.items()
             for position, rounder in enumerate(output_chains[name])

@@ -13,7 +13,7 @@ class NotUnderstood(Exception):
 
 
 @dataclass(frozen=True)
-class Reading:
+class OperatorSchema:
     inputs: int | None  # how many are read; None for any number
     attributes: str = ""  # those that are read at any value
     only: Mapping[str, Collection[object]] = field(default_factory=dict)  # those that are read at these values
@@ -26,31 +26,33 @@ _CHANNELS_FIRST = {"channels_last": (0,)}
 
 READINGS = {
     # round_mode is for e8m0 alone, which is no format of values.
-    "Cast": Reading(1, "round_mode saturate to"),
-    "QuantizeLinear": Reading(3, "axis block_size output_dtype saturate", {"precision": (0, onnx.TensorProto.FLOAT)}),
-    "DequantizeLinear": Reading(3, "axis block_size", {"output_dtype": (0, onnx.TensorProto.FLOAT)}),
-    "DynamicQuantizeLinear": Reading(1),
-    "MatMulInteger": Reading(4),
-    "ConvInteger": Reading(4, _CONV),
-    "MatMulIntegerToFloat": Reading(7),
-    "DynamicQuantizeMatMul": Reading(5),
+    "Cast": OperatorSchema(1, "round_mode saturate to"),
+    "QuantizeLinear": OperatorSchema(
+        3, "axis block_size output_dtype saturate", {"precision": (0, onnx.TensorProto.FLOAT)}
+    ),
+    "DequantizeLinear": OperatorSchema(3, "axis block_size", {"output_dtype": (0, onnx.TensorProto.FLOAT)}),
+    "DynamicQuantizeLinear": OperatorSchema(1),
+    "MatMulInteger": OperatorSchema(4),
+    "ConvInteger": OperatorSchema(4, _CONV),
+    "MatMulIntegerToFloat": OperatorSchema(7),
+    "DynamicQuantizeMatMul": OperatorSchema(5),
     # Levels 2 and 3 leave it to the kernel whether the input is rounded to 16 bits.
-    "MatMulNBits": Reading(
+    "MatMulNBits": OperatorSchema(
         6, "K N bits block_size", {"accuracy_level": (0, 1, 4), "weight_prepacked": (0,)}, {4: "g_idx"}
     ),
-    "GatherBlockQuantized": Reading(4, "bits block_size gather_axis quantize_axis"),
-    "QLinearConv": Reading(9, _CONV, _CHANNELS_FIRST),
-    "QLinearMatMul": Reading(8),
-    "QGemm": Reading(9, "alpha transA transB"),
-    "QLinearAdd": Reading(8),
-    "QLinearMul": Reading(8),
-    "QLinearSigmoid": Reading(5),
-    "QLinearLeakyRelu": Reading(5, "alpha"),
-    "QLinearSoftmax": Reading(5, "axis opset"),
-    "QLinearAveragePool": Reading(5, f"{_WINDOW} ceil_mode count_include_pad", _CHANNELS_FIRST),
-    "QLinearGlobalAveragePool": Reading(5, "", _CHANNELS_FIRST),
-    "QLinearWhere": Reading(9),
-    "QLinearConcat": Reading(None, "axis"),
+    "GatherBlockQuantized": OperatorSchema(4, "bits block_size gather_axis quantize_axis"),
+    "QLinearConv": OperatorSchema(9, _CONV, _CHANNELS_FIRST),
+    "QLinearMatMul": OperatorSchema(8),
+    "QGemm": OperatorSchema(9, "alpha transA transB"),
+    "QLinearAdd": OperatorSchema(8),
+    "QLinearMul": OperatorSchema(8),
+    "QLinearSigmoid": OperatorSchema(5),
+    "QLinearLeakyRelu": OperatorSchema(5, "alpha"),
+    "QLinearSoftmax": OperatorSchema(5, "axis opset"),
+    "QLinearAveragePool": OperatorSchema(5, f"{_WINDOW} ceil_mode count_include_pad", _CHANNELS_FIRST),
+    "QLinearGlobalAveragePool": OperatorSchema(5, "", _CHANNELS_FIRST),
+    "QLinearWhere": OperatorSchema(9),
+    "QLinearConcat": OperatorSchema(None, "axis"),
 }
 
 

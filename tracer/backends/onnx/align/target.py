@@ -12,7 +12,7 @@ from emulators.inner_values import InnerRounder
 from tracer.backends.onnx.align.boundary import Boundary
 from tracer.backends.onnx.align.cutouts import Cutout
 from tracer.backends.onnx.align.folding import folding_overflow
-from tracer.backends.onnx.align.lifted import View
+from tracer.backends.onnx.align.lifted import CodeView
 from tracer.backends.onnx.align.lifted_runner import LiftedRunner, round_through
 from tracer.backends.onnx.align.placement import Counterpart
 from tracer.backends.onnx.align.strict import strict_run
@@ -72,7 +72,7 @@ class OnnxTarget(Target):
         self._replicas: set[str] = set()
         self._unoptimized: Session | None = None
         self._interpreter = Interpreter(self.lifted.real.opsets)
-        self.tensors: dict[View, list[str]] = defaultdict(list)  # the real ones that hold each view
+        self.tensors: dict[CodeView, list[str]] = defaultdict(list)  # the real ones that hold each view
         for name, view in self.lifted.views.items():
             self.tensors[view].append(name)
         self.cutouts = {

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from emulators.affine import INT32, Affine
 from emulators.rounder import Rounder
-from tracer.backends.onnx.align.lifted import Chain, View
+from tracer.backends.onnx.align.lifted import Chain, CodeView
 from tracer.backends.onnx.align.target import OnnxTarget
 from tracer.backends.onnx.edit.graph_builder import GraphBuilder
 from tracer.backends.onnx.edit.roundings import DYNAMIC_UINT8, Roundings
@@ -28,7 +28,7 @@ from tracer.planning.groups import Points, Revision
 _LARGEST_RATIO = 1000
 
 
-class Pairing:
+class NodePairing:
     """What every edit of one target needs to know of it."""
 
     def __init__(self, model: OnnxModel, target: OnnxTarget, points: Points, random_nodes: Sequence[str] = ()) -> None:
@@ -60,7 +60,7 @@ class Pairing:
         return None
 
 
-def edit(model: ir.Model, pairing: Pairing, revision: Revision) -> ir.Model:
+def edit(model: ir.Model, pairing: NodePairing, revision: Revision) -> ir.Model:
     """Changes `model`, a fresh copy of the target. Raises CannotRun."""
     return _Editor(GraphBuilder(model, pairing.lifted.real), pairing, revision).run()
 
@@ -74,12 +74,12 @@ def _is_in_bytes(weight: Weight) -> bool:
 
 
 class _Editor:
-    def __init__(self, builder: GraphBuilder, pairing: Pairing, revision: Revision) -> None:
+    def __init__(self, builder: GraphBuilder, pairing: NodePairing, revision: Revision) -> None:
         self.builder, self.pairing, self.revision = builder, pairing, revision
         self.golden, self.lifted, self.real = pairing.golden, pairing.lifted, pairing.lifted.real
         self.roundings = Roundings(builder)
         self.fresh: dict[str, ir.Value] = {}  # by lifted tensor: its new, unrounded value
-        self.made: dict[tuple[ir.Graph, View], ir.Value] = {}
+        self.made: dict[tuple[ir.Graph, CodeView], ir.Value] = {}
         self.constants: dict[str, ir.Value] = {}
         self.decoded: dict[tuple[ir.Graph, Weight], ir.Value] = {}
 
@@ -132,7 +132,7 @@ class _Editor:
 
     def _read(self, scope: ir.Graph, base: str, chain: Chain) -> ir.Value:
         """A lifted tensor after these roundings, in float32, through the target's own nodes as far as they go."""
-        view = View(base, chain)
+        view = CodeView(base, chain)
         if not chain and base in self.fresh:
             return self.fresh[base]
         if (scope, view) not in self.made:
@@ -148,7 +148,7 @@ class _Editor:
             self.made[scope, view] = value
         return self.made[scope, view]
 
-    def _existing(self, scope: ir.Graph, view: View) -> ir.Value | None:
+    def _existing(self, scope: ir.Graph, view: CodeView) -> ir.Value | None:
         weight = self.lifted.weights.get(view.base)
         rounder = view.chain[-1] if view.chain else None if weight is None else weight.rounder
         for name in sorted(self.pairing.tensors.get(view, ()), key=lambda name: self.real.dtypes.get(name) != "f4"):

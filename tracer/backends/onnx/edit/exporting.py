@@ -10,8 +10,8 @@ from emulators.affine import Affine, DynamicAffine
 from emulators.floats import FP16, FloatRounder
 from emulators.recipes import ROLES, Recipe, Rule
 from emulators.rounder import Role, Rounder
-from reports.records.plan import Settings
-from tracer.backends.onnx.edit.editor import Pairing
+from reports.records.plan import ToolSettings
+from tracer.backends.onnx.edit.editor import NodePairing
 from tracer.core.protocols import Point
 from tracer.planning.groups import Fix, Revision
 
@@ -26,7 +26,7 @@ _CALLS: dict[Family, str] = {
 _NAMED = 4
 
 
-def _points(pairing: Pairing, *roles: str) -> list[Point]:
+def _points(pairing: NodePairing, *roles: str) -> list[Point]:
     return [point for points in pairing.points.values() for point in points if point.role in roles]
 
 
@@ -34,7 +34,7 @@ def _commonest(values: Iterable[Any]) -> Any:
     return next((value for value, _ in Counter(values).most_common(1)), None)
 
 
-def family_of(pairing: Pairing) -> Family | None:
+def family_of(pairing: NodePairing) -> Family | None:
     activations = [point.rounder for point in _points(pairing, "input", "output")]
     if any(isinstance(rounder, Affine) for rounder in activations):
         return "int8"
@@ -45,7 +45,7 @@ def family_of(pairing: Pairing) -> Family | None:
     return "fp16" if FloatRounder(FP16) in activations else None
 
 
-def nearest_recipe(pairing: Pairing) -> str | None:
+def nearest_recipe(pairing: NodePairing) -> str | None:
     """The named recipe that builds a target most like this one."""
     family = family_of(pairing)
     weights = [
@@ -67,7 +67,7 @@ def nearest_recipe(pairing: Pairing) -> str | None:
     return f"int8:{options},activations={activations},ops={ops}"
 
 
-def exceptions(pairing: Pairing, base: Recipe) -> tuple[Rule, ...]:
+def exceptions(pairing: NodePairing, base: Recipe) -> tuple[Rule, ...]:
     """Rules for the units that the target treats otherwise than its nearest recipe would."""
     units: dict[tuple[tuple[Role, Rounder | None], ...], set[str]] = defaultdict(set)
     for name, points in pairing.points.items():
@@ -93,12 +93,12 @@ def _is_quantized(points: Sequence[Point]) -> bool:
     return "output" in roles and len(roles) > 1
 
 
-def _runs_in_fp32(pairing: Pairing, unit: str) -> bool:
+def _runs_in_fp32(pairing: NodePairing, unit: str) -> bool:
     outputs = pairing.pieces[unit].outputs
     return any(map(pairing.lifted.graph.is_float, outputs)) and pairing.lifted.born_rounded.isdisjoint(outputs)
 
 
-def settings_for(pairing: Pairing, fixes: Sequence[Fix], revision: Revision) -> Settings | None:
+def settings_for(pairing: NodePairing, fixes: Sequence[Fix], revision: Revision) -> ToolSettings | None:
     family = family_of(pairing)
     if family is None or not fixes:
         return None
@@ -133,7 +133,7 @@ def settings_for(pairing: Pairing, fixes: Sequence[Fix], revision: Revision) -> 
         lines = ["from onnxruntime.quantization import QuantType", "", *lines, '    "weight_type": QuantType.QUInt8,']
         lines += ['    "per_channel": True,'] * any(fix.remedy == "per_channel" for fix in remedied)
         gaps.append("This quantizer cannot treat single weights differently, so these settings change all of them.")
-    return Settings(tool=_CALLS[family], code="\n".join([*lines, "}"]) + "\n", gaps=tuple(gaps))
+    return ToolSettings(tool=_CALLS[family], code="\n".join([*lines, "}"]) + "\n", gaps=tuple(gaps))
 
 
 def _overrides(fix: Fix) -> Iterable[str]:
@@ -151,7 +151,7 @@ def _overrides(fix: Fix) -> Iterable[str]:
         yield f"{point.tensor!r}: [{{{entry}}}]"
 
 
-def _gaps(pairing: Pairing, family: Family, opened: set[str], revision: Revision) -> list[str]:
+def _gaps(pairing: NodePairing, family: Family, opened: set[str], revision: Revision) -> list[str]:
     units = [part.unit for name, part in pairing.parts.items() if name in opened]
     gaps = []
     written = {tap for unit in units for tap in unit.outputs}
@@ -181,7 +181,7 @@ def _gaps(pairing: Pairing, family: Family, opened: set[str], revision: Revision
     return gaps
 
 
-def _shared_inputs(pairing: Pairing, opened: set[str], revision: Revision) -> list[str]:
+def _shared_inputs(pairing: NodePairing, opened: set[str], revision: Revision) -> list[str]:
     freed = {
         was.tensor
         for unit, points in revision.points.items()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from emulators.affine import INT8, Affine
-from tracer.backends.onnx.edit.editor import Pairing
+from tracer.backends.onnx.edit.editor import NodePairing
 from tracer.backends.onnx.graph.ops import op_set
 
 _INTEGER = op_set(
@@ -24,7 +24,7 @@ def count_float(kernels: Mapping[str, str]) -> int:
     return sum(op in _FLOAT for op in kernels.values())
 
 
-def integer_units(pairing: Pairing, kernels: Mapping[str, str]) -> set[str]:
+def integer_units(pairing: NodePairing, kernels: Mapping[str, str]) -> set[str]:
     """Those whose MatMul or Conv has an integer kernel, as far as the optimizers kept the names."""
     units = {node.name: unit for unit, part in pairing.parts.items() for node in part.nodes}
     for unit, piece in pairing.pieces.items():
@@ -38,7 +38,7 @@ def integer_units(pairing: Pairing, kernels: Mapping[str, str]) -> set[str]:
     return found
 
 
-def unfused(pairing: Pairing, kernels: Mapping[str, str]) -> list[str]:
+def unfused(pairing: NodePairing, kernels: Mapping[str, str]) -> list[str]:
     """The share in float goes by the graph. A runtime may lack a kernel for what the graph asks."""
     quantized = sum(
         pairing.parts[unit].unit.op in _HAS_INTEGER_KERNEL
@@ -58,7 +58,7 @@ def unfused(pairing: Pairing, kernels: Mapping[str, str]) -> list[str]:
 
 
 def surprises(
-    pairing: Pairing,
+    pairing: NodePairing,
     before: Mapping[str, str],
     after: Mapping[str, str],
     rebuilt: Collection[str],

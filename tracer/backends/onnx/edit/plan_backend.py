@@ -15,7 +15,7 @@ from tracer.backends.onnx.align.target import OnnxTarget, cpu_saturates
 from tracer.backends.onnx.align.whole import load_whole
 from tracer.backends.onnx.candidate import OnnxCandidate, session_timer
 from tracer.backends.onnx.edit import kernels
-from tracer.backends.onnx.edit.editor import Pairing, edit
+from tracer.backends.onnx.edit.editor import NodePairing, edit
 from tracer.backends.onnx.edit.exporting import exceptions, family_of, nearest_recipe, settings_for
 from tracer.backends.onnx.edit.portable import store_unsigned
 from tracer.backends.onnx.golden.model import OnnxModel
@@ -55,7 +55,7 @@ class OnnxPlanBackend(PlanBackend):
         assert isinstance(case.model, OnnxModel) and isinstance(case.setup.target, OnnxTarget)
         self._target, self._runtime, self._scratch, self._output = case.setup.target, runtime, scratch, output
         self.original = candidate.file
-        self._pairing = Pairing(case.model, self._target, case.setup.points, self.original.random_nodes)
+        self._pairing = NodePairing(case.model, self._target, case.setup.points, self.original.random_nodes)
         self._model, self.recipe = case.model, candidate.recipe or self._nearest_recipe()
         rounders = [point.rounder for points in case.setup.points.values() for point in points]
         hides = runtime.widens_fp16 and any(isinstance(rounder, FloatRounder) for rounder in rounders)

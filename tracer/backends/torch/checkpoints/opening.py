@@ -55,7 +55,7 @@ def load_served(source: Source, device: torch.device) -> nn.Module | None:
     tensors = _mapped_tensors(source.folder(), source.label)
     with _reading(source, "its config"):
         method = _METHODS[name](settings, tensors)
-    module = _Reader(source, config, method, tensors, device).load()
+    module = _CheckpointReader(source, config, method, tensors, device).load()
     vars(module)[METHOD] = name
     return module
 
@@ -95,7 +95,7 @@ def _mapped_tensors(folder: Path, label: str) -> dict[str, torch.Tensor]:
     return tensors
 
 
-class _Reader:
+class _CheckpointReader:
     def __init__(self, source: Source, config: Any, method: Method, tensors: Tensors, device: torch.device) -> None:
         self._source, self._config, self._method, self._tensors, self._device = source, config, method, tensors, device
         self._under: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # by a layer's name, and then its own

@@ -54,7 +54,7 @@ class _Held:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ModuleCall:
     layer: nn.Module
     inputs: Mapping[str, _Held]  # by slot
     outputs: Mapping[str, _Held]
@@ -85,7 +85,7 @@ class AoTarget(Target):
         self._ours, leaves = model.runner.layout.modules, model.runner.layout.leaves
         self._layers = {path: theirs[path] for path in leaves & theirs.keys()}
         self._entries = {entry.unit.name: entry for entry in model.catalog}
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _ModuleCall] = {}
         self._strays: set[str] = set()
         for samples in model.probes:
             self._probe(data.load(samples))
@@ -110,7 +110,7 @@ class AoTarget(Target):
             yield counts
 
     def _probe(self, batch: Batch) -> None:
-        faked, watcher, calls = WeakIdKeyDictionary(), _KernelWatcher(), dict[str, _Call]()
+        faked, watcher, calls = WeakIdKeyDictionary(), _KernelWatcher(), dict[str, _ModuleCall]()
 
         def held(tensors: Mapping[str, torch.Tensor]) -> dict[str, _Held]:
             real = {slot: _Held(ao_layers.grid_of(t), t.dtype) for slot, t in tensors.items() if t.is_quantized}
@@ -121,7 +121,7 @@ class AoTarget(Target):
 
         def see(name: str, layer: nn.Module, arguments: Arguments, result: Any) -> None:
             watcher.depth -= 1
-            calls[name] = _Call(layer, held(arguments.tensors()), held(tensors_in(result, objects=False)))
+            calls[name] = _ModuleCall(layer, held(arguments.tensors()), held(tensors_in(result, objects=False)))
 
         def note_fake(quantizer: nn.Module, _: Any, result: torch.Tensor) -> None:
             if ao_layers.is_on(quantizer):
@@ -227,7 +227,7 @@ class AoTarget(Target):
             f"In the prepared model, fake quantization is off in {', '.join(off[:4])}, so training did not see it.",
         )
 
-    def _call_of(self, unit: Unit) -> _Call:
+    def _call_of(self, unit: Unit) -> _ModuleCall:
         if unit.name not in self._calls:
             raise Skipped("it is no layer of the target, so only the outputs check it")
         return self._calls[unit.name]

@@ -26,7 +26,7 @@ from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import Arguments, is_float, to_array
 from tracer.backends.torch.targets.caches import finding_roundings
 from tracer.backends.torch.targets.moved_scales import MovedScales
-from tracer.backends.torch.targets.pairing import Pairing
+from tracer.backends.torch.targets.pairing import UnitPairing
 from tracer.backends.torch.targets.stored_weights import StoredWeights, attention_points
 from tracer.core.errors import CannotRun, Skipped
 from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Origin, Point, Step, Target, Unit, UnitFacts
@@ -55,7 +55,7 @@ class ModuleTarget(Target):
         model: TorchModel,
         runner: Runner,
         data: Data,
-        pairing: Pairing | None = None,
+        pairing: UnitPairing | None = None,
         weights: StoredWeights | None = None,
         rename: Callable[[Arrays], Arrays] = dict,
         deployed: Runner | None = None,
@@ -67,7 +67,7 @@ class ModuleTarget(Target):
         self.deployed = deployed or runner
         self.module, self.has_graph = runner.layout.root, pairing is not None
         self._model, self._runner, self._rename = model, runner, rename
-        self._pairing, self._weights = pairing or Pairing(), weights
+        self._pairing, self._weights = pairing or UnitPairing(), weights
         self._moved = weights.moved if weights else MovedScales()
         self._by_name = {entry.unit.name: entry for entry in model.catalog} if pairing else {}
         self._numbers: dict[Hashable, dict[str, float]] = {}  # that it gives each functional unit

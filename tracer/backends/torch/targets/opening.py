@@ -16,7 +16,7 @@ from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.runner import Runner, reason
 from tracer.backends.torch.state import inference
 from tracer.backends.torch.targets.module_target import ModuleTarget
-from tracer.backends.torch.targets.pairing import Pairing, inner_module, pair_weights
+from tracer.backends.torch.targets.pairing import UnitPairing, inner_module, pair_weights
 from tracer.backends.torch.targets.rotations import unrotated_parts, with_parts
 from tracer.backends.torch.targets.stored_weights import StoredWeights
 from tracer.backends.torch.written_weights import finding_writes
@@ -70,7 +70,7 @@ def module_target(model: TorchModel, runner: Runner, data: Data, rename: Callabl
 
 
 def _unrotated(
-    model: TorchModel, runner: Runner, pairing: Pairing, batch: Batch, rename: Callable[[Arrays], Arrays]
+    model: TorchModel, runner: Runner, pairing: UnitPairing, batch: Batch, rename: Callable[[Arrays], Arrays]
 ) -> Runner | None:
     """The target in the model's basis, if it is rotated and a run shows that the rotation was followed everywhere."""
     layout = runner.layout

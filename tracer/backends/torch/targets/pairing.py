@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from tracer.backends.torch.intercept import Layout, modules_by_path
+from tracer.backends.torch.intercept import CallLayout, modules_by_path
 from tracer.backends.torch.libraries import read_layer
 from tracer.backends.torch.libraries.float_layers import format_in
 from tracer.backends.torch.libraries.layer import STORED, StoredWeight
@@ -22,14 +22,14 @@ _DEEPEST_WRAPPER = 3
 
 
 @dataclass
-class Pairing:
+class UnitPairing:
     stored: dict[str, StoredWeight] = field(default_factory=dict)  # the weights that are more than cast
     quantized: set[str] = field(default_factory=set)  # paths of the leaves that a library runs
     unread: dict[str, str] = field(default_factory=dict)  # by path: a sentence on why its weight cannot be read
     differences: dict[str, str] = field(default_factory=dict)  # by path: a clause
 
 
-def inner_module(model: Layout, target: nn.Module) -> nn.Module | None:
+def inner_module(model: CallLayout, target: nn.Module) -> nn.Module | None:
     """The part of the target that has the model's paths: all of it, or what it wraps. None if no part has most."""
     wanted = model.leaves - {""}
     parts = [part for path, part in modules_by_path(target).items() if path.count(".") < _DEEPEST_WRAPPER]
@@ -39,8 +39,8 @@ def inner_module(model: Layout, target: nn.Module) -> nn.Module | None:
     return best if 2 * len(wanted & modules_by_path(best).keys()) > len(wanted) else None
 
 
-def pair_weights(model: TorchModel, modules: Mapping[str, nn.Module]) -> Pairing:
-    pairing, ours = Pairing(), model.runner.layout.modules
+def pair_weights(model: TorchModel, modules: Mapping[str, nn.Module]) -> UnitPairing:
+    pairing, ours = UnitPairing(), model.runner.layout.modules
     for use in {use.name: use for use in weight_uses(model)}.values():
         path, _, name = use.name.rpartition(".")
         if (layer := modules.get(path)) is None:

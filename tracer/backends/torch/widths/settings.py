@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from emulators.affine import DynamicAffine
-from reports.records.plan import Settings
+from reports.records.plan import ToolSettings
 from tracer.backends.torch.widths.checkpoint import Matrix
 
 
@@ -17,7 +17,7 @@ def _gaps(formats: Mapping[Matrix, DynamicAffine]) -> tuple[str, ...]:
     return (f"It leaves {others} of the plan's weights in float, as they are no Linear layers.",) if others else ()
 
 
-def for_torchao(formats: Mapping[Matrix, DynamicAffine]) -> Settings:
+def for_torchao(formats: Mapping[Matrix, DynamicAffine]) -> ToolSettings:
     paths: dict[str, list[str]] = defaultdict(list)
     for matrix, rounder in formats.items():
         scales = f"PerGroup({rounder.block_size})" if rounder.block_size else "PerAxis(0)"
@@ -32,10 +32,10 @@ def for_torchao(formats: Mapping[Matrix, DynamicAffine]) -> Settings:
         *(f"configs |= dict.fromkeys({json.dumps(names)}, {config})" for config, names in paths.items()),
         "quantize_(model, FqnToConfig(configs), filter_fn=None)",
     ]
-    return Settings(tool="torchao", code="\n".join(lines), gaps=_gaps(formats))
+    return ToolSettings(tool="torchao", code="\n".join(lines), gaps=_gaps(formats))
 
 
-def for_llm_compressor(formats: Mapping[Matrix, DynamicAffine], checkpoint: Mapping[str, Any]) -> Settings:
+def for_llm_compressor(formats: Mapping[Matrix, DynamicAffine], checkpoint: Mapping[str, Any]) -> ToolSettings:
     lines = [
         "from llmcompressor.modifiers.quantization import GPTQModifier",
         "",
@@ -45,4 +45,4 @@ def for_llm_compressor(formats: Mapping[Matrix, DynamicAffine], checkpoint: Mapp
         f"recipe = GPTQModifier(config_groups=groups, ignore={checkpoint['ignore']!r})",
     ]
     dense = {matrix: rounder for matrix, rounder in formats.items() if not matrix.is_stacked}
-    return Settings(tool="llm-compressor", code="\n".join(lines), gaps=_gaps(dense))
+    return ToolSettings(tool="llm-compressor", code="\n".join(lines), gaps=_gaps(dense))

@@ -15,7 +15,7 @@ from tests.support import onnx_models as models
 from tests.support.commands import case_of
 from tests.support.onnx_models import Net, rel_l2, run
 from tracer.backends.onnx.align.strict import strict_run
-from tracer.backends.onnx.edit.editor import Pairing, edit
+from tracer.backends.onnx.edit.editor import NodePairing, edit
 from tracer.backends.onnx.opening.file import open_onnx
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.planning.arguments import REMEDIES
@@ -92,7 +92,7 @@ class Subject:
         self.model, self.data, self.target = model, data, target
         self.case = case_of(model, data, target)
         self.layout = Layout(self.case.model.units, self.case.setup.points, divisible=True)
-        self.pairing = Pairing(self.case.model, self.case.setup.target, self.case.setup.points)
+        self.pairing = NodePairing(self.case.model, self.case.setup.target, self.case.setup.points)
         self.floats = self.layout.in_float(unit for unit in self.layout.units if not self.pairing.obstacle(unit))
         self.batch = self.case.data.load(tuple(range(len(self.case.data))))
         self.remedies = propose(self.case, [fix.group for fix in self.floats], REMEDIES, [self.batch.samples])
