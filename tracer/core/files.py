@@ -22,7 +22,7 @@ StrPath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 256 << 20
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]  # what editors and spreadsheets save
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # what editors and spreadsheets save
 _LFS_POINTER = b"version https://git-lfs"
 _FUNCTION_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<function>[^:/\\]*)", re.IGNORECASE)
 WRITE_FAULTS = {

@@ -185,3 +185,14 @@ def test_a_log_gets_a_line_of_progress_now_and_then(monkeypatch, capsys):
         for now[0] in (1, 31, 32, 62):
             progress("Screening", int(now[0]), 99)
     assert capsys.readouterr().err == "[31 s] Screening, 31 of 99\n[62 s] Screening, 62 of 99\n"
+
+
+def test_a_plan_for_size_spends_a_little_more_where_only_a_default_limit_is_asked():
+    net = models.Net(0)
+    x = net.input("x", net.normal(64, 64))
+    model = net.model(net.op("Sum", *(net.dense(x, 64, 64, factor=0.9**at) for at in range(24))))
+    asked = {"target": models.four_bit(model), "cost": "bytes", "task": "tensor"}
+    roomy = tracer.plan(model, net.data, **asked)
+    tight = tracer.plan(model, net.data, goal=[one.goal for one in roomy.search.goals], **asked)
+    assert roomy.met and tight.after.size_bytes < roomy.after.size_bytes <= 1.05 * tight.after.size_bytes
+    assert roomy.search.goals[0].after.value < tight.search.goals[0].after.value

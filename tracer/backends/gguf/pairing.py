@@ -44,7 +44,7 @@ def cannot_pair(file: GgufFile, why: str) -> InputError:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class WeightPart:
     """A tensor of the file, and for each of its rows, the row of the model's weight that it holds."""
 
     tensor: GgufTensor
@@ -62,7 +62,7 @@ class WeightPairing:
         self._file, self._module, self._config = file, module, config
         self._names = gguf.get_tensor_name_map(architectures[file.architecture], config.num_hidden_layers)
         self.weights: Mapping[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
-        self.parts: dict[str, Sequence[Part]] = {}  # by the model's names
+        self.parts: dict[str, Sequence[WeightPart]] = {}  # by the model's names
         for name in self.weights:
             if parts := self._by_name(name):
                 self.parts[name] = parts
@@ -108,33 +108,37 @@ class WeightPairing:
     def _is_transposed(self, name: str) -> bool:
         return type(self._owner(name)).__name__ == "Conv1D" and self.weights[name].ndim == 2
 
-    def _by_name(self, name: str) -> Sequence[Part]:
+    def _by_name(self, name: str) -> Sequence[WeightPart]:
         (count, width), block = self._row_shape(name), _block_of(name)
         if self.weights[name].ndim == 3 and name.endswith(("gate_up_proj", "down_proj")) and not self._named(name):
             kinds = ("gate", "up") if "gate_up" in name else ("down",)
             rows = np.arange(count).reshape(len(self.weights[name]), len(kinds), -1).swapaxes(0, 1)
             tensors = [self._file.tensors.get(f"blk.{block}.ffn_{kind}_exps.weight") for kind in kinds]
-            parts = [Part(one, own.reshape(-1)) for one, own in zip(tensors, rows, strict=True) if one]
+            parts = [WeightPart(one, own.reshape(-1)) for one, own in zip(tensors, rows, strict=True) if one]
             return parts if sum(np.prod(part.tensor.shape) for part in parts) == count * width else ()
         tensor = self._named(name)
         if tensor is not None and tensor.name in (EMBEDDING, OUTPUT) and tensor.shape[-1] == width:
-            return [Part(tensor)]  # A converter may add or drop rows that no token has.
+            return [WeightPart(tensor)]  # A converter may add or drop rows that no token has.
         if tensor is None or tensor.shape[-1] != width or np.prod(tensor.shape) != count * width:
             return ()
         if self._file.architecture in _INTERLEAVED and (side := re.search(r"\.attn_([qk])\.", tensor.name)):
             heads = self._config.num_attention_heads if side[1] == "q" else self._config.num_key_value_heads
             order = np.arange(count if count > 1 else width).reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1)
-            return [Part(tensor, order) if count > 1 else Part(tensor, None, lambda row: row[:, order.argsort()])]
+            return [
+                WeightPart(tensor, order)
+                if count > 1
+                else WeightPart(tensor, None, lambda row: row[:, order.argsort()])
+            ]
         if tensor.name.endswith("ssm_a"):
-            return [Part(tensor, None, lambda values: np.log(-values))]
+            return [WeightPart(tensor, None, lambda values: np.log(-values))]
         is_offset = count == 1 and name.endswith("weight") and _adds_one(self._owner(name))
-        return [Part(tensor, None, lambda values: values - 1) if is_offset else Part(tensor)]
+        return [WeightPart(tensor, None, lambda values: values - 1) if is_offset else WeightPart(tensor)]
 
     def _rows_of(self, name: str) -> torch.Tensor:
         weight = self.weights[name].detach()
         return weight.T if self._is_transposed(name) else weight.reshape(self._row_shape(name))
 
-    def _by_value(self, name: str) -> Sequence[Part]:
+    def _by_value(self, name: str) -> Sequence[WeightPart]:
         """For a weight that has no tensor by its name, or whose architecture's layout is not known."""
         named, block = self.parts.get(name, ()), _block_of(name)
         is_known = self._file.architecture in (*_INTERLEAVED, *_PLAIN_ROWS)
@@ -144,7 +148,7 @@ class WeightPairing:
         ours = self._rows_of(name)[:, :_MATCHED_COLUMNS].float().cpu()
         left = [one for one in self.unpaired if one.startswith(f"blk.{block}.")]
         parts = []
-        for part in named or [Part(self._file.tensors[one]) for one in left]:
+        for part in named or [WeightPart(self._file.tensors[one]) for one in left]:
             if part.tensor.shape[-1] != self._row_shape(name)[1] or np.prod(part.tensor.shape[:-1]) > len(ours):
                 continue
             theirs = torch.from_numpy(_rows(part)[:, :_MATCHED_COLUMNS].copy())
@@ -175,7 +179,7 @@ class WeightPairing:
         return (part.tensor for part in self.parts.get(name, ()))
 
 
-def _rows(part: Part) -> np.ndarray:
+def _rows(part: WeightPart) -> np.ndarray:
     with np.errstate(all="ignore"):
         return part.decode(part.tensor.values().reshape(-1, part.tensor.shape[-1]))
 
