@@ -17,7 +17,7 @@ $ tracer trace float.onnx --target int8.onnx --data inputs.npz
 """
 _PLAN = """
 $ tracer plan float.onnx --target int8.onnx --data inputs.npz --labels labels.npy \\
-      {goals} --output fixed.onnx
+      {goals} --cost latency --output fixed.onnx
 
 """
 

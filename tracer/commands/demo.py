@@ -30,7 +30,14 @@ def demo(folder: StrPath | None = None, *, progress: Progress | None = None) -> 
         model, target, data, labels = build(scratch)
         traced = trace(model, data, target=target, progress=progress)
         planned = plan(
-            model, data, target=target, goal=GOALS, labels=labels, output=scratch / RESULT, progress=progress
+            model,
+            data,
+            target=target,
+            goal=GOALS,
+            labels=labels,
+            cost="latency",
+            output=scratch / RESULT,
+            progress=progress,
         )
         for file in kept:
             writer.write(file, scratch / file.name)

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantType
@@ -196,3 +197,13 @@ def test_a_plan_for_size_spends_a_little_more_where_only_a_default_limit_is_aske
     tight = tracer.plan(model, net.data, goal=[one.goal for one in roomy.search.goals], **asked)
     assert roomy.met and tight.after.size_bytes < roomy.after.size_bytes <= 1.05 * tight.after.size_bytes
     assert roomy.search.goals[0].after.value < tight.search.goals[0].after.value
+
+
+def test_only_the_weights_that_can_saturate_are_stored_as_uint8():
+    net = models.Net(0)
+    x = net.input("x", np.full((1, 2), 255, np.uint8))
+    weights = [np.full((2, 1), level, np.int8) for level in (64, 127)]
+    portable = ir.from_proto(net.model(*(net.op("MatMulInteger", x, weight) for weight in weights)))
+    store_unsigned(portable)
+    assert [node.inputs[1].const_value.dtype for node in portable.graph] == [ir.DataType.INT8, ir.DataType.UINT8]
+    assert [one.item() for one in run(ir.to_proto(portable), net.data)] == [2 * 255 * 64, 2 * 255 * 127]

@@ -42,8 +42,8 @@ _MAY_SATURATE = (
     "the model on one if it is to run there."
 )
 _MADE_PORTABLE = (
-    "The target's int8 weights can saturate the kernels of a CPU without VNNI, so the written model stores the same "
-    "values as uint8. --no-portable keeps them as int8, which is faster with VNNI and on Arm."
+    "Int8 weights past ±64 can saturate the kernels of a CPU without VNNI, so the written model stores those "
+    "as uint8. --no-portable keeps them as int8, which is faster with VNNI and on Arm."
 )
 
 
