@@ -88,14 +88,18 @@ class Provider:
         return [(self.name, given)]
 
 
+def _available() -> dict[str, str]:
+    """Returns the providers by their short names. Older releases list a plug-in only among the devices."""
+    names = (*ort.get_available_providers(), *(one.ep_name for one in ort.get_ep_devices()))
+    return {_short(name): name for name in names}
+
+
 def find_provider(wanted: str | None, options: Mapping[str, str]) -> Provider:
     """It may be named without "ExecutionProvider", in any letter case."""
     short = _short(wanted or CPU)
-    if short not in map(_short, ort.get_available_providers()):
+    if short not in _available():
         plug_ins.register(short)
-    # Older releases list a plug-in only among the devices.
-    names = (*ort.get_available_providers(), *(one.ep_name for one in ort.get_ep_devices()))
-    available = {_short(name): name for name in names}
+    available = _available()
     if short not in available:
         raise InputError(
             f"This ONNX Runtime has no provider {wanted!r}. It has {', '.join(available.values())}. {_to_get(short)}"
