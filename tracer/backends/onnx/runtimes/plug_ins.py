@@ -33,6 +33,8 @@ def register(name: str) -> None:
         return
     if name == "webgpu":
         os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")  # it counts only where there is no GPU
+    with suppress(ImportError):  # QNN brings a libffi that breaks the audio reader's, unless that is loaded first.
+        import_module("_cffi_backend")
     try:
         plug_in = import_module(module)
         with silenced():
