@@ -48,6 +48,7 @@ class Sampling:
     count: int | None = None  # None takes all
     in_order: bool = False  # the first ones, as a dump or a state needs them
     besides: Collection[int] = frozenset()  # positions that are taken already
+    earlier_count: int | None = None  # of the read that took those, since it decides how a long text is numbered
 
     def __post_init__(self) -> None:
         if self.count is not None and self.count < 1:

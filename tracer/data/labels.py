@@ -15,7 +15,7 @@ from tracer.data.datasets import Dataset
 from tracer.data.file_labels import labels_by_folder, labels_by_name
 from tracer.data.readers import READERS, read_file
 from tracer.data.tables import Row, is_label_name, read_named, read_rows
-from tracer.data.text import is_known_text, is_text_header, read_passages
+from tracer.data.text import TextFile, is_known_text, is_text_header
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _DECIMAL_COMMA, _POINT_FOR_THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[1-9]\d{0,2}\.\d{3}")
@@ -113,7 +113,7 @@ def _find_labels(names: list[str], where: str, kind: str) -> int:
 
 def _read_column(file: Path) -> np.ndarray:
     if file.suffix.lower() == ".jsonl" or (file.suffix.lower() != ".txt" and _has_text_and_labels(file)):
-        return _numbers_or_words([one.label or "" for one in read_passages(file)], str(file))
+        return _numbers_or_words([one.label or "" for one in TextFile(file).passages], str(file))
     header, body = _split_header(read_rows(file))
     if not any(_NUMBER.fullmatch(cell) for _, cells in body for cell in cells):
         table = read_named(file, lambda names: any(map(is_label_name, names)))

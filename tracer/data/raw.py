@@ -14,7 +14,7 @@ from tracer.data.datasets import Dataset, Sampling, Store
 from tracer.data.feeds import Feeds
 from tracer.data.readers import MAX_UNPACKED_BYTES
 from tracer.data.stacked import Stacked
-from tracer.data.text import Passage, read_chats, read_passages, read_running_text, text_of
+from tracer.data.text import Passage, TextFile, text_of
 
 _MOST_CHARACTERS_A_TOKEN = 64  # on average over a window, so that only parts of a long text are tokenized
 _MOST_CHARACTERS_AT_ONCE = 4 << 20
@@ -119,12 +119,12 @@ def _empty_cache(spec: InputSpec, rows: int) -> np.ndarray:
 
 
 def load_text(
-    file: Path, specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, context: int | None
+    file: TextFile, specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, context: int | None
 ) -> Dataset:
     """Windows of `context` tokens for a causal model. Otherwise a line is a sample, of at most `context` tokens."""
-    if any(one.images for one in read_chats(file)):
+    if any(one.images for one in file.chats):
         return _chats_with_images(file, specs, sampling, processor, context)
-    model, label = processor.text_model, os.fspath(file)
+    model, label = processor.text_model, os.fspath(file.path)
     roles = {_role(spec, specs): spec for spec in specs}
     if specs and (None in roles or "input_ids" not in roles):
         raise InputError(
@@ -159,27 +159,28 @@ def _picked(
 
 
 def _windows(
-    file: Path, sampling: Sampling, batch: int | None, processor: Processor, context: int
+    file: TextFile, sampling: Sampling, batch: int | None, processor: Processor, context: int
 ) -> tuple[dict[int, Tokens], int | None, str]:
-    text, first = read_running_text(file, processor.chat_text), processor.text_model.first_id
+    text, first = file.running_text(processor.chat_text), processor.text_model.first_id
 
     def cut(part: str) -> np.ndarray:
         stream = list(processor.token_stream(part))
         ids = np.array(stream if first is None or stream[:1] == [first] else [first, *stream], np.int64)
         if len(ids) < context:
-            raise InputError(f"{file} has {len(ids)} tokens, fewer than --context {context}. Give more text.")
+            raise InputError(f"{file.path} has {len(ids)} tokens, fewer than --context {context}. Give more text.")
         windows = ids[: len(ids) - len(ids) % context].reshape(-1, context)
         if first is not None:  # as llama-perplexity does: a model that was trained with it is lost without it
             windows[:, 0] = first
         return windows
 
     note, stretch = f"A sample is a window of {context} tokens.", context * _MOST_CHARACTERS_A_TOKEN
-    if sampling.count is None or len(text) <= max(_MOST_CHARACTERS_AT_ONCE, 2 * sampling.count * stretch):
+    count = sampling.earlier_count or sampling.count
+    if count is None or len(text) <= max(_MOST_CHARACTERS_AT_ONCE, 2 * count * stretch):
         windows = cut(text)
         chosen = sampling.positions(len(windows), batch)
         return {at: {"input_ids": windows[at].tolist()} for at in chosen}, len(windows), note
     if sampling.in_order:
-        windows = cut(text[: (sampling.count + (batch or 1)) * stretch])
+        windows = cut(text[: (count + (batch or 1)) * stretch])
         return {at: {"input_ids": windows[at].tolist()} for at in sampling.positions(len(windows), batch)}, None, note
     parts = {at: text[at * stretch : (at + 1) * stretch] for at in sampling.positions(len(text) // stretch, batch)}
     note += f" Sample N starts at character N x {stretch:,} of the text."
@@ -187,12 +188,12 @@ def _windows(
 
 
 def _lines(
-    file: Path, sampling: Sampling, batch: int | None, processor: Processor, longest: int | None
+    file: TextFile, sampling: Sampling, batch: int | None, processor: Processor, longest: int | None
 ) -> tuple[dict[int, Tokens], int | None, str]:
-    passages = read_passages(file)
+    passages = file.passages
     results = {at: processor.tokenize(passages[at], longest) for at in sampling.positions(len(passages), batch)}
     if empty := [passages[at] for at, (tokens, _) in results.items() if not tokens["input_ids"]]:
-        raise InputError(f"Line {empty[0].line} of {file} gives no tokens. Remove it, or check the tokenizer.")
+        raise InputError(f"Line {empty[0].line} of {file.path} gives no tokens. Remove it, or check the tokenizer.")
     note = "A sample is a line of text."
     if cut := sum(is_cut for _, is_cut in results.values()):
         note += f" {cut} of {len(results)} were cut to {longest} tokens."
@@ -202,22 +203,24 @@ def _lines(
 
 
 def _chats_with_images(
-    file: Path, specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, context: int | None
+    file: TextFile, specs: Sequence[InputSpec], sampling: Sampling, processor: Processor, context: int | None
 ) -> Dataset:
-    passages = read_passages(file)
+    passages = file.passages
     if context is not None:
         raise InputError("--context cannot cut a chat that has images. Leave it out.")
     if plain := [one for one in passages if not one.chat]:
-        raise InputError(f"Line {plain[0].line} of {file} is no chat, and others are chats with images. Remove it.")
-    label, chosen = os.fspath(file), sampling.positions(len(passages))
-    feeds = _held((processor.chat_with_images(passages[at], file.parent) for at in chosen), label)
+        raise InputError(
+            f"Line {plain[0].line} of {file.path} is no chat, and others are chats with images. Remove it."
+        )
+    label, chosen = os.fspath(file.path), sampling.positions(len(passages))
+    feeds = _held((processor.chat_with_images(passages[at], file.path.parent) for at in chosen), label)
     return _picked(label, Feeds(feeds, specs, label), chosen, len(passages), sampling, "A sample is a chat.")
 
 
 def chat_prompts(file: Path, count: int, processor: Processor) -> list[tuple[str, Arrays]]:
     """The first chats, each up to its last question: that question, and the feed that asks for the answer."""
     found = []
-    for passage in read_chats(file)[:count]:
+    for passage in TextFile(file).chats[:count]:
         end = max((at for at, turn in enumerate(passage.chat, 1) if turn["role"] != "assistant"), default=1)
         asking = replace(passage, chat=passage.chat[:end], is_prompt=True)
         if asking.images:

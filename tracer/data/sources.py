@@ -23,7 +23,7 @@ from tracer.data.raw import Processor, load_audio, load_images, load_text
 from tracer.data.readers import MAX_UNPACKED_BYTES, READERS, read_file
 from tracer.data.stacked import Stacked
 from tracer.data.tables import is_label_name
-from tracer.data.text import TEXT_SUFFIXES, read_passages
+from tracer.data.text import TEXT_SUFFIXES, TextFile
 
 MAX_STREAMED_FEEDS = 100_000
 
@@ -53,9 +53,10 @@ def load_data(
     if not label:
         raise InputError("The path of the data is empty. Name a file or a folder.")
     if processor is not None and is_text(path):
+        file = TextFile(require_file(path, "data file"))
         # This comes first, so that a table of numbers is not told to find a tokenizer.
-        has_labels = path.suffix.lower() != ".txt" and any(one.label for one in read_passages(path))
-        data = load_text(require_file(path, "data file"), specs, sampling, processor(), context)
+        has_labels = not file.is_plain and any(one.label for one in file.passages)
+        data = load_text(file, specs, sampling, processor(), context)
         return replace(data, label=label, paths=(path,), has_labels=has_labels)
     if processor is not None and (images := images_in(path)):
         plain = plain_images()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,29 +50,40 @@ def text_of(turn: dict[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def read_passages(file: Path) -> list[Passage]:
-    """One for each line that is not blank."""
-    if file.suffix.lower() in TABLE_SUFFIXES:
-        return _from_table(file)
-    lines = [(number, line.strip()) for number, line in enumerate(_read(file).split("\n"), 1) if line.strip()]
-    if file.suffix.lower() == ".jsonl":
-        return [_from_json(number, line, file) for number, line in lines]
-    return [Passage(number, line) for number, line in lines]
+@dataclass(frozen=True)
+class TextFile:
+    """A file of text, which is parsed at most once."""
 
+    path: Path
 
-def read_chats(file: Path) -> list[Passage]:
-    return [one for one in read_passages(file) if one.chat] if file.suffix.lower() == ".jsonl" else []
+    @cached_property
+    def passages(self) -> list[Passage]:
+        """One for each line that is not blank."""
+        file = self.path
+        if file.suffix.lower() in TABLE_SUFFIXES:
+            return _from_table(file)
+        lines = [(number, line.strip()) for number, line in enumerate(_read(file).split("\n"), 1) if line.strip()]
+        if file.suffix.lower() == ".jsonl":
+            return [_from_json(number, line, file) for number, line in lines]
+        return [Passage(number, line) for number, line in lines]
 
+    @property
+    def is_plain(self) -> bool:
+        return self.path.suffix.lower() == ".txt"
 
-def read_running_text(file: Path, chat_text: Callable[[Passage], str]) -> str:
-    """`chat_text` puts a chat through the model's template, which ends it too."""
-    if file.suffix.lower() == ".txt":
-        return _read(file)
-    parts = (
-        chat_text(one) if one.chat else "\n\n".join(filter(None, (one.text, one.pair))) + "\n\n"
-        for one in read_passages(file)
-    )
-    return "".join(parts).removesuffix("\n\n")
+    @property
+    def chats(self) -> list[Passage]:
+        return [one for one in self.passages if one.chat] if self.path.suffix.lower() == ".jsonl" else []
+
+    def running_text(self, chat_text: Callable[[Passage], str]) -> str:
+        """`chat_text` puts a chat through the model's template, which ends it too."""
+        if self.is_plain:
+            return _read(self.path)
+        parts = (
+            chat_text(one) if one.chat else "\n\n".join(filter(None, (one.text, one.pair))) + "\n\n"
+            for one in self.passages
+        )
+        return "".join(parts).removesuffix("\n\n")
 
 
 def _read(file: Path) -> str:

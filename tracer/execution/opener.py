@@ -131,12 +131,8 @@ class Opener(ExitStack):
         wanted = min(max(len(data) // 4, _FEWEST_TO_CALIBRATE), MOST_TO_CALIBRATE)
         if not (self._is_ordered or isinstance(request.data, Dataset)) and (data.total or 0) >= len(data) + wanted:
             taken = frozenset(map(data.position, range(len(data))))
-            judged, spare = (
-                data,
-                self.read(
-                    request.data, self._specs, Sampling(max(wanted, min(len(data), MOST_TO_CALIBRATE)), besides=taken)
-                ),
-            )
+            others = Sampling(max(wanted, min(len(data), MOST_TO_CALIBRATE)), False, taken, request.samples)
+            judged, spare = data, self.read(request.data, self._specs, others)
         elif len(data) > 1 and (parts := data.set_aside(min(wanted, len(data) // 2), self._is_ordered)):
             judged, spare = parts
         else:
@@ -198,11 +194,14 @@ class Opener(ExitStack):
     def unused(request: Request, used: Collection[str]) -> dict[str, Option]:
         """Returns the options that were given and would have no effect."""
         sources, is_read = (request.data, request.calibration_data), isinstance(request.data, Dataset)
-        used = {*used, *(["context"] if is_read or any(map(is_text, sources)) else [])}
-        used |= {"processor"} if is_read or any(map(is_raw, sources)) else set()
-        used |= {"image_size", "normalize"} if is_read or any(map(images_in, sources)) else set()
+        # These tests may walk a folder, so each is made only if its option was given.
+        needs = {"context": is_text, "processor": is_raw, "image_size": images_in, "normalize": images_in}
+
+        def is_used(name: str) -> bool:
+            return name in used or (name in needs and (is_read or any(map(needs[name], sources))))
+
         given = {name: request.option(name) for name in request.settings}
-        return {name: option for name, option in given.items() if option.misuse and name not in used}
+        return {name: option for name, option in given.items() if option.misuse and not is_used(name)}
 
     def provenance(self, candidate: Candidate) -> Provenance:
         return environment.provenance(

@@ -16,7 +16,7 @@ from tracer.core.errors import InputError
 from tracer.core.protocols import InputSpec
 from tracer.data import Sampling, labels_for, load_data
 from tracer.data.images import PlainImages, read_image
-from tracer.data.text import read_passages
+from tracer.data.text import TextFile
 
 ROWS = [("café, then; more", "1"), ('she said "no"', "0"), ("12 a\tb", "1")]
 COLOURS = {"blue": (0, 0, 255), "green": (0, 255, 0), "red": (255, 0, 0)}
@@ -34,7 +34,7 @@ def table(separator, title=""):
 )
 def test_a_table_reads_the_same_however_it_is_saved(tmp_path, separator, encoding, end, title):
     (file := tmp_path / "reviews.csv").write_bytes(table(separator, title).replace("\n", end).encode(encoding))
-    assert [(one.text, one.label) for one in read_passages(file)] == ROWS
+    assert [(one.text, one.label) for one in TextFile(file).passages] == ROWS
     assert labels_for(load_data(np.zeros((3, 1)), []), file).tolist() == [1, 0, 1]
 
 

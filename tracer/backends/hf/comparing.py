@@ -16,7 +16,7 @@ from tracer.backends.hf.text_differences import stop_differences, text_differenc
 from tracer.backends.hf.texts import TextSettings, ids_in
 from tracer.core.errors import CannotRun, InputError
 from tracer.data.sources import is_text
-from tracer.data.text import read_chats, read_running_text
+from tracer.data.text import TextFile
 
 _MOST_CHATS = 32
 
@@ -62,10 +62,10 @@ def compare_settings(ours: ServingSettings, theirs: ServingSettings, data: objec
         faults += generation_differences(ours.generation, theirs.generation)
     faults += differences_in(ours.preprocessing, theirs.preprocessing, "preprocessor")
     if ours.text is not None and theirs.text is not None:
-        file = Path(str(data)).expanduser() if is_text(data) else None
-        chats = [] if file is None else [one.chat for one in read_chats(file)[:_MOST_CHATS] if not one.images]
+        file = TextFile(Path(str(data)).expanduser()) if is_text(data) else None
+        chats = [] if file is None else [one.chat for one in file.chats[:_MOST_CHATS] if not one.images]
         try:
-            text = "" if file is None else read_running_text(file, lambda _: "")
+            text = "" if file is None else file.running_text(lambda _: "")
             faults += text_differences(ours.text, theirs.text, text, chats, generates)
         except CannotRun as error:
             gaps.append(f"The target's tokenizer does not run: {error}.")

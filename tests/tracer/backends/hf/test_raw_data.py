@@ -16,7 +16,7 @@ from tests.support.onnx_models import Net
 from tracer.backends.hf.processor import HubProcessor
 from tracer.backends.hf.sources import Source
 from tracer.core.protocols import InputSpec
-from tracer.data import load_data
+from tracer.data import load_data, raw, text
 from tracer.execution.judge import Judge
 
 
@@ -61,6 +61,29 @@ def test_pairs_get_their_types_and_long_lines_keep_their_last_special_token(enco
 def test_running_text_is_cut_into_windows_that_each_start_as_a_text_does(decoder, tmp_path):
     _, feed = read(decoder, tmp_path / "a.txt", "w0 w1\nw2 w3 w4\n\nw5 w6 w7", context=4)
     assert feed == {"input_ids": [[2, 4, 5, 6], [2, 8, 9, 10]]}
+
+
+def test_the_windows_that_calibrate_are_not_those_that_are_judged(decoder, tmp_path, monkeypatch):
+    """A long text is numbered by stretches when few samples are asked for, and by windows when many are."""
+    monkeypatch.setattr(raw, "_MOST_CHARACTERS_AT_ONCE", 0)
+    monkeypatch.setattr(raw, "_MOST_CHARACTERS_A_TOKEN", 8)
+    words = np.random.default_rng(0).integers(10, 50, 16 * 28)  # Each takes four characters, with its blank.
+    (file := tmp_path / "a.txt").write_text("".join(f"w{word} " for word in words))
+    with Judge(request_of(decoder, file, recipe="int8", samples=12, context=8)) as judge:
+        _, judged, spare = judge._parts
+        texts = [
+            {tuple(part.load((at,)).feed["input_ids"][0, 1:]) for at in range(len(part))} for part in (judged, spare)
+        ]
+    assert (len(judged), len(spare)) == (12, 16)
+    runs = [{text[at : at + 4] for text in side for at in range(4)} for side in texts]
+    assert not runs[0] & runs[1]
+
+
+def test_a_table_is_parsed_once(encoder, tmp_path, monkeypatch):
+    files, parse = [], text._from_table
+    monkeypatch.setattr(text, "_from_table", lambda file: files.append(file) or parse(file))
+    data, _ = read(encoder, tmp_path / "a.csv", "text,label\nw0 w1,1\nw2,0\n")
+    assert data.has_labels and len(data) == 2 and len(files) == 1
 
 
 def test_a_graph_gets_what_it_asks_for(decoder, tmp_path):
