@@ -1,15 +1,14 @@
 """The time of a whole `tracer trace` in FP32 passes over the same samples, and its peak memory.
 
-    python tests/benchmarks/trace_speed.py FOLDER... [--samples 32 ...] [--exact] [--peer]
+    python tests/benchmarks/trace_speed.py FOLDER... [--samples 32 ...] [--exact]
 
 Each folder holds float.onnx, target.onnx and inputs.npz.
 """
 
 import argparse
-import sys
 from pathlib import Path
 
-from measuring import fp32_pass, run_process, run_trace
+from measuring import fp32_pass, run_trace
 
 
 def top_units(report, count):
@@ -32,7 +31,6 @@ def main():
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--samples", nargs="+", type=int, default=[32])
     parser.add_argument("--exact", action="store_true", help="compare the raced ranking with an exact scan")
-    parser.add_argument("--peer", action="store_true", help="also run ONNX Runtime's qdq_loss_debug")
     options = parser.parse_args()
     for folder in options.folders:
         for samples in options.samples:
@@ -51,9 +49,6 @@ def main():
                 for count in (1, 5, 10):
                     shared = set(top_units(raced, count)) & set(top_units(exact, count))
                     print(f"  the race has {len(shared)} of the exact top {count}")
-            if options.peer:
-                script = Path(__file__).with_name("qdq_loss_debug.py")
-                print_row("  qdq_loss_debug", run_process(sys.executable, script, folder, samples), passes)
 
 
 if __name__ == "__main__":
