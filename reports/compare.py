@@ -3,17 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from reports.errors import ReportError
 from reports.layouts.criteria import shortfall
-from reports.records.diff import DiffReport, Direction, Fate, FindingChange, MetricChange
+from reports.measures import MEASURES
+from reports.records.diff import NOISE, DiffReport, Direction, Fate, FindingChange, MetricChange
 from reports.records.measures import BROKEN, Missing, severity
 from reports.records.trace import Finding, OutputReport, PointReport, TraceReport, UnitReport
 from reports.text import error_or_mark, printable
 
 DEFAULT_THRESHOLD = 0.1
-# Two FP32 runs can differ by this much, by the order of their sums alone.
-NOISE = 1e-5
 # An impact measured on another number of samples moves for that reason alone, so it must double to count.
 _RESAMPLED_THRESHOLD = 1.0
 # A unit is listed only if its impact reaches this share of the tolerance in one of the reports.
@@ -50,6 +50,9 @@ def compare(before: TraceReport, after: TraceReport, names: tuple[str, str], thr
         units=tuple(sorted(changed, key=_movement, reverse=True)),
         impact_measure=after.impact_measure,
         notes=tuple(_differences(before, after)),
+        samples=after.samples,
+        after_output=next(iter(after.judged_outputs), None),
+        not_checked=after.not_checked,
         before_provenance=before.provenance,
         after_provenance=after.provenance,
     )
@@ -97,6 +100,10 @@ def _output_error(output: OutputReport | None) -> _Error:
     return size, None
 
 
+def _text_error(output: OutputReport | None) -> _Error:
+    return _output_error(output) if output is None or output.wer is None else (output.wer, None)
+
+
 def _small_channel_error(output: OutputReport) -> _Error:
     if output.small_channel is None:
         return _ABSENT
@@ -121,8 +128,12 @@ def _output_changes(before: TraceReport, after: TraceReport, threshold: float) -
                 for label, pair in hidden.items()
                 if _ABSENT not in pair and max(_size(error) or 0 for error in pair) > before.tolerance
             }
+        is_text = any(one.wer is not None and severity(one) is None for one in (old.get(name), new.get(name)) if one)
+        if is_text:
+            rows = {name: (_text_error(old.get(name)), _text_error(new.get(name)))}
         for label, (was, now) in rows.items():
-            yield _change(label, was, now, _direction(was, now, threshold))
+            change = _change(label, was, now, _direction(was, now, threshold))
+            yield replace(change, measure="wer") if is_text else change
 
 
 def _successors(before: TraceReport, after: TraceReport) -> dict[str, list[UnitReport]]:
@@ -262,7 +273,7 @@ def _regressions(outputs: tuple[MetricChange, ...], findings: tuple[FindingChang
             error_or_mark(output.after, output.after_missing),
         )
         if output.direction == "worse":
-            yield f"Output {printable(output.name)} went from rel-L2 {was} to {now}."
+            yield f"Output {printable(output.name)} went from {MEASURES[output.measure].label} {was} to {now}."
         elif output.direction == "gone":
             yield f"Output {printable(output.name)} is no longer measured."
     # Fixing a large fault uncovers smaller ones that were there all along.

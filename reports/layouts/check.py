@@ -1,15 +1,16 @@
 """A check: each result, and why it is what it is."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import get_args
 
 from reports.document import Block, Card, Code, Column, Document, Facts, Headline, Inline, Level, Name, Span, Table
-from reports.layouts.closeness import goal_line, metric_columns
-from reports.layouts.criteria import deciding, ground, own_score
+from reports.layouts.closeness import goal_line, grounds, metric_columns
+from reports.layouts.criteria import own_score
 from reports.layouts.findings import finding_facts, finding_tags
-from reports.layouts.parts import bullets, document, legend, made_from, more, section, task_metrics
+from reports.layouts.parts import bullets, document, legend, made_from, more, task_metrics
 from reports.measures import LATENCY
 from reports.records.check import CheckReport, CheckResult, Status
 from reports.text import count
@@ -19,20 +20,26 @@ _LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "ERROR": "bad"}
 
 
 def layout(report: CheckReport, view: View) -> Document:
-    headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report)
     # A suite's passes need no details.
     everything = report.suite is None or (view.form == "terminal" and not view.is_brief)
     explained = [result for result in report.results if everything or result.status != "PASS" or result.not_checked]
     shown = explained[: view.most(None, markdown=20)]
-    body = [
-        *(_explanation(result, view, titled=report.suite is not None) for result in shown),
+    headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report, shown)
+    rest = [
         more(len(explained) - len(shown), "check", view),
         bullets("Notes", _notes(report, view), view, view.top),
         made_from(report.provenance, view),
     ]
-    if report.suite is not None and view.form == "terminal":
-        return Document([table, *body, headline])  # a CI log is read from its end
-    return document(replace(headline, blocks=[table]), *body)
+    if report.suite is None:
+        facts = [Facts(lines) for result in shown if (lines := details(result, view))]
+        steps = [Code([line], title) for result in shown for title, line in commands(result)]
+        return document(replace(headline, blocks=[table, *facts]), *rest, steps=steps, view=view)
+    cards = [_card(result, view) for result in shown]
+    worst_first = sorted(shown, key=lambda result: result.status != "FAIL")
+    steps = [Code([line], f"{title}, for {one.title}") for one in worst_first for title, line in commands(one)][:1]
+    if view.form == "terminal":  # A CI log is read from its end.
+        return Document([table, *cards, *rest, replace(headline, lines=steps)])
+    return document(replace(headline, blocks=[table]), *cards, *rest, steps=steps, view=view)
 
 
 def _verdict(report: CheckReport) -> tuple[Level, str, str]:
@@ -57,30 +64,31 @@ def _status(result: CheckResult) -> Span:
     return Span(result.status, _LEVELS.get(result.status, "warn"))
 
 
-def _results(report: CheckReport) -> Table:
+def _results(report: CheckReport, explained: Sequence[CheckResult]) -> Table:
+    """A result that is not explained below has its ground here."""
     results = report.results
     scores = ["agreement"] if any(result.has_classes for result in results) else []
     scores += [name for name in ("accuracy", "metric") if any(getattr(r, name) is not None for r in results)]
     metrics = metric_columns(results, [*task_metrics(results), "rel_l2", "pcc", "cosine", "max_abs", *scores])
     names = [Name(result.title if report.suite else PurePath(result.name).name) for result in results]
     statuses = [_status(result) for result in results]
-    return Table([Column("", statuses, words=True), Column("check", names, words=True), *metrics], legend(metrics))
+    told = set(map(id, explained))
+    remarks = [Span("" if id(one) in told else "".join(grounds(one, one.samples)[:1]), "quiet") for one in results]
+    columns = [Column("", statuses, words=True), Column("check", names, words=True), *metrics]
+    return Table(columns, legend(metrics), remarks if any(one.text for one in remarks) else ())
 
 
-def _explanation(result: CheckResult, view: View, titled: bool) -> Block:
+def _card(result: CheckResult, view: View) -> Block:
     lines = details(result, view)
     blocks = [Facts(lines) if lines else None, *(Code([line], title) for title, line in commands(result))]
-    return Card((_status(result), "  ", Name(result.title)), blocks) if titled else section("", *blocks)
+    return Card((_status(result), "  ", Name(result.title)), blocks)
 
 
 def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
     """Labelled lines that say why a result is what it is."""
     lines: list[tuple[Inline, Inline]] = [("Reason", reason) for reason in result.reasons]
-    grounds = {one.name: found for one in result.outputs if (found := deciding(one.criteria)) and not result.is_broken}
-    worst_first = sorted(grounds.items(), key=lambda entry: (entry[1].met, not entry[1].is_open))
-    lines += [("Ground", f"{name}: {ground(one, result.samples)}") for name, one in worst_first[: view.most(3)]]
-    shown = (goal for goal in result.goals if not grounds or goal.goal.startswith(LATENCY))
-    lines += [("Goal", goal_line(goal)) for goal in shown if goal.met and not result.is_broken]
+    lines += [("Ground", line) for line in grounds(result, result.samples)[: view.most(3)]]
+    lines += [("Goal", goal_line(goal)) for goal in result.goals if goal.met and goal.goal.startswith(LATENCY)]
     lines += [("Score", own_score(one)) for one in result.own_scores]
     lines += [("Not checked", gap) for gap in result.not_checked]
     if result.known_limit is not None:
@@ -93,7 +101,7 @@ def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
 
 
 def commands(result: CheckResult) -> list[tuple[str, str]]:
-    titled = [("To fix it", result.finding.command if result.finding else None), ("To trace it", result.trace_command)]
+    titled = [("To trace it", result.trace_command), ("To fix it", result.finding.command if result.finding else None)]
     titled += [(one.title, one.line) for one in result.next_commands]
     return [(title, line) for title, line in titled if line]
 

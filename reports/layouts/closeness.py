@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from reports.document import Column
+from reports.layouts.criteria import deciding, ground, of_goal
 from reports.layouts.parts import cell, metric_column
+from reports.measures import LATENCY
 from reports.records.closeness import Closeness, GoalResult
+from reports.records.measures import Criterion
 from reports.text import count, not_finite_values, number
 
 _STAGES = {"build": "It cannot be built", "load": "It does not load", "run": "It does not run"}
@@ -31,6 +34,21 @@ def faults(run: Closeness) -> Iterator[str]:
             f"An output differs from FP32's in length or shape for {count(run.reshaped, 'sample')}, "
             f"which no metric counts ({run.reshaped_example})"
         )
+
+
+def grounds(run: Closeness, samples: int) -> list[str]:
+    """Returns what the verdict rests on, the deciding line first: each output's default limit, or else each goal."""
+    if run.is_broken:
+        return []
+    found: list[tuple[str | None, Criterion, float | None]]
+    found = [(one.name, main, None) for one in run.outputs if (main := deciding(one.criteria))]
+    found = found or [
+        (goal.output, of_goal(goal.goal, goal.value, goal.low, goal.high, goal.met), goal.confidence)
+        for goal in run.goals
+        if not goal.goal.startswith(LATENCY)
+    ]
+    found.sort(key=lambda entry: (entry[1].met, not entry[1].is_open))
+    return [f"{f'{name}: ' if name else ''}{ground(one, samples, confidence=level)}" for name, one, level in found]
 
 
 def goal_line(result: GoalResult) -> str:

@@ -1,5 +1,7 @@
 """How an output stands against its task's limits, in sentences."""
 
+import math
+import re
 from collections.abc import Sequence
 
 from reports.measures import MEASURES
@@ -16,12 +18,14 @@ def standing(criterion: Criterion) -> str:
 
 
 def _level(value: float, measure: str) -> str:
-    return figure(value, measure) if MEASURES[measure].range in ("share", "rate") else number(value, 4)
+    """A limit just under 1 keeps the digits that tell it from 1."""
+    digits = 7 if 0.9999 < value < 1 else 4
+    return f"{number(100 * value, digits)}%" if MEASURES[measure].range in ("share", "rate") else number(value, digits)
 
 
 def is_borderline(criterion: Criterion) -> bool:
     """Whether its value misses the limit, but by less than the samples can show."""
-    if criterion.value is None or not criterion.met or criterion.value == criterion.limit:
+    if criterion.value is None or not criterion.met or math.isclose(criterion.value, criterion.limit):
         return False
     return (criterion.value > criterion.limit) == (MEASURES[criterion.measure].sign == "<=")
 
@@ -45,18 +49,28 @@ def shortfall(output: OutputReport) -> str:
     return f"{standing(missed)}{where}, {against_limit(missed)}"
 
 
-def ground(criterion: Criterion, samples: int) -> str:
+def of_goal(
+    goal: str, value: float | None, low: float | None, high: float | None, met: bool, floor: float | None = None
+) -> Criterion:
+    """Returns a goal such as "logits:kl<=0.05" as a criterion. It is open if its bounds lie on both sides of it."""
+    name, limit = re.split("[<>]=", goal.rpartition(":")[2])
+    is_open = low is not None and high is not None and low < float(limit) < high
+    return Criterion(
+        measure=name, value=value, limit=float(limit), met=met, floor=floor, low=low, high=high, is_open=is_open
+    )
+
+
+def ground(criterion: Criterion, samples: int, noun: str = "sample", confidence: float | None = None) -> str:
     """Returns the measure, its value and bounds, its limit and floor, and the samples."""
-    measure = criterion.measure
-    parts = [
-        f"{MEASURES[measure].label} {'not measured' if criterion.value is None else figure(criterion.value, measure)}"
-    ]
-    if criterion.low is not None and criterion.high is not None:
-        parts[0] += f" (95% bounds {figure(criterion.low, measure)} and {figure(criterion.high, measure)})"
-    parts.append(f"limit {_level(criterion.limit, measure)}")
+    measure, values = criterion.measure, (criterion.value, criterion.low, criterion.high)
+    value, low, high = (None if one is None else figure(one, measure) for one in values)
+    parts = [f"{MEASURES[measure].label} {value or 'not measured'}"]
+    if low and high:
+        parts[0] += f" ({100 * (confidence or 0.95):g}% bounds {low} and {high})"
+    parts.append(f"limit {_level(criterion.limit, measure)}" if math.isfinite(criterion.limit) else "no limit")
     if criterion.floor is not None:
         parts.append(f"{'floor' if MEASURES[measure].sign == '>=' else 'ceiling'} {_level(criterion.floor, measure)}")
-    text = f"{', '.join(parts)}, on {count(samples, 'sample')}"
+    text = f"{', '.join(parts)}, on {count(samples, noun)}"
     return text + (", too few to count on, but every error is negligible" if criterion.is_negligible else "")
 
 

@@ -1,5 +1,6 @@
 """The worst samples, with FP32's answer beside the target's."""
 
+import math
 from collections.abc import Sequence
 
 from reports.document import Block, Card, Chart, Facts, Inline, Mark, Name, Pictures, Series, Span
@@ -9,6 +10,7 @@ from reports.text import MEASURE_NAMES, error
 from reports.view import View
 
 _SIDES = ("FP32", "target")
+_MOST_STEMS = 256
 
 
 def examples(found: Sequence[Example], view: View) -> Block:
@@ -23,7 +25,7 @@ def _card(example: Example, view: View) -> Block:
     lines += [(side, _words(answer, view)) for side, answer in answers]
     loss = "broken" if example.loss is None else f"{MEASURE_NAMES[example.measure]} {error(example.loss)}"
     has_picture = example.image or any(answer.markings or answer.overlay for _, answer in answers)
-    marks = [Mark(at, kl, f"position {at}: {error(kl)}") for at, kl in enumerate(example.losses_by_position) if kl > 0]
+    marks = _peaks(example.losses_by_position)
     return Card(
         (f"Sample {example.sample}, ", Name(example.output), f": {loss}"),
         [
@@ -34,6 +36,14 @@ def _card(example: Example, view: View) -> Block:
             else None,
         ],
     )
+
+
+def _peaks(losses: Sequence[float]) -> list[Mark]:
+    """A long text has more positions than a chart has room for, so each stretch shows its worst."""
+    step = math.ceil(len(losses) / _MOST_STEMS) or 1
+    stretches = (range(len(losses))[start : start + step] for start in range(0, len(losses), step))
+    worst = (max(stretch, key=losses.__getitem__) for stretch in stretches)
+    return [Mark(at, losses[at], f"position {at}: {error(losses[at])}") for at in worst if losses[at] > 0]
 
 
 def _words(answer: Answer, view: View) -> Inline:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from reports.document import (
     Block,
     Bullets,
+    Code,
     Column,
     Details,
     Document,
@@ -22,6 +24,7 @@ from reports.measures import MEASURES
 from reports.records.closeness import TASK_FIGURES, Closeness
 from reports.records.measures import BROKEN, Comparison, ImpactMeasure, Missing, OutputReport, severity
 from reports.records.provenance import Provenance
+from reports.records.verdict import NextCommand
 from reports.text import MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, count, figure
 from reports.view import View
 
@@ -32,8 +35,16 @@ def impact_caption(noun: str, measure: ImpactMeasure) -> str:
     )
 
 
-def document(headline: Headline, *blocks: Block) -> Document:
-    return Document([headline, *blocks], f"{headline.title}: {headline.subject}")
+def document(headline: Headline, *blocks: Block, steps: Sequence[Block], view: View) -> Document:
+    """`steps` are the commands to run next. Text ends with them, and a page has them beside its verdict."""
+    title, commands = f"{headline.title}: {headline.subject}", section("", *steps)
+    if view.is_page:
+        return Document([replace(headline, blocks=[*headline.blocks, commands]), *blocks], title)
+    return Document([headline, *blocks, commands], title)
+
+
+def command_blocks(commands: Iterable[NextCommand]) -> list[Block]:
+    return [Code([one.line], one.title) for one in commands]
 
 
 def section(title: Inline, *blocks: Block, terse: bool = False) -> Section | None:

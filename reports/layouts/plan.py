@@ -1,7 +1,6 @@
 """A plan: whether it meets its goals, what it changes, and what that costs."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,12 +15,26 @@ from reports.document import (
     Level,
     Mark,
     Name,
+    Paragraph,
     Series,
     Span,
     Table,
     Value,
 )
-from reports.layouts.parts import bullets, cell, columns, document, made_from, not_checked, quiet, section, subject_of
+from reports.layouts.criteria import against_limit, deciding, ground, is_borderline, of_goal, standing
+from reports.layouts.parts import (
+    bullets,
+    cell,
+    columns,
+    command_blocks,
+    document,
+    made_from,
+    not_checked,
+    quiet,
+    section,
+    subject_of,
+)
+from reports.records.measures import Criterion
 from reports.records.plan import (
     Change,
     CurvePoint,
@@ -62,7 +75,7 @@ def layout(report: PlanReport, view: View) -> Document:
         Headline(
             *_verdict(report),
             subject=subject_of(made),
-            lines=not_checked(report.not_checked),
+            lines=[Paragraph(_ground(report)), *not_checked(report.not_checked)],
             blocks=[_goals(report, view)],
         ),
         bullets("Why not", report.obstacles, view, tone="bad"),
@@ -77,6 +90,8 @@ def layout(report: PlanReport, view: View) -> Document:
         bullets("Warnings", report.warnings, view, tone="warn"),
         bullets("Notes", report.notes, view),
         made_from(made, view),
+        steps=command_blocks(report.next_commands),
+        view=view,
     )
 
 
@@ -95,7 +110,7 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
         summary = (
             f"{done}." if done else "Nothing had to change." if report.met or report.doubts else "Nothing changed."
         )
-    summary = " ".join([*_held_out(report), summary, *_costs(report)])
+    summary = " ".join([summary, *_costs(report)])
     if report.output:
         summary += f" {'Wrote' if report.met or report.doubts else 'The best that was reached is in'} {report.output}."
     subject = "Goal" if report.search.goals or report.budget_bytes is None else "Budget"
@@ -103,21 +118,35 @@ def _verdict(report: PlanReport) -> tuple[Level, str, str]:
         return "warn", f"{subject} not shown", summary
     if not report.met:
         return "bad", f"{subject} not met", summary
-    if _is_slower(report):
-        return "warn", f"{subject} met, but slower than FP32", summary
+    slower = ", but slower than FP32" if _is_slower(report) else ""
+    if near := next(filter(_is_past, _judged_part(report).goals), None):
+        # The default verdict is ok, since the floor is cleared, but that does not show the goal.
+        one = _criterion(near)
+        return "warn", f"Near the goal{slower}", f"The result {standing(one)}, {against_limit(one)}. {summary}"
+    if slower:
+        return "warn", f"{subject} met{slower}", summary
     return ("warn" if _doubts(report) or report.warnings else "good"), f"{subject} met", summary
 
 
-def _held_out(report: PlanReport) -> list[str]:
-    """Returns a sentence with the figure that decides, if there is one: the first goal that is missed, or the first."""
-    goals = sorted(report.holdout.goals, key=lambda one: one.met)
-    named = [(re.split("[<>]=", one.goal)[0], one.after) for one in goals]
-    named += [(one.name, one.after) for one in report.holdout.metrics]
-    samples = count(report.holdout.samples, "held-out sample")
-    return [
-        f"On {samples}, {name} is {_value(figure.value)}{'' if figure.low is None else f' ({_interval(figure)})'}."
-        for name, figure in named[:1]
-    ]
+def _judged_part(report: PlanReport) -> PartResult:
+    """Returns the held-out samples, unless there are none or only the search's show a miss."""
+    shows_less = report.holdout.met and not report.search.met
+    return report.holdout if report.holdout.samples and not shows_less else report.search
+
+
+def _criterion(result: GoalProgress) -> Criterion:
+    after = result.after
+    return of_goal(result.goal, after.value, after.low, after.high, result.met, result.floor)
+
+
+def _ground(report: PlanReport) -> str:
+    part = _judged_part(report)
+    criteria = [_criterion(one) for one in sorted(part.goals, key=lambda one: not _is_past(one))]
+    criteria += [of_goal(f"{m.name}<=inf", m.after.value, m.after.low, m.after.high, True) for m in part.metrics]
+    if (one := deciding(criteria)) is None:
+        return ""
+    noun = "held-out sample" if part is report.holdout else "searched sample"
+    return f"Ground: {ground(one, part.samples, noun, report.confidence)}."
 
 
 def _is_allocation(report: PlanReport) -> bool:
@@ -171,8 +200,9 @@ def _interval(value: Figure) -> str:
 
 def _is_past(result: GoalProgress) -> bool:
     """Whether the value is past the limit. That of a default goal may be, as far as chance explains it."""
-    _, sign, limit = re.split("([<>])=", result.goal)[-3:]
-    return result.after.value is not None and (result.after.value - float(limit)) * (1 if sign == "<" else -1) > 1e-9
+    one = _criterion(result)
+    # A goal on the user's metric may have either sign, and is never a default one.
+    return one.measure != "metric" and is_borderline(one)
 
 
 def _goals(report: PlanReport, view: View) -> Block:

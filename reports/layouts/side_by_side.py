@@ -19,7 +19,7 @@ from reports.document import (
 from reports.layouts import trace
 from reports.layouts.criteria import own_score
 from reports.layouts.examples import examples
-from reports.layouts.findings import finding_cards, fix_commands
+from reports.layouts.findings import finding_cards
 from reports.layouts.parts import (
     bullets,
     cell,
@@ -53,9 +53,7 @@ def layout(report: SideBySideReport, view: View) -> Document:
         return Document([Section(titles[letter], trace.layout(one, view).blocks) for letter, one in traces.items()])
     level = min((verdict_of(one).level for one in traces.values()), key=_WORST_FIRST.index)
     findings: list[Block] = [
-        section(titles[letter], *finding_cards(one.findings, view), *fix_commands(one.findings, view))
-        for letter, one in traces.items()
-        if one.findings
+        section(titles[letter], *finding_cards(one.findings, view)) for letter, one in traces.items() if one.findings
     ]
     shared = replace(report.configurations[0].trace.provenance, target=None, recipe="", runtime="", versions={})
     title = f"{count(len(traces), 'configuration')} side by side"
@@ -66,6 +64,8 @@ def layout(report: SideBySideReport, view: View) -> Document:
         section("Blocks" if view.blocks else "Units", _units(traces, view), terse=True),
         bullets("Notes", _notes(traces), view),
         made_from(shared, view),
+        steps=[section(titles[letter], *trace.next_steps(one, view)) for letter, one in traces.items()],
+        view=view,
     )
 
 

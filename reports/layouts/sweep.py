@@ -15,18 +15,20 @@ from reports.document import (
     Level,
     Mark,
     Name,
+    Paragraph,
     Series,
     Table,
     Value,
 )
 from reports.layouts.audio import SPECTRUM, audio
-from reports.layouts.closeness import faults, goal_line, metric_columns
+from reports.layouts.closeness import faults, goal_line, grounds, metric_columns
 from reports.layouts.parts import (
     bullets,
     cell,
     document,
     legend,
     made_from,
+    not_checked,
     quiet,
     section,
     sentences,
@@ -56,14 +58,17 @@ def layout(report: SweepReport, view: View) -> Document:
         _chart(report, "size", unit, lambda row: row.size_bytes and row.size_bytes / scale),
     ]
     return document(
-        Headline(*_verdict(report), subject=report.provenance.model, blocks=[_costs(report, view)]),
+        Headline(
+            *_verdict(report), subject=report.provenance.model, lines=_ground(report), blocks=[_costs(report, view)]
+        ),
         *(charts if view.is_page else []),
         section("Error", _errors(report, view), terse=True),
         audio(report, view),
         section("About the rows", *about, terse=True),
-        section("", *(Code([line], title) for title, line in next_steps(report))),
         bullets("Notes", report.notes, view),
         made_from(report.provenance, view),
+        steps=[Code([line], title) for title, line in next_steps(report)],
+        view=view,
     )
 
 
@@ -80,9 +85,12 @@ def _verdict(report: SweepReport) -> tuple[Level, str, str]:
             )
         return "good", "Recommended", summary
     if report.goals:
-        emulated = [row.name for row in others if row.meets_goal]
-        but = f" {', '.join(emulated)} would, in emulation only." if emulated else ""
-        return "bad", "Goal not met", f"No low-precision model meets {goals}.{but} `tracer plan` can fix one."
+        but = "".join(
+            f" {row.name} would, {'but not all of it was checked' if row.not_checked else 'in emulation only'}."
+            for row in others
+            if row.meets_goal
+        )
+        return "bad", "Goal not met", f"No low-precision model meets {goals}.{but}"
     tallies = {
         "failed": sum(bool(row.error) for row in others),
         "with NaN or infinity": sum(bool(row.nan_count or row.inf_count) for row in others),
@@ -92,6 +100,17 @@ def _verdict(report: SweepReport) -> tuple[Level, str, str]:
     summary = f"{', '.join(parts)}."
     is_sound = all(not row.is_broken and (row.rel_l2 or 0) <= _NOTABLE_ERROR for row in others)
     return "good" if is_sound else "warn", "Sweep", f"{summary} Give --goal to have one recommended."
+
+
+def _ground(report: SweepReport) -> list[Block]:
+    """That of the row which is recommended, or else of the one with the least error."""
+    rows = [row for row in report.rows[1:] if not row.is_broken]
+    if not report.goals or not rows:
+        return []
+    row = min(rows, key=lambda row: (row.name != report.recommended, row.task_error or row.rel_l2 or 0))
+    subject = row.name if report.recommended else f"{row.name}, which comes closest"
+    lines = [Paragraph(f"Ground for {subject}: {line}.") for line in grounds(row, report.samples)[:1]]
+    return [*lines, *not_checked(row.not_checked)]
 
 
 def _gains(row: SweepRow) -> str:

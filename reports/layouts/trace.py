@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 
-from reports.document import Block, Code, Column, Document, Headline, Inline, Name, Paragraph, Table
+from reports.document import Block, Column, Document, Headline, Inline, Name, Paragraph, Table
 from reports.layouts.criteria import own_score
 from reports.layouts.examples import examples
 from reports.layouts.findings import finding_cards, fix_commands, overview
 from reports.layouts.parts import (
     bullets,
     cell,
+    command_blocks,
     document,
     made_from,
     metric_cell,
@@ -32,7 +33,7 @@ from reports.view import View, find_unit
 
 # Strict rounding moves an output's error by a few percent. That is worth a note, but no row of its own.
 _ALIKE = 0.1
-_FOR_TOKENS = ("KL", "KL p99", "same top-1", "perplexity", "perplexity ratio")
+_FOR_TOKENS = ("WER", "KL", "KL p99", "same top-1", "perplexity", "perplexity ratio")
 
 
 def layout(report: TraceReport, view: View) -> Document:
@@ -55,21 +56,17 @@ def layout(report: TraceReport, view: View) -> Document:
     lacking = ": no unit was found to be the cause. See the ranking and the notes" if verdict.level == "bad" else ""
     cards = finding_cards(report.findings, view) if report.findings else [Paragraph(f"No findings{lacking}.")]
     findings = section("Findings", *cards, terse=True)
-    fixes = section(
-        "", *fix_commands(report.findings, view), *(Code([one.line], one.title) for one in report.next_commands)
-    )
     warnings = bullets("Warnings", report.warnings, view, tone="warn")
     language = [
         part(report, view) for part in (generations, kl_by_position, sensitivity_map, worst_tokens, massive_activations)
     ]
     if view.is_page:
-        headline = replace(headline, blocks=[*headline.blocks, fixes])
         body = [examples(report.examples, view), findings, warnings, *language, *trace_charts(report), units]
     elif view.form == "terminal" and len(report.findings) > 1:
         # Several findings in full would push the ranking off the screen, so they get a line each before it.
-        body = [section("", *overview(report, view)), units, findings, fixes, warnings]
+        body = [section("", *overview(report, view)), units, findings, warnings]
     else:
-        body = [findings, units, fixes, warnings]
+        body = [findings, units, warnings]
     whole = document(
         headline,
         *body,
@@ -78,8 +75,14 @@ def layout(report: TraceReport, view: View) -> Document:
         bullets("Notes", report.notes, view),
         bullets("Not aligned", [_unaligned(entry, view.most(3, markdown=3)) for entry in report.unaligned], view, 8),
         made_from(report.provenance, view),
+        steps=next_steps(report, view),
+        view=view,
     )
     return replace(whole, panels={unit.name: unit_blocks(report, unit, view) for unit in report.units})
+
+
+def next_steps(report: TraceReport, view: View) -> list[Block]:
+    return [*fix_commands(report.findings, view), *command_blocks(report.next_commands)]
 
 
 def _outputs(report: TraceReport, view: View) -> Block:

@@ -49,6 +49,7 @@ class GoalResult:
     value: float | None = None
     low: float | None = None  # one-sided bounds for all data like this, at the confidence asked for, or else 95%
     high: float | None = None
+    confidence: float | None = None  # of those bounds; None in an older report
     output: str | None = None  # where the value is worst
     missing: str | None = None  # why there is no value
 

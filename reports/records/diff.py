@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from reports.records.measures import ImpactMeasure, Missing
+from reports.records.measures import ImpactMeasure, Missing, OutputReport
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.released import title_and_blame
 from reports.records.trace import Cause
+from reports.records.verdict import NextCommand
+
+# Two FP32 runs can differ by this much, by the order of their sums alone.
+NOISE = 1e-5
 
 # "gone" and "new": only one of the reports has a value.
 Direction = Literal["better", "worse", "same", "mended", "gone", "new"]
@@ -17,7 +21,7 @@ Fate = Literal["new", "remains", "partly_mended", "mended", "unreported"]
 
 @dataclass(frozen=True, kw_only=True)
 class MetricChange:
-    """An output's rel-L2, or a unit's impact, in both reports."""
+    """An output's error, or a unit's impact, in both reports."""
 
     name: str
     direction: Direction
@@ -25,6 +29,7 @@ class MetricChange:
     before_missing: Missing | None = None
     after: float | None = None
     after_missing: Missing | None = None
+    measure: Literal["rel_l2", "wer"] = "rel_l2"  # of an output; a text has no rel-L2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,5 +56,9 @@ class DiffReport(Report):
     units: tuple[MetricChange, ...]  # those that changed, the largest change first
     impact_measure: ImpactMeasure = "rel_l2"
     notes: tuple[str, ...] = ()
+    samples: int = 0  # of the later trace; 0 in an older report
+    after_output: OutputReport | None = None  # the worst of the later trace, for its criteria
+    not_checked: tuple[str, ...] = ()  # by the later trace
+    next_commands: tuple[NextCommand, ...] = ()
     before_provenance: Provenance | None = None
     after_provenance: Provenance | None = None

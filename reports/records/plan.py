@@ -7,6 +7,7 @@ from reports.records.measures import ImpactMeasure
 from reports.records.provenance import Provenance
 from reports.records.record import Report
 from reports.records.trace import Cause
+from reports.records.verdict import NextCommand
 
 Remedy = Literal["float", "per_channel", "range", "16bit", "unsigned", "int8", "dynamic", "bits"]
 Part = Literal["unit", "operation", "input", "output"]  # "operation" is a unit's weights, bias and kernel
@@ -31,6 +32,7 @@ class GoalProgress:
     after: Figure
     met: bool
     certain: bool  # the whole interval lies on one side of the limit
+    floor: float | None = None  # of a default goal, which a pass must be shown to clear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,4 +163,5 @@ class PlanReport(Report):
     other_settings: tuple[ToolSettings, ...] = ()
     impact_measure: ImpactMeasure = "rel_l2"  # of each change's impact, and of the curve's error
     not_checked: tuple[str, ...] = ()  # what was not rounded, read or run as asked
+    next_commands: tuple[NextCommand, ...] = ()  # for a plan that is not met
     provenance: Provenance

@@ -149,7 +149,7 @@ class _Drawing:
         for column in table.columns:
             cell = column.cells[index]
             content = self.inline(cell)
-            if column.units and table.remarks and table.remarks[index]:
+            if table.remarks and doc.plain(table.remarks[index]) and _style(table, column) == "words names":
                 content = (content, tag("small", self.inline(table.remarks[index])))
             cells.append(tag("td", content, class_=_style(table, column), data_order=_order(cell)))
         keywords = table.keywords[index] if table.keywords else None

@@ -110,6 +110,10 @@ onload = async () => {
   for (const frame of all(document, "iframe")) {
     const page = frame.contentDocument;
     const found = { ...layout(page.documentElement), text: page.querySelector("main").innerText };
+    found.header = page.querySelector("header").innerText;
+    found.changed = shown(page, "article dd .bad").map((word) => word.textContent);
+    found.changed_shapes = shown(page, ".pictures .changed").length;
+    found.masks = shown(page, ".pictures .mask").length;
     Object.assign(found, await special[frame.name]?.(page));
     found.orders = orders(page);
     if (page.querySelector(".long")) found.filtered = ["", "layer.1/", "no such name"].map((text) => filter(page, text));

@@ -8,25 +8,31 @@ import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from reports.compare import compare
+from reports.records.check import CheckReport, CheckResult
+from reports.records.closeness import OutputFigures
 from reports.records.examples import Answer, Example, Marking, Word
-from reports.records.measures import Comparison
+from reports.records.measures import Comparison, Criterion, TaskKind
 from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.tokens import MassiveActivation, WorstToken
 from reports.records.trace import PointReport
+from reports.records.verdict import NextCommand
 from reports.stored import from_json
 from reports.text import printable
 from tests.support import records
+from tests.support.task_traces import trace_of
 from tracer.metrics.views import png
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs chromium on the PATH")
 
 WIDTHS = (390, 1280)
+TASKS = get_args(TaskKind)
 LAYERS = "/m/distilbert/transformer/layer"
 AWKWARD = records.AWKWARD_NAMES[0]
 COMMAND = f"tracer plan {'long/' * 60}float.onnx --keep '<b>  x' --output fixed.onnx"
@@ -94,7 +100,28 @@ def fixed_outputs():
 def missed_plan():
     plan = stored("plan")
     goals = tuple(replace(goal, met=False) for goal in plan.holdout.goals)
-    return replace(plan, met=False, holdout=replace(plan.holdout, met=False, goals=goals))
+    missed = replace(plan.holdout, met=False, goals=goals)
+    return replace(plan, met=False, holdout=missed, next_commands=(NextCommand("To allow float too", COMMAND),))
+
+
+def suite():
+    def result(name, status, agreement, **others):
+        criterion = Criterion(
+            measure="agreement", value=agreement, limit=0.97, met=status == "PASS", low=agreement - 0.03, high=1
+        )
+        figures = {"agreement": agreement, "rel_l2": 1 - agreement, "max_abs": 2 - agreement}
+        outputs = (OutputFigures(name="logits", task="classes", criteria=(criterion,), **figures),)
+        return CheckResult(
+            model="distilbert", name=name, status=status, samples=256, outputs=outputs, **figures, **others
+        )
+
+    results = (
+        result("int8-dynamic:per=channel,reduce_range=true", "PASS", 0.98),
+        result("int4-weights", "XFAIL", 0.9, known_limit="Four bits are too few"),
+        result("int8", "FAIL", 0.6, finding=TRACE.findings[0], trace_command="tracer trace float.onnx --recipe int8"),
+        CheckResult(model=AWKWARD, name="fp16", status="ERROR", reasons=("The data file is missing.",)),
+    )
+    return CheckReport(results=results, suite="suite.toml", provenance=MODEL.provenance)
 
 
 def pages():
@@ -110,6 +137,8 @@ def pages():
         "regression": compare(fixed_outputs(), MODEL, ("before.json", "after.json"), 0.1),
         "missed_plan": missed_plan(),
         "diff": compare(MODEL, fixed, ("before.json", "after.json"), 0.1),
+        "suite": suite(),
+        **{f"task_{task}": trace_of(task) for task in TASKS},
         **{kind: stored(kind) for kind in ("plan", "sweep", "check")},
     }
 
@@ -125,6 +154,7 @@ KINDS = (
     "missed_plan",
     "sweep",
     "check",
+    "suite",
 )
 every_page = pytest.mark.parametrize("kind", KINDS)
 
@@ -224,6 +254,30 @@ def test_examples_stand_side_by_side_and_their_words_stay_text(results, width):
     first, second = seen["pictures"]
     assert first["top"] == second["top"] and first["right"] <= second["left"] < second["right"] <= width
     assert second["width"] > 120 and printable(AWKWARD) in seen["text"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_shows_its_worst_samples_with_what_changed(results, task, width):
+    seen, report = results[f"task_{task} {width}"], trace_of(task)
+    assert_readable(seen, width)
+    assert [one.task for one in report.examples] == [task] * 2
+    sides = [side for one in report.examples for side in (one.golden, one.target)]
+    assert seen["changed"] == [word.text for side in sides for word in side.words if word.is_changed] != []
+    assert len(seen["pictures"]) == 4 * (task in ("detections", "segmentation", "keypoints"))
+    assert all(picture["width"] > 120 and picture["right"] <= width for picture in seen["pictures"])
+    assert bool(seen["changed_shapes"]) == (task in ("detections", "keypoints"))
+    assert bool(seen["masks"]) == (task == "segmentation")
+    assert ("position" in seen["text"]) == (task == "tokens")
+
+
+@pytest.mark.parametrize("kind", ["plan", "missed_plan", "regression", "suite", "task_classes"])
+def test_the_verdict_has_its_ground(results, kind, width):
+    assert re.search(r"limit \S+, (floor \S+ )?on \d+ (held-out )?samples", results[f"{kind} {width}"]["header"])
+
+
+def test_the_next_command_is_beside_the_verdict(results, width):
+    assert COMMAND in results[f"missed_plan {width}"]["header"]
+    assert "tracer trace float.onnx --recipe int8" in results[f"suite {width}"]["header"]
 
 
 def test_a_nan_sorts_as_the_worst_error(results, width):

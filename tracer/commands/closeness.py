@@ -14,6 +14,8 @@ from tracer.metrics.own_scores import own_scores
 from tracer.metrics.scores import Scores
 from tracer.metrics.stats import finite_or_none
 
+_NORMS = ("rel_l2", "pcc", "cosine", "mean_abs", "max_abs")
+
 
 def latency_result(goal: Goal, ratio: float | None) -> GoalResult:
     return GoalResult(goal=str(goal), met=goal.admits(ratio), value=ratio, missing=None if ratio else "it is not timed")
@@ -42,6 +44,8 @@ def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal], confidence: 
 def _fields(scores: Scores, goals: Sequence[Goal], confidence: float | None = None) -> dict[str, Any]:
     having = {measure: scores.having(measure) for measure in FIGURES if measure != "metric"}
     having |= {measure: scores.shown(measure) for measure in TASK_FIGURES}
+    for measure in _NORMS:  # Token ids are names, so their norms mean nothing.
+        having[measure] = [name for name in having[measure] if scores.outputs[name].task.measure != "wer"]
     outputs = [
         OutputFigures(
             name=name,
@@ -73,7 +77,7 @@ def _fields(scores: Scores, goals: Sequence[Goal], confidence: float | None = No
 def _goal_result(goal: Goal, scores: Scores, confidence: float) -> GoalResult:
     one = standing(goal, scores)
     low, high = (one.value is not None and doubt.interval(goal.measure, scores, one.output, confidence)) or (None, None)
-    ends = {"low": low and finite_or_none(low), "high": high and finite_or_none(high)}
+    ends = {"low": low and finite_or_none(low), "high": high and finite_or_none(high), "confidence": confidence}
     return GoalResult(goal=str(goal), met=one.met, value=one.value, output=one.output, missing=one.missing, **ends)
 
 

@@ -1,14 +1,17 @@
 """What got better or worse between two traces."""
 
 import os
+from dataclasses import replace
 
 from reports.compare import DEFAULT_THRESHOLD, compare
 from reports.kinds import kind_of
 from reports.records.diff import DiffReport
 from reports.records.record import Report
 from reports.records.trace import TraceReport
+from reports.records.verdict import NextCommand
 from tracer.commands.saving import Saving
 from tracer.commands.show import load_report
+from tracer.commands.suggestions import shell_line
 from tracer.core.errors import InputError, as_input_errors
 from tracer.core.files import StrPath
 
@@ -23,7 +26,23 @@ def diff(
     saving = Saving({**forms, "data": [before, after]})
     (old, old_name), (new, new_name) = _trace(before, "the earlier report"), _trace(after, "the later report")
     with as_input_errors():
-        return saving.finish(compare(old, new, (old_name, new_name), threshold))
+        report = compare(old, new, (old_name, new_name), threshold)
+        commands = _next_commands(report, new, None if isinstance(after, Report) else new_name)
+        return saving.finish(replace(report, next_commands=commands))
+
+
+def _next_commands(report: DiffReport, later: TraceReport, file: str | None) -> tuple[NextCommand, ...]:
+    if not report.regressions:
+        return ()
+    names = {unit.name for unit in later.units}
+    worse = (one.name for one in report.units if one.direction in ("worse", "new") and one.name in names)
+    found = []
+    if file is not None:
+        unit = next(worse, None)
+        title = "To see the later trace" if unit is None else "To see the unit that changed most"
+        found.append(NextCommand(title, shell_line(["tracer", "show", file, *(["--unit", unit] if unit else [])])))
+    fixes = [NextCommand("To fix it", one.command) for one in later.findings if one.command]
+    return (*found, *(fixes or later.next_commands)[:1])
 
 
 def _trace(source: StrPath | Report, description: str) -> tuple[TraceReport, str]:

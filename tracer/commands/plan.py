@@ -9,6 +9,7 @@ from typing import Any
 
 from reports.records.plan import PlanReport
 from tracer.backends import KINDS
+from tracer.commands.missed_plan import with_next_command
 from tracer.commands.resolving import require_means_of, resolve
 from tracer.commands.saving import Saving
 from tracer.core.errors import InputError
@@ -104,6 +105,10 @@ def plan(
         if offer.given is not None:
             _check_means(offer.given.backend, offer.options)
         report, (draft, *sides) = Planner(judge, offer).run(None if output is None else str(output))
+        given: dict[str, Any] = {"goal": goal, "output": output, "save_recipe": save_recipe, "cost": cost}
+        given |= {"budget": f"{budget:.0f}B" if isinstance(budget, int | float) else budget, "time_budget": time_budget}
+        given |= {"remedies": remedies, "keep": keep, "keep_low": keep_low}
+        report = with_next_command(judge, report, request, given)
         steps = [partial(saving.writer.write, asked.output, draft, sides)] if asked.output else []
         steps += [partial(saving.writer.write, recipe_file, (report.recipe or "").encode())] if recipe_file else []
         return saving.finish(report, *steps)

@@ -101,7 +101,7 @@ def trace(
             require_generating(judge, candidate)
         cases = [(judge.scored_case(candidate), judge.provenance(candidate)) for candidate in candidates]
         how = TraceOptions(exact, listed(blocks), depth, examples)
-        how = replace(how, spell=judge.processor.spell) if is_text(data) else how
+        how = replace(how, spell=judge.processor.spell) if is_text(data) or judge.reference.spell_answer else how
         if scheduler is None:
             reports = run_traces(cases, how, partial(Threads, progress=progress))
         else:

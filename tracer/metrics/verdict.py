@@ -9,7 +9,7 @@ import numpy as np
 from reports.layouts.criteria import doubt_about, shortfall
 from reports.measures import MEASURES
 from reports.records.closeness import TASK_FIGURES
-from reports.records.measures import Criterion, OutputReport, RivalReading
+from reports.records.measures import Comparison, Criterion, OutputReport, RivalReading
 from reports.records.verdict import Verdict
 from tracer.metrics import doubt, limits
 from tracer.metrics.goals import Goal
@@ -180,6 +180,8 @@ def output_reports(scores: Scores, tolerance: float) -> tuple[OutputReport, ...]
     reports = []
     for name, output in scores.outputs.items():
         comparison, (size, where) = output.sums.figures(), output.small_channel or (None, None)
+        if output.task.measure == "wer" and not output.broken:  # Token ids are names, so their norms mean nothing.
+            comparison = Comparison()
         metrics: dict[str, Any] = {
             one: finite_or_none(scores.metric(one, name)) for one in having if name in having[one]
         }

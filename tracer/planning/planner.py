@@ -265,7 +265,8 @@ class Planner:
         scores = split.score("Proof on held-out samples", written.runner, split.holdout)
         assessment = self._assess(scores) if split.holdout else None
         is_lost = assessment is None or assessment.verdict == "lost"
-        holdout = proof.part_result(split, split.holdout, scores, self._judge.request.confidence, is_lost)
+        confidence, outputs = self._judge.request.confidence, assessment.outputs if assessment else ()
+        holdout = proof.part_result(split, split.holdout, scores, confidence, is_lost, outputs)
         return _Proof(choice, written, holdout, assessment)
 
     def _safer(self, choice: _Choice) -> Iterator[_Choice]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from reports.measures import MEASURES
 from reports.records.closeness import TASK_FIGURES
+from reports.records.measures import OutputReport
 from reports.records.plan import Figure, GoalProgress, MetricResult, PartResult
 from reports.text import number
 from tracer.execution.timing import Latency
@@ -17,15 +18,22 @@ _RUINED = 0.3
 
 
 def part_result(
-    split: DataSplit, batches: Sequence[Samples], scores: Scores, confidence: float | None, is_lost: bool = True
+    split: DataSplit,
+    batches: Sequence[Samples],
+    scores: Scores,
+    confidence: float | None,
+    is_lost: bool = True,
+    outputs: Sequence[OutputReport] = (),
 ) -> PartResult:
     """`met` says whether the measured values meet the goals, and the judge weighs the doubt.
 
-    As in a check, a default limit on answers is missed only if the default verdict `is_lost`.
+    As in a check, a default limit on answers is missed only if the default verdict `is_lost`. `outputs` are those
+    of that verdict.
     """
     if not batches:
         return PartResult(samples=0, met=None)
     results, level, before = [], confidence or limits.CONFIDENCE, split.before(batches)
+    floors = {(output.name, one.measure): one.floor for output in outputs for one in output.criteria}
     for goal in split.goals:
         after = _figure(goal, scores, level)
         met = goal.admits(after.value)
@@ -34,8 +42,8 @@ def part_result(
         certain |= split.has_default_goals and doubt.is_extreme(goal.measure)  # Such a guard promises nothing.
         if split.has_default_goals and not is_lost and not met and MEASURES[goal.measure].range in ("share", "rate"):
             met, certain = after.value is not None, False
-        was = _figure(goal, before, level)
-        results.append(GoalProgress(goal=str(goal), before=was, after=after, met=met, certain=certain))
+        was, floor = _figure(goal, before, level), floors.get((after.output or "", goal.measure))
+        results.append(GoalProgress(goal=str(goal), before=was, after=after, met=met, certain=certain, floor=floor))
     metrics = tuple(
         MetricResult(name=goal.measure, before=_figure(goal, before, level), after=_figure(goal, scores, level))
         for goal in map(unbounded, () if split.goals else _main_measures(scores))

@@ -3,22 +3,30 @@
 import base64
 import io
 import json
+from dataclasses import replace
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 
 import tracer
 from reports import stored
+from reports.records.examples import Answer, Word
+from reports.records.tokens import Continuation, Generation
+from reports.text import printable
 from tests.support import onnx_models as models
+from tests.support import records
 from tests.support.onnx_models import Net, run
 from tests.support.scoring import Table
+from tests.support.task_traces import trace_of
 from tests.tracer.metrics.test_answers import LAYOUTS, frames, normal, scene
 from tests.tracer.metrics.test_tasks import language_model
 from tracer.core.tasks import Declared, Structure
 from tracer.metrics.inferring import infer_tasks, read_tasks
 from tracer.metrics.outputs import GoldenOutputs, Scorer
-from tracer.metrics.views import ViewedSample
+from tracer.metrics.views import ViewedSample, png
 
 
 def changed_words(golden, got, task, declared=None):
@@ -79,6 +87,50 @@ def test_a_page_shows_masks_on_their_images_only_when_asked_and_stays_small():
     assert image.shape == (256, 256, 3)
     assert np.mean(overlay[..., 3] == 230) == pytest.approx(np.mean(ours != theirs), abs=0.01)
     assert "data:image" not in tracer.trace(model, net.data, samples=2, **given).to_html()
+
+
+def test_twenty_long_texts_or_crowded_images_stay_small():
+    """A context of 8,192 tokens, and the 300 boxes that a detector commonly keeps."""
+    tokens, boxes = trace_of("tokens"), trace_of("detections")
+    long = replace(tokens.examples[0], losses_by_position=tuple(np.abs(normal(8192)).tolist()))
+    page = replace(tokens, examples=(long,) * 20).to_html()
+    assert len(page.encode()) < 5e6 and f"position {np.argmax(long.losses_by_position)}:" in page
+    first, noise = boxes.examples[0], png(np.random.default_rng(0).integers(32, size=(256, 256, 3)) * 8)
+    crowd = replace(first.golden, markings=first.golden.markings * 100)
+    crowded = replace(first, golden=crowd, target=crowd, image=noise)
+    assert len(replace(boxes, examples=(crowded,) * 20).to_html().encode()) < 5e6
+
+
+@pytest.mark.parametrize("name", records.AWKWARD_NAMES)
+def test_text_and_file_names_in_examples_stay_text_in_every_form(name):
+    report = trace_of("detections")
+    first = report.examples[0]
+    marking = replace(first.golden.markings[0], label=name)
+    answer = Answer(words=(Word(name, True), Word(name)), markings=(marking,))
+    written = Continuation(text=name, tokens=1, ending="stop")
+    clip = Generation(sample=0, prompt=f"{name}.wav", expected=written, got=written, is_asked=True)
+    example = replace(first, output=name, text=name, golden=answer, target=answer)
+    shown = replace(report, examples=(example,), generations=(clip,), is_text_private=False)
+    terminal, markdown, page = str(shown), shown.to_markdown(), shown.to_html()
+    assert all(char.isprintable() or char == "\n" for text in (terminal, markdown, page) for char in text)
+    assert "".join(terminal.split()).count("".join(printable(name).split())) >= 7
+    for text in (MarkdownIt("commonmark").enable("table").render(markdown), page):
+        parsed = Parsed(text)
+        assert "".join(parsed.text).count(printable(name)) >= 7
+        assert not {"img", "em", "a"} & set(parsed.tags) and parsed.tags.count("script") == 2 * (text is page)
+
+
+class Parsed(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.text = [], []
+        self.feed(page)
+
+    def handle_starttag(self, name, attributes):
+        self.tags.append(name)
+
+    def handle_data(self, data):
+        self.text.append(data)
 
 
 def test_saved_reports_quote_tokens_only_when_asked():

@@ -50,7 +50,7 @@ def test_the_suite_in_the_docs_shows_pass_fail_and_xfail(folder):
     outcome = tracer_command("check", "suite.toml", "--junit", "c.xml", "--json", "c.json", "--html", "c.html")
     report = tracer.show("c.json")
     assert [result.status for result in report.results] == ["XFAIL", *["PASS"] * 5, "FAIL"]
-    assert outcome.status == 1 and outcome.out.endswith("FAIL  7 checks: 5 PASS, 1 FAIL, 1 XFAIL.\n")
+    assert outcome.status == 1 and outcome.out.splitlines()[-3] == "FAIL  7 checks: 5 PASS, 1 FAIL, 1 XFAIL."
     assert report.results[-1].finding.units == ("logits",) and report.results[-1].finding.remedy in outcome.words
     suite = ElementTree.parse("c.xml").find("testsuite")
     assert [suite.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["7", "1", "0", "1"]

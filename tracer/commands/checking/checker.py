@@ -1,5 +1,6 @@
 """Judges pairs of a model and a target or recipe."""
 
+import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -8,13 +9,14 @@ from functools import partial
 
 from reports.layouts.closeness import faults, goal_line
 from reports.records.check import CheckResult, Status
+from reports.records.measures import OutputReport
 from reports.records.trace import TraceReport
-from reports.records.verdict import Verdict
+from reports.records.verdict import NextCommand, Verdict
 from tracer.analysis.serving import with_serving
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
 from tracer.commands.resolving import Keywords, require_means_of, resolve
-from tracer.commands.suggestions import command_line, settling_commands
+from tracer.commands.suggestions import command_line, plan_command, settling_commands
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
@@ -113,10 +115,13 @@ class Checker(ExitStack):
         status = _status(verdict, has_strays, check.known_limit)
         result = replace(result, verdict=verdict, reasons=tuple(reasons), status=status)
         if verdict == "incomplete":
-            result = replace(result, next_commands=settling_commands(judge, "check", request, assessment.outputs))
+            result = replace(result, next_commands=_settling(judge, request, check, assessment.outputs, result))
         if status != "FAIL":
             return result
         finding, notes = next(iter(traced.findings if traced else ()), None), (*result.notes, *filter(None, [note]))
+        if finding is not None:
+            asked = list(map(str, check.goals))
+            finding = replace(finding, command=plan_command(judge, request, candidate, finding.blame, goal=asked))
         return replace(result, trace_command=command_line(judge, "trace", request), finding=finding, notes=notes)
 
     def _trace(self, judge: Judge, candidate: Candidate, scores: Scores) -> tuple[TraceReport | None, str | None]:
@@ -134,6 +139,22 @@ class Checker(ExitStack):
         if not report.findings:
             return report, "A trace found no unit that stands out as the cause."
         return report, f"The finding is from a trace of the {len(data)} samples with most error." if is_cut else None
+
+
+def _settling(
+    judge: Judge, request: Request, check: Check, outputs: Sequence[OutputReport], result: CheckResult
+) -> tuple[NextCommand, ...]:
+    """Returns the commands that would settle an incomplete check."""
+    if found := settling_commands(judge, "check", request, outputs):
+        return found
+    again = partial(command_line, judge, "check", request, goal=list(map(str, check.goals)))
+    if request.confidence is None or result.not_checked:
+        title, line = "To see what could not be checked", command_line(judge, "trace", request)
+    elif request.samples is not None and request.samples < (judge.reference.data.total or math.inf):
+        title, line = "To settle it on all of the data", again(samples=None)
+    else:
+        title, line = "Without more data, to judge these samples alone", again(confidence=None)
+    return (NextCommand(title, line),) if line else ()
 
 
 def _ratio(judge: Judge, request: Request, candidate: Candidate) -> float | None:

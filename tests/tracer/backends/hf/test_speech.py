@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -60,6 +61,10 @@ def test_whisper_is_judged_by_the_text_that_the_target_writes_by_itself(whisper,
     expected = sum(map(edit_distance, ours, theirs)) / sum(map(len, ours))
     assert (report.verdict, report.outputs[0].task) == ("lost", "transcript") and expected > 0.2
     assert report.outputs[0].wer == pytest.approx(expected)
+    assert (report.outputs[0].rel_l2, report.outputs[0].pcc) == (None, None)  # They would be those of token ids.
+    assert "[token" not in str(report) and "token ids" not in str(report)
+    mended = replace(report, outputs=(replace(report.outputs[0], wer=0.1), *report.outputs[1:]))
+    assert tracer.diff(mended, report).regressions[0].startswith("Output text went from WER 0.100 to")
     assert report.findings[0].units == ("model.decoder.layers.0.encoder_attn.v_proj",)
     assert [(one.prompt, one.got.text.split()) for one in report.generations] == list(
         zip(("a.wav", "b.FLAC", "c.wav"), theirs, strict=True)
