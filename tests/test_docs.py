@@ -157,7 +157,9 @@ def litert_files(folder):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) or page.name == "ci.md"], ids=lambda page: page.name
+)
 def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -173,6 +175,9 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
         gguf_files(tmp_path)
     if page.name == "litert.md":
         litert_files(tmp_path)
+    if page == ROOT / "docs/ci.md":
+        Path("suite.toml").write_text(blocks(page, ("toml",))[0])
+        assert [one.status for one in tracer.check("suite.toml").results][1:] == ["PASS", "XFAIL"]
     for line in commands(page):
         if "--target dump" in line:  # of a flawless device
             for emulated in tmp_path.glob("taps/*/emulated"):

@@ -81,7 +81,7 @@ def _goal(limit: Limit, level: float | None = None, output: str | None = None) -
 
 
 def _criterion(output: OutputScores, limit: Limit, is_negligible: bool) -> Criterion:
-    """Applies the one rule for doubt, which docs/tasks.md gives. A guard counts only if it is shown to be missed."""
+    """Applies the one rule for doubt, from docs/verdicts.md. A guard counts only if it is shown to be missed."""
     measure, goal, floor = limit.measure, _goal(limit), _goal(limit, limit.floor)
     value = output.metric(measure) if output.has_own(measure) and not output.broken else math.nan
     is_flips = measure == "rel_l2" and output.sums.flips is not None
