@@ -8,7 +8,7 @@ from reports.records.examples import Answer
 from reports.records.measures import Bin
 
 Level = Literal["good", "warn", "bad"]
-Tone = Literal["", "quiet", "strong", "tag", Level]
+Tone = Literal["", "quiet", "strong", "tag", "whole", Level]  # A page does not break a line inside "whole".
 Shape = Literal["dot", "ring", "cross", "line", "stem"]
 Fate = Literal["held", "zero", "outside"]
 

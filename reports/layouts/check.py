@@ -17,12 +17,14 @@ from reports.text import count
 from reports.view import View
 
 _LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "ERROR": "bad"}
+_URGENCY: tuple[Status, ...] = ("FAIL", "ERROR", "INCOMPLETE", "XPASS", "XFAIL", "PASS")
 
 
 def layout(report: CheckReport, view: View) -> Document:
     # A suite's passes need no details.
     everything = report.suite is None or (view.form == "terminal" and not view.is_brief)
     explained = [result for result in report.results if everything or result.status != "PASS" or result.not_checked]
+    explained.sort(key=lambda result: _URGENCY.index(result.status))
     shown = explained[: view.most(None, markdown=20)]
     headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report, shown)
     rest = [
@@ -35,10 +37,9 @@ def layout(report: CheckReport, view: View) -> Document:
         steps = [Code([line], title) for result in shown for title, line in commands(result)]
         return document(replace(headline, blocks=[table, *facts]), *rest, steps=steps, view=view)
     cards = [_card(result, view) for result in shown]
-    worst_first = sorted(shown, key=lambda result: result.status != "FAIL")
-    steps = [Code([line], f"{title}, for {one.title}") for one in worst_first for title, line in commands(one)][:1]
+    steps = [Code([line], f"{title}, for {one.title}") for one in shown for title, line in commands(one)][:1]
     if view.form == "terminal":  # A CI log is read from its end.
-        return Document([table, *cards, *rest, replace(headline, lines=steps)])
+        return Document([table, *reversed(cards), *rest, replace(headline, lines=steps)])
     return document(replace(headline, blocks=[table]), *cards, *rest, steps=steps, view=view)
 
 

@@ -1,22 +1,51 @@
 """The worst samples, with FP32's answer beside the target's."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from reports.document import Block, Card, Chart, Facts, Inline, Mark, Name, Pictures, Series, Span
-from reports.layouts.parts import quiet, section
+from reports.layouts.parts import quiet, section, sentences
+from reports.layouts.tokens import TOKEN_IDS
 from reports.records.examples import Answer, Example
+from reports.records.measures import TaskKind
 from reports.text import MEASURE_NAMES, error
 from reports.view import View
 
 _SIDES = ("FP32", "target")
 _MOST_STEMS = 256
+_TOKEN_ID = re.compile(r"\[(token )?\d+\]")
+_IDS = {
+    "tokens": TOKEN_IDS,
+    "transcript": "The numbers in brackets are token ids. To see words, put the model's vocab.json beside it.",
+}
+_VALUES = "These are the values that differ most, each after its index."
+_KEYS: dict[TaskKind, str] = {
+    "classes": "These are the top classes, with their probabilities.",
+    "multilabel": "These are the labels that either model chose, with their probabilities.",
+    "regression": _VALUES,
+    "ranking": "This is each sample's place among those that it is ranked with.",
+    "embedding": "These are each sample's nearest neighbours, the nearest first.",
+    "tokens": "These are the likeliest next tokens, at the position where the models differ most.",
+    "transcript": "These are the two texts.",
+    "segmentation": "This is each class's share of the image.",
+    "detections": "These are the boxes, with their scores.",
+    "keypoints": "These are the peaks of the heatmaps.",
+    "tensor": _VALUES,
+}
 
 
 def examples(found: Sequence[Example], view: View) -> Block:
     shown = found[: view.most(None, markdown=20)]
     key = "What differs is red" + ("." if view.is_page else " and in «guillemets».")
-    return section("Worst samples", quiet(key if shown else ""), *(_card(one, view) for one in shown))
+    caption = sentences(*dict.fromkeys(map(_key, shown)), key) if shown else ""
+    return section("Worst samples", quiet(caption), *(_card(one, view) for one in shown))
+
+
+def _key(example: Example) -> str:
+    """Says what the task's answers are."""
+    has_ids = any(_TOKEN_ID.search(word.text) for word in example.golden.words)
+    return sentences(_KEYS[example.task], _IDS.get(example.task, "") if has_ids else "")
 
 
 def _card(example: Example, view: View) -> Block:
@@ -50,5 +79,8 @@ def _words(answer: Answer, view: View) -> Inline:
     """A page marks a change in bold as well as in colour, and the other forms need a sign for it."""
     parts: list[Inline] = []
     for word in answer.words:
-        parts += [Span(word.text if view.is_page else f"«{word.text}»", "bad") if word.is_changed else word.text, " "]
+        if view.is_page:
+            parts += [Span(word.text, "bad" if word.is_changed else "whole"), " "]
+        else:
+            parts += [Span(f"«{word.text}»", "bad") if word.is_changed else word.text, " "]
     return tuple(parts[:-1]) or Span("nothing", "quiet")

@@ -209,14 +209,14 @@ def _goals(report: PlanReport, view: View) -> Block:
     parts = [("held out", report.holdout), ("search", report.search)]
     if view.is_brief and report.holdout.samples and report.search.met:
         parts.pop()
-    rows = [
+    rows: list[list[str | Span]] = [
         [
             result.goal,
             f"{name} ({part.samples:,})",
             _value(result.before.value),
             _value(result.after.value),
             _interval(result.after),
-            "missed" if not result.met else "within doubt" if _is_past(result) else "met",
+            Span("missed", "bad") if not result.met else "within doubt" if _is_past(result) else "met",
         ]
         for name, part in parts
         for result in part.goals
@@ -242,7 +242,9 @@ def _goals(report: PlanReport, view: View) -> Block:
     *values, interval, result = columns(
         ["goal" if report.search.goals else "metric", "samples", "before", "after", bounds, ""], rows, words=2
     )
-    table = Table([*values, replace(interval, words=True), result])
+    shown = [*values, replace(interval, words=True)]
+    shown.insert(1 if view.is_page else len(shown), result)  # On a phone only the first columns are in view.
+    table = Table(shown)
     return section("", table, *map(quiet, _remarks(report)))
 
 

@@ -173,9 +173,8 @@ def _costs(report: SweepReport, view: View) -> Table:
         is_rising = MEASURES[metric].sign == ">="
         columns.append(Column(heading, [_quality_cell(row, metric) for row in rows], rising=is_rising))
     if report.goals:
-        columns.append(
-            Column("goal", [Value("met", 0, "good") if r.meets_goal else Value("no", 1, "bad") for r in rows])
-        )
+        results = [Value("met", 0, "good") if row.meets_goal else Value("no", 1, "bad") for row in rows]
+        columns.insert(0 if view.is_page else len(columns), Column("goal", results))
     # On a phone only the first columns are in view.
     columns = [marks, *_names(report, rows, view), *([*columns, *details] if view.is_page else [*details, *columns])]
     return Table(columns, sentences("> recommended." if report.recommended else "", caption))

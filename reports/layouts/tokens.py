@@ -23,6 +23,10 @@ _ENDINGS = {"stop": "", "length": " …", "loop": " … (repeats)"}
 _FAULTS = {"loops": "repeats itself", "does_not_stop": "does not stop"}
 
 Grid = Mapping[str, Mapping[int, UnitReport]]  # by projection and layer
+TOKEN_IDS = (
+    "The numbers in brackets are token ids. To see words, give text as --data, "
+    "with --processor if the model has no tokenizer."
+)
 
 
 def _grid(units: Sequence[UnitReport]) -> Grid:
@@ -98,9 +102,7 @@ def worst_tokens(report: TraceReport, view: View) -> Block:
     if not any(token.context for token in tokens):
         return section("Worst tokens", Table(columns[:2], "Their text is saved only with --examples N."))
     are_ids = all(re.fullmatch(r"\[\d+\]", token.expected) for token in tokens)
-    caption = "The numbers in brackets are token ids. To see words, give text as --data, "
-    caption += "with --processor if the model has no tokenizer."
-    return section("Worst tokens", Table(columns, caption if are_ids else ""))
+    return section("Worst tokens", Table(columns, TOKEN_IDS if are_ids else ""))
 
 
 def massive_activations(report: TraceReport, view: View) -> Block:

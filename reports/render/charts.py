@@ -13,6 +13,7 @@ _WIDTHS, _HEIGHT = {"wide": 1040, "narrow": 400}, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 16, 24, 40
 _FLOOR = _HEIGHT - _BOTTOM
 _DECADES = 7
+_ARROW = " →"
 _LETTER, _LINE = 7, 11  # of a label
 _NUMBER = 3  # labels up to this long are joined where they would touch
 # A series is one path, however long. Only this many of its marks, the highest, can be clicked.
@@ -152,8 +153,8 @@ def _clear_place(mark: Mark, tops: Sequence[tuple[float, float]], frame: _Frame)
     x, y, length = frame.across(mark.x), frame.down(mark.y) + 2, _LETTER * len(mark.label)
     sides = [(mark.label, x + 6)] if x + 6 + length <= frame.width else []
     # A long label on the left passes other marks, so it points at its own.
-    if x - length - 26 >= 0:
-        sides.append((f"{mark.label} →", round(x - length - 26, 1)))
+    if (left := x - 6 - _LETTER * len(pointing := mark.label + _ARROW)) >= 0:
+        sides.append((pointing, round(left, 1)))
     if not sides:  # it fits on neither side, so it goes above
         sides, y = [(mark.label, max(frame.width - length, 0))], y - _LINE - 2
 
@@ -187,7 +188,7 @@ def _labels(marks: Sequence[Mark], frame: _Frame) -> Iterator[Markup]:
         elif x + length > frame.width:
             x = round(x - length - 12, 1)
         # A name that would touch another moves up, or else down, by whole lines.
-        heights = [y + lines * (_LINE + 1) for lines in ((0, -1, -2, 1, 2) if len(text) > _NUMBER else (0,))]
+        heights = [y + lines * (_LINE + 1) for lines in ((0, -1, -2, -3, 1, 2) if len(text) > _NUMBER else (0,))]
         y = next((one for one in heights if one >= _LINE and not _touched(written, x, one, length)), y)
         touched = _touched(written, x, y, length)
         if not touched:
@@ -197,7 +198,10 @@ def _labels(marks: Sequence[Mark], frame: _Frame) -> Iterator[Markup]:
         elif max(len(mark.label), len(touched[0][0])) <= _NUMBER and mark.label not in touched[0]:
             touched[0].append(mark.label)
     for (x, y), texts in written.items():
-        yield tag("text", ",".join(texts), x=x, y=y, class_="label")
+        # A text's width is only estimated, so an arrow is placed by its tip.
+        text = ",".join(texts)
+        place = {"x": round(x + _LETTER * len(text), 1), "text_anchor": "end"} if text.endswith(_ARROW) else {"x": x}
+        yield tag("text", text, y=y, class_="label", **place)
 
 
 def _key(index: int, series: Series) -> Markup:

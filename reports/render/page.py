@@ -157,9 +157,9 @@ class _Drawing:
 
 
 def _style(table: doc.Table, column: doc.Column) -> str | None:
-    """The first column of names is marked, so that it can stay in view."""
+    """The first column of names, or else of words, is marked, so that it can stay in view."""
     named = (one for one in table.columns if one.units or (one.cells and isinstance(one.cells[0], doc.Name)))
-    return None if not column.words else "words names" if column is next(named, None) else "words"
+    return None if not column.words else "words names" if column is next(named, table.columns[0]) else "words"
 
 
 def _heading(column: doc.Column, sorts: bool, style: str | None) -> Markup:
@@ -174,7 +174,7 @@ def _order(cell: doc.Inline) -> str | float | None:
 
 
 def _code(code: doc.Code) -> Child:
-    """A long line wraps on the screen only, and never inside a flag or a path."""
+    """A long line wraps on the screen only, and inside a flag or a path only if that is wider still."""
     lines = (
         join(piece if index % 2 else tag("span", piece) for index, piece in enumerate(_SPACES.split(line)))
         for line in code.lines

@@ -41,6 +41,7 @@ const lines = (name) => {
 const layout = (root) => ({
   spill: root.scrollWidth - root.clientWidth,
   height: root.scrollHeight,
+  cut_commands: shown(root, ".copy pre").filter((box) => box.scrollWidth > box.clientWidth).length,
   names: shown(root, "td :is(code, .name)").map(lines),
   pictures: shown(root, ".pictures svg").map((picture) => picture.getBoundingClientRect().toJSON()),
   chart_right: shown(root, ".chart").map((chart) => chart.getBoundingClientRect().right),
@@ -111,6 +112,7 @@ onload = async () => {
     const page = frame.contentDocument;
     const found = { ...layout(page.documentElement), text: page.querySelector("main").innerText };
     found.header = page.querySelector("header").innerText;
+    found.verdicts_right = shown(page, "header td .bad").map((cell) => cell.getBoundingClientRect().right);
     found.changed = shown(page, "article dd .bad").map((word) => word.textContent);
     found.changed_shapes = shown(page, ".pictures .changed").length;
     found.masks = shown(page, ".pictures .mask").length;

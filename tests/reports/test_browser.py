@@ -188,7 +188,7 @@ def width(request):
 
 
 def assert_readable(seen, width):
-    assert seen["spill"] == 0
+    assert seen["spill"] == seen["cut_commands"] == 0
     assert seen["height"] < 6000
     for lines in (lines for lines in seen["names"] if "onerror" not in "".join(lines)):
         assert len(lines) <= 4, lines
@@ -268,11 +268,18 @@ def test_each_task_shows_its_worst_samples_with_what_changed(results, task, widt
     assert bool(seen["changed_shapes"]) == (task in ("detections", "keypoints"))
     assert bool(seen["masks"]) == (task == "segmentation")
     assert ("position" in seen["text"]) == (task == "tokens")
+    assert ("are token ids" in seen["text"].partition("Findings")[0]) == (task in ("tokens", "transcript"))
 
 
 @pytest.mark.parametrize("kind", ["plan", "missed_plan", "regression", "suite", "task_classes"])
 def test_the_verdict_has_its_ground(results, kind, width):
     assert re.search(r"limit \S+, (floor \S+ )?on \d+ (held-out )?samples", results[f"{kind} {width}"]["header"])
+
+
+@pytest.mark.parametrize("kind", ["missed_plan", "regression", "suite", "sweep"])
+def test_a_miss_is_in_view_without_scrolling(results, kind, width):
+    edges = results[f"{kind} {width}"]["verdicts_right"]
+    assert edges and max(edges) < width - 20
 
 
 def test_the_next_command_is_beside_the_verdict(results, width):
