@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from emulators.granularity import describe, extreme, spread
 from emulators.pieces import as_float32, in_pieces
@@ -88,14 +89,14 @@ class Affine:
     def significant_bits(self) -> int:
         return self.format.bits
 
-    def quantize(self, x: np.ndarray) -> np.ndarray:
-        """The codes, as int64. As in ONNX Runtime, a NaN gets the lowest."""
+    def quantize(self, x: np.ndarray, dtype: DTypeLike = np.int64) -> np.ndarray:
+        """The codes, in a type that can hold them. As in ONNX Runtime, a NaN gets the lowest."""
         scale, zero_point = self._parameters(np.shape(x))
         steps = np.empty(np.shape(x), self._working_type)
         with np.errstate(all="ignore"):
             self._count_steps(as_float32(x), scale, zero_point, steps)
         steps += zero_point
-        return steps.astype(np.int64)
+        return steps.astype(dtype)
 
     def dequantize(self, codes: np.ndarray) -> np.ndarray:
         scale, zero_point = self._parameters(np.shape(codes))

@@ -11,7 +11,7 @@ from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step
-from tracer.metrics.comparing import compare_taps
+from tracer.metrics.comparing import error_size
 from tracer.metrics.stats import finite_or_none
 
 _Errors = tuple[float, float]  # of the tensor, and of the unit's result
@@ -50,8 +50,8 @@ def _measure_batch(case: Case, job: tuple[tuple[int, ...], frozenset[str]]) -> d
 
 def _measure(step: Step, point: Point) -> _Errors | None:
     with suppress(CannotRun):
-        of_unit = compare_taps(step.outputs, step.emulate([point])).size
-        if point.role == "accumulator":
+        of_unit = error_size(step.outputs, step.emulate([point]))
+        if point.role == "accumulator" or (point.role == "output" and step.unit.outputs == (point.tensor,)):
             return of_unit, of_unit
-        return compare_taps({"": step.exact(point)}, {"": step.rounded(point)}).size, of_unit
+        return error_size({"": step.exact(point)}, {"": step.rounded(point)}), of_unit
     return None

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tracer.metrics.stats import MOMENTS, Sums, largest_of, total
 _SAFE_LOW, _SAFE_HIGH = 1e-12, 1e12
 _PIECE = 2**18  # values at a time, so that the passes over a difference stay in the cache
 _SMALL = 256
+_ABREAST = 128
 
 
 def is_numeric(value: object) -> bool:
@@ -42,6 +43,27 @@ def compare_taps(expected: Arrays, got: Arrays) -> Sums:
     """Pooled over the taps that both have."""
     references, others = as_arrays(expected), as_arrays(got)
     return total(GoldenTensor(value).compare(others[name]) for name, value in references.items() if name in others)
+
+
+def error_size(expected: Arrays, got: Arrays) -> float:
+    """Returns `compare_taps(expected, got).size`, in a third of the time where the taps are ordinary floats."""
+    error = power = 0.0
+    for name, reference in expected.items():
+        other = got.get(name)
+        if not _is_float32(reference) or not _is_float32(other) or other.shape != reference.shape:
+            return compare_taps(expected, got).size
+        ours, theirs = reference.reshape(-1), other.reshape(-1)
+        with np.errstate(all="ignore"):
+            for start in range(0, ours.size, _PIECE):
+                part = ours[start : start + _PIECE]
+                difference = theirs[start : start + _PIECE] - part
+                error, power = error + float(difference @ difference), power + float(part @ part)
+    is_safe = all(_SAFE_LOW**2 < squares < _SAFE_HIGH**2 for squares in (error, power))
+    return math.sqrt(error / power) if is_safe else compare_taps(expected, got).size
+
+
+def _is_float32(value: object) -> TypeGuard[np.ndarray]:
+    return isinstance(value, np.ndarray) and value.dtype == np.float32
 
 
 class GoldenTensor:
@@ -221,7 +243,11 @@ def are_equal(first: Any, second: Any) -> bool:
 def _squares(rows: np.ndarray) -> np.ndarray:
     if rows.shape[3] >= 16:
         return np.vecdot(rows, rows).sum(1)
-    return np.einsum("soci,soci->sc", rows, rows)
+    # With the channels last, NumPy's inner loop is only as long as they are, unless several rows lie side by side.
+    samples, outer, channels, inner = rows.shape
+    abreast = math.gcd(outer, _ABREAST) if outer > _ABREAST > channels * inner else 1
+    wide = rows.reshape(samples, outer // abreast, abreast * channels * inner)
+    return np.einsum("sow,sow->sw", wide, wide).reshape(samples, abreast, channels, inner).sum((1, 3))
 
 
 _ONES = np.ones(_PIECE, np.float32)
@@ -229,6 +255,8 @@ _ONES = np.ones(_PIECE, np.float32)
 
 def _sum(rows: np.ndarray) -> np.ndarray:
     """Of each row. A dot product with ones is several times quicker than NumPy's sum."""
+    if rows.shape[1] <= _PIECE:
+        return np.vecdot(rows, _ONES[: rows.shape[1]])
     parts = (rows[:, at : at + _PIECE] for at in range(0, rows.shape[1], _PIECE))
     return sum((np.vecdot(part, _ONES[: part.shape[1]]) for part in parts), np.zeros(len(rows)))
 

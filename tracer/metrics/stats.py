@@ -15,6 +15,7 @@ _FEWEST_FOR_A_LINE = 8  # values
 
 # What is kept of one sample of a tensor. The names are those of `Sums`.
 _MEANS_AND_SPREADS = ("count", "mean", "mean_got", "spread", "spread_got", "cospread")
+_COUNTS = ("count", "nan_count", "inf_count")
 MOMENTS = np.dtype(
     [(name, np.float64) for name in (*_MEANS_AND_SPREADS, "error", "abs_error", "max_abs", "nan_count", "inf_count")]
 )
@@ -47,6 +48,10 @@ class Sums:
     def pooled(rows: np.ndarray, **others: Any) -> "Sums":
         """Of samples that each have a row of MOMENTS."""
         counts = rows["count"]
+        if len(rows) == 1 and counts[0]:  # The arithmetic below would take longer than a small tensor's sums do.
+            own: dict[str, Any] = {name: float(rows[name][0]) for name in MOMENTS.names or ()}
+            own.update({name: int(own[name]) for name in _COUNTS})
+            return Sums(**own, **others)
         count = float(counts.sum())
         # About the first mean, so that a constant tensor has a spread of exactly zero.
         first = rows[counts.argmax()] if count else np.zeros((), rows.dtype)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.metrics.comparing import GoldenTensor
+from tracer.metrics.comparing import GoldenTensor, error_size
 from tracer.metrics.stats import total
 
 
@@ -83,3 +83,26 @@ def test_samples_on_another_axis():
     got[:, 2] = 2
     (worst,) = GoldenTensor(expected, (10, 11, 12), sample_axis=1).compare(got).figures().worst_samples
     assert (worst.index, worst.rel_l2) == (12, 1)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-3, 1.0, 1e30])
+def test_the_size_of_an_error_alone(scale):
+    rng = np.random.default_rng(0)
+    expected = {"a": rng.normal(3, 1, (5, 300, 200)), "b": rng.normal(size=7)}
+    expected = {name: (scale * values).astype(np.float32) for name, values in expected.items()}
+    got = {name: values * rng.normal(1, 0.01, values.shape).astype(np.float32) for name, values in expected.items()}
+    ours, theirs = (np.concatenate([v.ravel() for v in side.values()], dtype=float) for side in (expected, got))
+    assert error_size(expected, got) == pytest.approx(np.linalg.norm(theirs - ours) / np.linalg.norm(ours), rel=1e-5)
+    assert error_size(expected, expected) == 0
+    got["b"][3] = np.nan
+    assert error_size(expected, got) == math.inf
+
+
+def test_errors_by_channel_with_the_channels_last():
+    rng = np.random.default_rng(0)
+    expected = rng.normal(size=(2, 32, 24, 5)).astype(np.float32)
+    got = expected + (rng.normal(size=expected.shape) * [0.01, 0.3, 0.02, 0.1, 0.05]).astype(np.float32)
+    sizes = np.sqrt(np.sum((got - expected) ** 2, (0, 1, 2), float) / np.sum(expected**2, (0, 1, 2), float))
+    worst = figures(got, expected).worst_channels
+    assert [one.index for one in worst] == [1, 3, 4, 2, 0]
+    assert [one.rel_l2 for one in worst] == pytest.approx(sorted(sizes, reverse=True), rel=1e-5)

@@ -101,12 +101,13 @@ class Segmentation(Reading):
         if self._chances is None:  # labels may be any numbers
             ours, theirs = (np.clip(side, -1, 2**16).astype(np.int64) + 1 for side in (ours, theirs))
         is_binary = self._chances is not None and self._chances.shape[2] == 1
-        width = int(max(ours.max(), theirs.max())) + 1 if self._chances is None else max(self._chances.shape[2], 2)
+        width = int(max(ours.max(), theirs.max())) + 1 if self._chances is None else self._chances.shape[2]
 
         def areas(maps: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
+            if is_binary:  # The background of a single mask is no answer.
+                return np.array([[np.count_nonzero(row)] for row in (maps if where is None else maps & where)])
             parts = maps if where is None else (row[chosen] for row, chosen in zip(maps, where, strict=True))
-            # The background of a single mask is no answer.
-            return np.stack([np.bincount(part, minlength=width) for part in parts])[:, int(is_binary) :]
+            return np.stack([np.bincount(part, minlength=width) for part in parts])
 
         wanted, both = areas(ours), areas(ours, ours == theirs)
         either = wanted + areas(theirs) - both
@@ -116,7 +117,7 @@ class Segmentation(Reading):
         if chances is None or self._chances is None:
             distances = weights * missed
         else:
-            errors = np.sum(np.square(chances - self._chances), 1, np.float64)
+            errors = _squares_by_class(chances - self._chances)
             distances = errors / np.maximum(either, _SPECK * ours.shape[1])
         rows["loss"], rows["weight"] = self.golden.fold(distances), np.maximum(rows["answers"], 1)
         if self._distributions is not None:
@@ -156,10 +157,17 @@ def decode(values: np.ndarray, task: Task) -> tuple[np.ndarray, np.ndarray | Non
     scores = values[..., None] if values.ndim == 3 else np.moveaxis(values, task.axis, -1)
     if scores.shape[-1] == 1:
         chances = scores if task.is_probabilities else sigmoid(scores)
-        masks = (chances[..., 0] > task.settings["threshold"]).astype(np.int64)
+        masks = (chances[..., 0] > task.settings["threshold"]).view(np.uint8)
     else:
         chances, masks = scores if task.is_probabilities else probabilities(scores), scores.argmax(-1)
     return masks, chances.reshape(len(chances), -1, chances.shape[-1])
+
+
+def _squares_by_class(differences: np.ndarray) -> np.ndarray:
+    """Sums over the pixels of [images, pixels, classes]."""
+    if differences.shape[2] == 1 and differences.dtype == np.float32:  # a dot product is much quicker
+        return np.vecdot(differences[..., 0], differences[..., 0])[:, None]
+    return np.square(differences).sum(1, np.float64)
 
 
 def _is_picture(pixels: np.ndarray) -> bool:
