@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
+from functools import cache
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
@@ -14,9 +15,18 @@ def renumbered(value: Value, position: Callable[[int], int]) -> Value:
         if name == "worst_samples":
             return tuple(replace(worst, index=position(worst.index)) for worst in item)
         if isinstance(item, tuple) and item and is_dataclass(item[0]):
-            return tuple(walk(one, "") for one in item)
-        if is_dataclass(item) and not isinstance(item, type):
-            return replace(item, **{one.name: walk(getattr(item, one.name), one.name) for one in fields(item)})
-        return item
+            parts = tuple(walk(one, "") for one in item)
+            return item if all(new is old for new, old in zip(parts, item, strict=True)) else parts
+        kind: type = type(item)
+        if not (keys := _field_names(kind)):
+            return item
+        # Most parts of a record name no sample, and are kept as they are.
+        changes = {key: new for key in keys if (new := walk(old := getattr(item, key), key)) is not old}
+        return replace(item, **changes) if changes else item
 
     return walk(value, "")
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(one.name for one in fields(kind)) if is_dataclass(kind) else ()

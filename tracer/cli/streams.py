@@ -1,5 +1,6 @@
 """Results go to stdout; progress and errors go to stderr."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -55,7 +56,7 @@ def say_report(report: "Report", view: "View") -> None:
 def run_and_show(command: Callable[..., Record], view: "View", *arguments: Any, **options: Any) -> Record:
     """The report is shown even if it cannot be saved, so that a full disk does not cost the result of a long run."""
     try:
-        with progress_bar() as progress:
+        with _without_collecting_modules(), progress_bar() as progress:
             report = command(*arguments, **options, progress=progress)
     except InputError as error:
         if error.report is not None:
@@ -63,6 +64,16 @@ def run_and_show(command: Callable[..., Record], view: "View", *arguments: Any, 
         raise
     say_report(report, view)
     return report
+
+
+@contextmanager
+def _without_collecting_modules() -> Iterator[None]:
+    """What has been imported is no garbage, and each search of it would take a twentieth of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def say(message: str, stream: TextIO | None = None) -> None:

@@ -5,10 +5,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import Protocol, TypeVar
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from tracer.core.case import Case
 from tracer.core.progress import Progress, silent
@@ -53,10 +53,16 @@ def in_threads(
     if not jobs:
         return
     progress(stage, 0, len(jobs))
-    with threadpool_limits(1, "blas"):
+    with _thread_pools(len(sys.modules)).limit(limits=1, user_api="blas"):
         for done, result in enumerate(_in_parallel(task, jobs, threads) if threads > 1 else map(task, jobs), 1):
             progress(stage, done, len(jobs))
             yield result
+
+
+@lru_cache(1)
+def _thread_pools(module_count: int) -> ThreadpoolController:
+    """Searching the process for them takes longer than a short stage does, and only an import can add one."""
+    return ThreadpoolController()
 
 
 def _in_parallel(task: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> Iterator[Result]:
