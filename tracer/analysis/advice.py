@@ -5,16 +5,18 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-
-import numpy as np
+from functools import partial
 
 from emulators.affine import Affine, DynamicAffine
+from emulators.rounder import Rounder
 from reports.text import count
 from tracer.analysis import thresholds
 from tracer.analysis.diagnosis import Diagnosis
 from tracer.analysis.feedback import emulate_steps, state_tensors
 from tracer.analysis.notes import off_by
-from tracer.analysis.trials import Perturbation, Trial, TrialRunner, with_range
+from tracer.analysis.ranges import Extremes
+from tracer.analysis.sampling import affordable_samples
+from tracer.analysis.trials import Perturbation, TrialRunner, whole_trial, with_range
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step
 from tracer.execution.workers import Threads
@@ -43,7 +45,7 @@ class Advisor:
 
     def remedy(self, members: Mapping[str, Diagnosis], followers: Collection[str]) -> str:
         """`members` are the units of one finding, its leader first. `followers` only pass an overflow on."""
-        leader = next(iter(members.values()))
+        name, leader = next(iter(members.items()))
         cause, symptom, point = leader.cause, leader.symptom, leader.point
         remedy = cause.remedy(
             symptom.kind if symptom.advice is None else symptom.advice, self._runner.case.setup.target
@@ -52,8 +54,8 @@ class Advisor:
             return remedy
         own = point.origin.remedies if point.origin else {}
         remedy = _without_what_is_so(own.get(cause.name) or own.get("") or remedy, point)
-        if leader.narrower:
-            low, high = leader.narrower
+        if symptom.narrower and self._helps(name, point, symptom.narrower, leader.impact):
+            low, high = symptom.narrower
             remedy += (
                 f" Or calibrate with a percentile: a range of {low:.3g} to {high:.3g} was tried, and removes most of "
                 "this unit's error."
@@ -64,6 +66,12 @@ class Advisor:
             return remedy
         is_one_node = point.origin is not None and bool(own) and not point.origin.is_whole_unit
         return f"{remedy} {self._in_float(members, followers if cause.breaks_values else (), is_one_node)}"
+
+    def _helps(self, unit: str, point: Point, ends: tuple[float, float], impact: float) -> bool:
+        """Whether this range removes most of the impact that the point has with its own."""
+        trial = (Perturbation(unit, (self._runner.case.setup.points[unit].index(point),), range=ends),)
+        after = self._runner.run("Trying the advice", {trial: trial}, self._samples)[trial]
+        return after.size < thresholds.HELPS * impact
 
     def _outcome(self, change: str, before: Scores, after: Scores) -> str:
         samples = count(len(before.samples) or len(self._samples), "sample")
@@ -83,32 +91,39 @@ class Advisor:
         case = self._runner.case
         # The worst samples come first, and dealing them in turns gives both sides their share.
         dealt = list(dict.fromkeys((*self._samples, *range(len(case.data)))))
-        others, judged = dealt[::2][: thresholds.RANGE_SAMPLES], dealt[1::2][: len(self._samples)]
+        most = min(max(len(self._samples), affordable_samples(len(case.data))), thresholds.RANGE_SAMPLES)
+        others, judged = dealt[::2][:most], dealt[1::2][: len(self._samples)]
         if of_weights:
             judged = list(self._samples)
         ranges: dict[str, tuple[float, float]] = {}
 
-        def visit(step: Step) -> None:
+        def visit(seen: set[str], step: Step) -> None:
             for point in case.setup.points.get(step.unit.name, ()):
                 is_static = isinstance(point.rounder, Affine) and point.rounder.axis is None and point.role != "bias"
-                if is_static and point.is_constant == of_weights:
-                    values = step.exact(point)
-                    values, (low, high) = values[np.isfinite(values)], ranges.get(point.tensor, (0.0, 0.0))
-                    ranges[point.tensor] = float(values.min(initial=low)), float(values.max(initial=high))
+                if is_static and point.is_constant == of_weights and point.tensor not in seen:
+                    seen.add(point.tensor)
+                    ends = Extremes.of(step.exact(point), (), None)
+                    low, high = ranges.get(point.tensor, (0.0, 0.0))
+                    ranges[point.tensor] = min(low, ends.low), max(high, ends.high)
 
         for batch in self._runner.batches(others[: 1 if of_weights else None]):
             with suppress(CannotRun):
-                case.model.golden(case.data.load(batch), visit)
+                case.model.golden(case.data.load(batch), partial(visit, set()))
         if not ranges or not judged:
             return ""
-        points = {
-            unit: [
-                replace(with_range(one, ranges[one.tensor]), stored=None) if one.tensor in ranges else one
-                for one in own
-            ]
-            for unit, own in case.setup.points.items()
-        }
-        trial: Trial = tuple(Perturbation(unit, tuple(range(len(own)))) for unit, own in points.items() if own)
+        refitted: dict[
+            tuple[str, Rounder], Rounder
+        ] = {}  # A tensor's writer and readers keep one rounder between them.
+
+        def with_new_range(point: Point) -> Point:
+            if point.tensor not in ranges:
+                return point
+            if (key := (point.tensor, point.rounder)) not in refitted:
+                refitted[key] = with_range(point, ranges[point.tensor]).rounder
+            return replace(point, rounder=refitted[key], stored=None)
+
+        points = {unit: list(map(with_new_range, own)) for unit, own in case.setup.points.items()}
+        trial = whole_trial(points)
         changed = replace(case, setup=replace(case.setup, points=points))
         runners = self._runner, TrialRunner(changed, Threads(changed), self._runner.batch_size)
         before, after = (runner.run("Trying the advice", {trial: trial}, judged)[trial] for runner in runners)
@@ -146,11 +161,10 @@ class Advisor:
 
     def _emulated(self, left_out: Collection[tuple[str, Point]]) -> Scores:
         case = self._runner.case
-        kept = {
-            unit: tuple(at for at, point in enumerate(points) if (unit, point) not in left_out)
-            for unit, points in case.setup.points.items()
-        }
         if case.state:
-            return emulate_steps(case, {unit: [case.setup.points[unit][at] for at in kept[unit]] for unit in kept})
-        trial: Trial = tuple(Perturbation(unit, positions) for unit, positions in kept.items() if positions)
+            points = case.setup.points
+            return emulate_steps(
+                case, {unit: [p for p in points[unit] if (unit, p) not in left_out] for unit in points}
+            )
+        trial = whole_trial(case.setup.points, left_out)
         return self._runner.run("Trying the advice", {trial: trial}, self._samples)[trial] if trial else Scores()

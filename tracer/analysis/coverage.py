@@ -83,9 +83,9 @@ def cover(runner: TrialRunner, others: Sequence[Setup], shape_probe: ShapeProbe,
 
 
 def _text_samples(case: Case) -> int:
-    """Each token tests a unit, so fewer long samples do."""
+    """Each token tests a unit, so short samples must be more."""
     tokens = max(np.size(value) for value in case.data.load(case.data.split([0], 1)[0]).feed.values())
-    return min(max(math.ceil(thresholds.UNIT_TOKENS / tokens), thresholds.TEXT_SAMPLES), thresholds.UNIT_SAMPLES)
+    return min(max(math.ceil(thresholds.UNIT_TOKENS / tokens), thresholds.UNIT_SAMPLES), thresholds.TEXT_SAMPLES)
 
 
 def _totals(

@@ -14,7 +14,7 @@ from tracer.analysis.feedback import state_tensors
 from tracer.analysis.flips import find_flips
 from tracer.analysis.impact import Impact
 from tracer.analysis.measure import Tally
-from tracer.analysis.trials import Perturbation, TrialRunner, perturb
+from tracer.analysis.trials import Perturbation, Trial, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Point, Step, Unit
@@ -30,7 +30,7 @@ class Diagnosis:
     role: str | None
     share: float  # of the unit's impact that is this fault's, where the target adds a fault of its own
     point: Point | None = None
-    narrower: tuple[float, float] | None = None  # a range that was tried, and helps
+    impact: float = 0.0  # of that rounding alone, on the samples that were looked at
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,12 @@ class _Look:
     local: Sums  # the unit's output with the one perturbation on
     symptoms: Sequence[tuple[int, Cause, Symptom]]  # with their points; for each point the likeliest first
     scalars: Mapping[int, tuple[str, float]]  # by point: constants of one value that rounding changes
+
+
+@dataclass(frozen=True)
+class _Telling:
+    samples: tuple[int, ...]  # that carry nearly all of a unit's impact
+    factor: float = 1.0  # its impact on all that are looked at, over that on these
 
 
 def diagnose(
@@ -54,7 +60,10 @@ def diagnose(
     """
     points = runner.case.setup.points
     pieces = {name: _pieces(perturbation, points.get(name) or ()) for name, perturbation in perturbations.items()}
-    sizes = _piece_sizes(runner, pieces, impacts, samples, thorough)
+    telling = {
+        name: _Telling(tuple(samples)) if thorough else _telling_samples(impacts[name], samples) for name in pieces
+    }
+    sizes = _piece_sizes(runner, pieces, impacts, len(samples), telling, thorough)
     worst, shares = {}, {}
     for name, split in pieces.items():
         if roundings := [piece for piece in split if piece.points]:
@@ -63,14 +72,15 @@ def diagnose(
                 [sizes[piece] for piece in roundings], sizes.get(Perturbation(name, (), True), 0)
             )
     peaks = _peaks(runner, [points[name][at] for name, piece in worst.items() for at in piece.points], tallies)
-    looks = _look(runner, worst, {name: impacts[name].size for name in worst}, peaks, samples)
-    confirmed = _confirm(runner, looks, {name: sizes[perturbation] for name, perturbation in worst.items()}, samples)
+    looks = _look(runner, worst, {name: impacts[name].size for name in worst}, peaks, samples, telling)
+    confirmed = _confirm(runner, looks, {name: sizes[perturbation] for name, perturbation in worst.items()}, telling)
     seen = {}
     for name, look in looks.items():
         proven = [(at, c, s) for at, c, s in look.symptoms if Perturbation(name, (at,), region=s.region) in confirmed]
         seen[name] = proven + [(at, cause, symptom) for at, cause, symptom in look.symptoms if not symptom.region]
     open_cases = {name: worst[name] for name in looks if not seen[name] or seen[name][0][2].is_fallback}
-    flips, diagnoses = find_flips(runner, open_cases, samples), {}
+    can_decide = tallies is None or any(tally.decides for tally in tallies.values())
+    flips, diagnoses = find_flips(runner, open_cases if can_decide else {}, samples), {}
     state = state_tensors(runner.case)
     for name, look in looks.items():
         at = seen[name][0][0] if seen[name] else worst[name].points[0]
@@ -82,8 +92,7 @@ def diagnose(
         effects = [(cause, symptom) for cause in CAUSES.values() if (symptom := cause.in_effect(effect))]
         definite = [(cause, symptom) for cause, symptom in effects if not symptom.is_fallback]
         cause, symptom = (definite or [entry[1:] for entry in seen[name]] or effects)[0]
-        narrower = symptom.narrower if Perturbation(name, (at,), range=symptom.narrower) in confirmed else None
-        diagnoses[name] = Diagnosis(cause, symptom, point.tensor, point.role, shares[name], point, narrower)
+        diagnoses[name] = Diagnosis(cause, symptom, point.tensor, point.role, shares[name], point, effect.impact)
     for name in perturbations.keys() - points.keys():
         unread = (
             target.describe(runner.case.model.units[runner.positions[name]]).unread
@@ -131,18 +140,44 @@ def _piece_sizes(
     runner: TrialRunner,
     pieces: Mapping[str, Sequence[Perturbation]],
     impacts: Mapping[str, Impact],
-    samples: Sequence[int],
+    count: int,
+    telling: Mapping[str, _Telling],
     thorough: bool,
 ) -> dict[Perturbation, float]:
-    """The impact of each piece. Where screening has the whole on these samples, the last piece is what remains."""
-    wholes = {name: impacts[name].history.get(len(samples), math.inf) for name in pieces}
+    """The impact of each piece. Where screening has the whole on `count` samples, the last piece is what remains."""
+    wholes = {name: impacts[name].history.get(count, math.inf) for name in pieces}
     inferred = {name for name, split in pieces.items() if wholes[name] < math.inf and (len(split) == 1 or not thorough)}
-    trials = {piece: (piece,) for name, split in pieces.items() for piece in split[: -1 if name in inferred else None]}
-    sizes = {piece: scores.size for piece, scores in runner.run("Which rounding", trials, samples).items()}
+    trials = [piece for name, split in pieces.items() for piece in split[: -1 if name in inferred else None]]
+    sizes = _sizes(runner, "Which rounding", trials, telling)
     for name in inferred:
         *others, last = pieces[name]
         sizes[last] = math.sqrt(max(wholes[name] ** 2 - sum(sizes[piece] ** 2 for piece in others), 0))
     return sizes
+
+
+def _telling_samples(impact: Impact, samples: Sequence[int]) -> _Telling:
+    """A unit's impact often comes from one sample, and the others then say nothing of its cause."""
+    rounds = {span: size for span, size in impact.rounds.items() if span.stop <= len(samples)}
+    squares = {span: len(span) * size**2 for span, size in rounds.items()}
+    span = max(squares, key=squares.__getitem__, default=range(0))
+    whole = impact.history.get(len(samples), math.inf)
+    if whole < math.inf and squares.get(span, 0) > thresholds.TELLING * sum(squares.values()):
+        return _Telling(tuple(samples[at] for at in span), whole / rounds[span])
+    return _Telling(tuple(samples))
+
+
+def _sizes(
+    runner: TrialRunner, stage: str, trials: Sequence[Perturbation], telling: Mapping[str, _Telling]
+) -> dict[Perturbation, float]:
+    """Returns the impact of each, as it would be on all the samples that are looked at."""
+    by_samples: dict[tuple[int, ...], dict[Perturbation, Trial]] = defaultdict(dict)
+    for trial in trials:
+        by_samples[telling[trial.unit].samples][trial] = (trial,)
+    return {
+        trial: scores.size * telling[trial.unit].factor
+        for samples, chosen in by_samples.items()
+        for trial, scores in runner.run(stage, chosen, samples).items()
+    }
 
 
 def _share_of_rounding(roundings: Sequence[float], mismatch: float) -> float:
@@ -158,14 +193,16 @@ def _look(
     impacts: Mapping[str, float],
     peaks: Mapping[str, float],
     samples: Sequence[int],
+    telling: Mapping[str, _Telling],
 ) -> dict[str, _Look]:
     """The symptoms come from the batch that suffers most."""
     looks: dict[str, _Look] = {}
     sizes: dict[str, float] = {}
     causes = tuple(CAUSES.values())  # sent along, since a worker elsewhere has only the built-in ones
-    jobs = (
-        [(batch, perturbations, impacts, peaks, causes) for batch in runner.batches(samples)] if perturbations else []
-    )
+    jobs = []
+    for batch in runner.batches(samples):
+        if own := {name: one for name, one in perturbations.items() if set(batch) & set(telling[name].samples)}:
+            jobs.append((batch, own, impacts, peaks, causes))
     for results in runner.workers.map("Causes", _look_at_batch, jobs):
         for name, look in results.items():
             local = looks[name].local + look.local if name in looks else look.local
@@ -223,25 +260,14 @@ def _look_at_batch(
 
 
 def _confirm(
-    runner: TrialRunner, looks: Mapping[str, _Look], sizes: Mapping[str, float], samples: Sequence[int]
+    runner: TrialRunner, looks: Mapping[str, _Look], sizes: Mapping[str, float], telling: Mapping[str, _Telling]
 ) -> set[Perturbation]:
-    """A few values out of range, or subnormal, are common and mostly harmless. Round only those, and see.
-
-    A narrower range is confirmed if it helps.
-    """
+    """A few values out of range, or subnormal, are common and mostly harmless. Round only those, and see."""
     trials = [
-        Perturbation(name, (position,), region=symptom.region, range=symptom.narrower)
+        Perturbation(name, (position,), region=symptom.region)
         for name, look in looks.items()
         for position, _, symptom in look.symptoms
-        if symptom.region or symptom.narrower
+        if symptom.region
     ]
-    scored = runner.run("Checking causes", {perturbation: (perturbation,) for perturbation in trials}, samples)
-    return {
-        trial
-        for trial, scores in scored.items()
-        if (
-            scores.size < thresholds.HELPS * sizes[trial.unit]
-            if trial.range
-            else scores.size and scores.size >= thresholds.CONFIRMED * sizes[trial.unit]
-        )
-    }
+    found = _sizes(runner, "Checking causes", trials, telling)
+    return {trial for trial, size in found.items() if size and size >= thresholds.CONFIRMED * sizes[trial.unit]}

@@ -58,6 +58,12 @@ class _Outcome:
         self.free, self.pinned = self.free + other.free, self.pinned + other.pinned
 
 
+def decisions_of(step: Step) -> dict[str, np.ndarray]:
+    """Returns the indices and masks that a unit makes from floats."""
+    is_from_values = step.unit.op not in ("Shape", "Size") and _of_kinds(step.inputs, "f")
+    return _of_kinds(step.outputs, "biu") if is_from_values else {}
+
+
 def _of_kinds(taps: Arrays, kinds: str) -> dict[str, np.ndarray]:
     return {name: value for name, value in taps.items() if isinstance(value, np.ndarray) and value.dtype.kind in kinds}
 
@@ -68,8 +74,7 @@ def _try_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Perturbation]]) 
     golden: dict[str, list[Arrays]] = defaultdict(list)  # for each call, since a unit in a loop has several
 
     def visit(step: Step) -> None:
-        made = _of_kinds(step.outputs, "biu")
-        if made and step.unit.op not in ("Shape", "Size") and _of_kinds(step.inputs, "f"):
+        if made := decisions_of(step):
             golden[step.unit.name].append(made)
 
     judge = GoldenOutputs(case.model.golden(batch, visit), batch, Scorer(case.tasks))

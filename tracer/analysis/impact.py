@@ -4,13 +4,14 @@ An exact scan costs half a pass for each unit. So the units are screened: all on
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 from tracer.analysis import thresholds
 from tracer.analysis.measure import Tally
-from tracer.analysis.sampling import SampleOrder
+from tracer.analysis.sampling import SampleOrder, affordable_samples
 from tracer.analysis.screening import screen
 from tracer.analysis.thresholds import Round
 from tracer.analysis.trials import Perturbation, TrialRunner
@@ -26,6 +27,7 @@ class Impact:
     history: Mapping[int, float]  # its size after each round, by the samples so far
     discount: float = 1.0  # what is likely to remain of its size on all samples, since the first are bad ones
     on_picked: bool = False  # it saw no random samples, so its discount cannot be estimated
+    rounds: Mapping[range, float] = field(default_factory=dict)  # its size on each round's own samples, by their places
 
     @property
     def size(self) -> float:
@@ -89,13 +91,18 @@ def measure_impacts(
             for name, scores in whole.items()
         }
     count, picked = len(order.samples), len(order.first(thresholds.PICKED_SAMPLES))
-    most = max(thresholds.SCREENED_ANYWAY, int(thresholds.SCREENED_SHARE * count))
+    most = affordable_samples(count)
     rounds = [this._replace(samples=len(order.first(min(this.samples, most)))) for this in thresholds.TRACE_ROUNDS]
     rounds = [Round(count)] if exact else rounds
-    impacts = {}
-    for name, history in screen(runner, "units", perturbations, order.samples, rounds, lambda one: one.size).items():
+    impacts, by_round = {}, defaultdict[str, dict[range, float]](dict)
+
+    def note(name: str, span: range, scores: Scores) -> None:
+        by_round[name][span] = scores.size
+
+    histories = screen(runner, "units", perturbations, order.samples, rounds, lambda one: one.size, watch=note)
+    for name, history in histories.items():
         sizes, samples = {done: scores.size for done, scores in history.items()}, max(history)
-        impact = Impact(history[samples], samples, sizes, on_picked=exact or samples <= picked)
+        impact = Impact(history[samples], samples, sizes, on_picked=exact or samples <= picked, rounds=by_round[name])
         if not impact.on_picked:
             impact = replace(impact, discount=_discount(history[picked], picked, impact, count))
         impacts[name] = impact

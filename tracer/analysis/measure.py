@@ -9,6 +9,7 @@ import numpy as np
 
 from reports.records.trace import PointReport
 from tracer.analysis import thresholds
+from tracer.analysis.flips import decisions_of
 from tracer.analysis.kernel_mismatch import is_mismatch, output_step
 from tracer.analysis.ranges import Spread, describe_point
 from tracer.analysis.shape_probe import ShapeProbe
@@ -38,6 +39,7 @@ class Tally:
     graph_mismatches: int = 0  # those of them in which the target's own graph is not, either
     unread_mismatches: int = 0  # those of them in which that graph could not be run to tell
     inherited_overflows: int = 0  # batches in which an input had overflowed already
+    decides: int = 0  # batches in which it made indices or a mask from floats
     steps_off: float = 0.0  # the target's largest distance from the emulation, in steps of the output
     reasons: dict[str, None] = field(default_factory=dict)  # why something was not measured
     points: tuple[PointReport, ...] = ()
@@ -124,7 +126,7 @@ class Meter:
         if not golden:
             tally.reasons["Not compared: it writes no numbers."] = None
             return
-        tally.golden = Spread.of(next(iter(golden.values())))
+        tally.golden, tally.decides = Spread.of(next(iter(golden.values()))), bool(decisions_of(step))
         points = self._points.get(step.unit.name)
 
         def attempt(what: str, run: Callable[[], Value]) -> Value | None:

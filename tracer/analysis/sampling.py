@@ -23,6 +23,11 @@ class SampleOrder:
         return self.samples[: max(count * self.stride, self.odd)]
 
 
+def affordable_samples(count: int) -> int:
+    """Returns how many of `count` samples an experiment may take, so that its cost follows that of a pass."""
+    return max(thresholds.SCREENED_ANYWAY, int(thresholds.SCREENED_SHARE * count))
+
+
 def sample_order(
     tallies: Mapping[str, Tally], runs: Sequence[Scores | None], count: int, work_per_sample: int
 ) -> SampleOrder:

@@ -24,8 +24,12 @@ def screen(
     rounds: Sequence[Round],
     size: Callable[[Scores], float],
     at_once: int | None = None,
+    watch: Callable[[Key, range, Scores], None] | None = None,
 ) -> dict[Key, History]:
-    """`at_once` limits the candidates in one job, for a caller that must look at the clock between jobs."""
+    """`at_once` limits the candidates in one job, for a caller that must look at the clock between jobs.
+
+    `watch` sees a candidate's scores on each round's own samples, with their places in `samples`.
+    """
     histories: dict[Key, History] = {key: {} for key in candidates}
     left, done = list(candidates), 0
     for this in rounds:
@@ -33,6 +37,8 @@ def screen(
         if count == done:
             continue
         if done:
+            most = max(math.ceil(this.share * len(candidates)), rounds[-1].places or 0)
+            this = this._replace(places=min(this.places or most, most))
             left = _leaders({key: histories[key][done] for key in left}, this, size)
         stage, stride = (
             f"Impact of {len(left)} {noun} on {count} sample{'s' if count > 1 else ''}",
@@ -42,6 +48,8 @@ def screen(
             trials = {key: (candidates[key],) for key in left[start : start + stride]}
             for key, scores in runner.run(stage, trials, samples[done:count]).items():
                 histories[key][count] = latest(histories[key]) + scores
+                if watch is not None:
+                    watch(key, range(done, count), scores)
         done = count
     return histories
 

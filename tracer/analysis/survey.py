@@ -9,7 +9,7 @@ from tracer.analysis.ranges import Extremes
 from tracer.analysis.trials import emulate_fully
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
-from tracer.core.protocols import Arrays, Batch, Model, Setup, Step
+from tracer.core.protocols import Arrays, Batch, Lending, Model, Setup, Unit
 from tracer.metrics.comparing import as_arrays
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.padding import over_tap
@@ -42,14 +42,14 @@ def survey_setups(others: Sequence[Setup], case: Case, job: MeasureJob, with_tra
     batch = case.data.load(job.samples)
     kept, ranges = case.tasks.positions(batch.feed), dict[str, Extremes | None]()
 
-    def visit(step: Step) -> None:
-        ranges[step.unit.name] = None
-        for name, tap in list(as_arrays(step.outputs).items())[:1]:
+    def look(unit: Unit, taps: Arrays) -> None:
+        ranges[unit.name] = None
+        for name, tap in list(as_arrays(taps).items())[:1]:
             axis = job.shape_probe.sample_axis(name, tap.shape, len(job.samples))
-            ranges[step.unit.name] = Extremes.of(tap, job.samples, axis, over_tap(kept, tap.shape))
+            ranges[unit.name] = Extremes.of(tap, job.samples, axis, over_tap(kept, tap.shape))
 
     try:
-        judge = GoldenOutputs(case.model.golden(batch, visit), batch, Scorer.of(case))
+        judge = GoldenOutputs(look_at_taps(case.model, batch, look), batch, Scorer.of(case))
     except CannotRun as error:
         raise unusable_data(map(case.data.position, job.samples), error) from None
 
@@ -69,6 +69,13 @@ def survey_setups(others: Sequence[Setup], case: Case, job: MeasureJob, with_tra
         has_failed = any(scores and scores.failure for scores in (survey.end_to_end, survey.traced))
         surveys.append(replace(survey, failed_batch=job.samples if has_failed else ()))
     return surveys
+
+
+def look_at_taps(model: Model, batch: Batch, look: Callable[[Unit, Arrays], None]) -> Arrays:
+    """Runs golden for a `look` that keeps no tap, and returns the outputs."""
+    if isinstance(model, Lending):
+        return model.lend_taps(batch, look)
+    return model.golden(batch, lambda step: look(step.unit, step.outputs))
 
 
 def unit_by_unit(model: Model, setup: Setup, batch: Batch) -> Arrays:

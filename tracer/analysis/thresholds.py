@@ -10,11 +10,13 @@ class Round(NamedTuple):
     samples: int  # that a candidate has been run on after it
     places: int | None = None
     floor: float = 0.0  # a candidate under this share of the leader's impact drops out
+    share: float = 1.0  # of all candidates, the most that get a place, unless the last round has more
 
 
 # The samples that units are measured on. More cost time; the worst are always among them.
-UNIT_SAMPLES, UNIT_WORK = 4, 64_000_000  # at least so many, or so many values in all taps: about a second's work
-UNIT_TOKENS, TEXT_SAMPLES = 512, 2  # fewer do for a language model if they have so many tokens, but not fewer than so
+# Each value tests its unit, so a few large samples serve as well as many small ones.
+UNIT_SAMPLES, UNIT_WORK = 2, 20_000_000  # at least so many, or so many values in all taps
+UNIT_TOKENS, TEXT_SAMPLES = 512, 4  # a language model takes so many tokens, if no more than so many samples hold them
 RANDOM_SAMPLES = 2  # of those, up to half
 SURVEY_PAYS = 1.5  # with so many times that, two runs of all samples cost less than measuring the rest at six runs each
 LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little from batches
@@ -29,15 +31,16 @@ MOST_BLOCKS = 64  # that are measured unasked
 ODD_SAMPLE, MOST_ODD_SAMPLES = 4, 4  # a sample with so many times the error of other bad ones goes first; how many do
 MOST_SCREENED = 300  # units; beyond that they are tested in groups first
 FIRST_GROUPS, KEPT_GROUPS = 96, 32  # how many such groups there are, and how many are split further
-# Many candidates stay in the early rounds: a mask fault shows only in padded samples. The last round has more places
-# than a report shows, so that all units there are compared on the same samples.
+# Many candidates stay in the early rounds: a mask fault shows only in padded samples, and on two samples one of
+# DistilBERT's six came 21st of 150. The last round has more places than a report shows, so that all units there are
+# compared on the same samples.
 TRACE_ROUNDS = (
     Round(1),
-    Round(CLOSE_LOOK_SAMPLES, 32, 0.001),
-    Round(PICKED_SAMPLES, 24, 0.01),
-    Round(12, 16, 0.03),
+    Round(CLOSE_LOOK_SAMPLES, 32, 0.001, 1 / 3),
+    Round(PICKED_SAMPLES, 24, 0.01, 1 / 5),
+    Round(8, 12, 0.03),
 )
-SCREENED_ANYWAY, SCREENED_SHARE = 8, 1 / 8  # past so many samples, a round takes at most this share of all
+SCREENED_ANYWAY, SCREENED_SHARE = 6, 1 / 8  # past so many samples, a trial takes at most this share of all
 # Wider, since a plan may need dozens of cheap fixes. Its floor drops only what has no impact at all.
 PLAN_ROUNDS = (Round(2), Round(8, 56, 1e-30), Round(20, 16, 1e-30))
 # With gradients: the tokens that order all units, and that the leaders are then measured on. On SmolLM2-135M, either
@@ -84,6 +87,7 @@ MASSIVE, MASSIVE_RATIO, MASSIVE_GROWTH, MASK_SIZE = 100, 1000, 2, 1e8
 NEAR_OVERFLOW = 0.5  # of fp16's largest value
 
 # Causes. Looser names a cause that is not there; stricter falls back on "resolution".
+TELLING = 0.8  # of a unit's squared impact; samples that carry so much are enough to find its cause
 CONFIRMED = 0.6  # of the impact, which rounding only the values of a region must cause
 DECIDED = 0.5  # of the impact, the most that may be left with FP32's decisions, for a flipped one to be the cause
 HELPS = 0.5  # of the error, the most that advice may leave when it is tried

@@ -1,7 +1,7 @@
 """Experiments: switch some of the roundings on, leave the rest in FP32, and see what reaches the outputs."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -89,6 +89,26 @@ def _restricted(step: Step, point: Point, region: Region) -> Point:
 def with_range(point: Point, ends: tuple[float, float]) -> Point:
     assert isinstance(point.rounder, Affine)
     return replace(point, rounder=DynamicAffine(point.rounder.format).fit(np.array(ends, np.float32)))
+
+
+def whole_trial(points: Mapping[str, Sequence[Point]], left_out: Collection[tuple[str, Point]] = ()) -> Trial:
+    """Returns the trial that has all roundings on, but for those `left_out`, which are given with their units.
+
+    An input that its writer has just put on a fixed grid of integers is not put on that grid again.
+    """
+    kept = {unit: [(at, p) for at, p in enumerate(own) if (unit, p) not in left_out] for unit, own in points.items()}
+    written = {point.tensor: point.rounder for own in kept.values() for _, point in own if point.role == "output"}
+    trial = []
+    for unit, own in kept.items():
+        firsts = {point.tensor: point for _, point in reversed(own) if point.role == "input"}.values()
+        idle = [
+            point
+            for point in firsts
+            if not point.owned and isinstance(point.rounder, Affine) and written.get(point.tensor) is point.rounder
+        ]
+        if positions := tuple(at for at, point in own if point not in idle):
+            trial.append(Perturbation(unit, positions))
+    return tuple(trial)
 
 
 def emulate_fully(setup: Setup, step: Step) -> Arrays:

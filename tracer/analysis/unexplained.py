@@ -13,7 +13,7 @@ from tracer.analysis.evidence import Evidence
 from tracer.analysis.feedback import emulate_steps
 from tracer.analysis.measure import MeasureJob, Measurement, measure_batch
 from tracer.analysis.shape_probe import probe_shapes
-from tracer.analysis.trials import Perturbation, TrialRunner
+from tracer.analysis.trials import TrialRunner, whole_trial
 from tracer.core.case import Case
 from tracer.core.protocols import Jump, Unit
 
@@ -26,7 +26,7 @@ def emulation_short_of(runner: TrialRunner, evidence: Evidence, samples: Sequenc
     if setup.target is None:
         return None
     least = evidence.total_error / thresholds.REPRODUCED
-    trial = tuple(Perturbation(name, tuple(range(len(points)))) for name, points in setup.points.items() if points)
+    trial = whole_trial(setup.points)
     # A few samples nearly always settle it.
     if trial and runner.run("The emulation alone", {trial: trial}, samples)[trial].size >= least:
         return None

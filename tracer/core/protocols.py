@@ -164,6 +164,14 @@ class Differentiable(ABC):
         """
 
 
+class Lending(ABC):
+    """A Model that has to copy each tap out of its runtime, and can lend it instead."""
+
+    @abstractmethod
+    def lend_taps(self, batch: Batch, look: Callable[[Unit, Arrays], None]) -> Arrays:
+        """Runs as `golden` does, and shows `look` each unit's outputs. It must keep none of them."""
+
+
 class FreeRun(Protocol):
     """The target on one batch, living with its own errors. It is asked for units in execution order."""
 

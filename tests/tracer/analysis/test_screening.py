@@ -1,6 +1,7 @@
 """Which samples the screening takes, and what it makes of impacts from few."""
 
 import math
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -8,7 +9,10 @@ import pytest
 import tracer
 from tests.support.onnx_models import Net
 from tracer.analysis import thresholds
+from tracer.analysis.diagnosis import _telling_samples
+from tracer.analysis.impact import Impact
 from tracer.analysis.screening import on_one_scale
+from tracer.metrics.scores import Scores
 
 
 @pytest.fixture
@@ -77,3 +81,14 @@ def test_sizes_from_few_samples_are_scaled_as_those_of_the_leaders_changed():
     expected = {"first": 3, "second": 1.5, "third": 0.675, "dropped": 0.3, "broken": math.inf}
     assert on_one_scale(sizes) == pytest.approx(expected)
     assert on_one_scale({"exact": {2: 0.0, 8: 0.0}, "dropped": {2: 0.5}}) == {"exact": 0, "dropped": 0.5}
+
+
+def test_causes_are_looked_for_on_the_sample_that_carries_the_impact():
+    def impact(first, second):
+        history = {1: first, 2: math.sqrt((first**2 + second**2) / 2)}
+        return Impact(Scores(), 2, history, rounds={range(1): first, range(1, 2): second, range(2, 4): 9.0})
+
+    lopsided = _telling_samples(impact(0.01, 0.4), [7, 3])
+    assert lopsided.samples == (3,) and lopsided.factor == pytest.approx(math.sqrt(0.5), rel=1e-3)
+    for even in (impact(0.3, 0.4), impact(0.0, 0.0), impact(0.1, math.inf)):
+        assert astuple(_telling_samples(even, [7, 3])) == ((7, 3), 1.0)
