@@ -123,8 +123,8 @@ class LiteRtBackend(PlanningBackend):
         def open_case() -> Case:
             if not isinstance(reference, LiteReference):
                 return case_with_source(self.opener, request, file, ports, kernels)
-            reference.require_units()
-            return Case(*align(reference.graph, file.graph, ports, whole, probe, kernels, file.label), reference.data)
+            model, setup = align(reference.by_operator, file.graph, ports, whole, probe, kernels, file.label)
+            return Case(model, setup, reference.data)
 
         gaps = []
         if others := file.other_signatures:

@@ -69,7 +69,8 @@ def float_graph(file: LiteFile) -> tuple[LiteGraph, tuple[str, ...]]:
 class LiteReference(Reference):
     def __init__(self, file: LiteFile, graph: LiteGraph, notes: tuple[str, ...], data: Dataset) -> None:
         self.label, self.data, self.file, self.graph, self.notes = file.label, data, file, graph, notes
-        self._session = LiteSession(file.graph, file=file) if graph.has_variables else LiteSession(graph)
+        is_as_written = graph.has_variables or not any(tensor.rounder for tensor in file.graph.tensors.values())
+        self._session = LiteSession(file.graph, file=file) if is_as_written else LiteSession(graph)
 
     def golden(self) -> Runner:
         return self._golden

@@ -117,7 +117,7 @@ class LiteTensor:
         if self.dtype is None or values.dtype == self.dtype:
             return values
         with np.errstate(over="ignore"):
-            return (values if self.grid is None else self.grid.quantize(values)).astype(self.dtype)
+            return values.astype(self.dtype) if self.grid is None else self.grid.quantize(values, self.dtype)
 
 
 def format_of(dtype: np.dtype) -> IntFormat:

@@ -3,17 +3,21 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from emulators.rounder import Rounder
-from tracer.backends.litert.graph import JOINS, WEIGHTED, LiteGraph, LiteTensor, Operator
+from tracer.backends.litert.graph import JOINS, WEIGHTED, LiteGraph, Operator
 from tracer.backends.litert.sessions import LiteSession
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Arrays, Batch, Change, Point, Step, Unit
+from tracer.core.protocols import Arrays, Batch, Change, Lending, Point, Step, Unit
 
-_KEPT_VARIANTS = 3  # of a unit with other weights: the target's, and those of a trial or two
+_KEPT_VARIANTS = 1  # of a unit with other weights. Each holds an arena, and most trials take the target's weights.
+_SHORT_IN_LONG = 3  # stretches
+_SMALL_BYTES = 2**26  # of weights, up to which another copy of them, in the long stretches, is of no account
 
 
 def round_through(values: np.ndarray, rounders: Collection[Rounder]) -> np.ndarray:
@@ -38,8 +42,7 @@ class LitePart:
         return point.stored() if point.stored else point.rounder.round(self.graph.tensors[point.tensor].values())
 
     def _with_constants(self, points: tuple[Point, ...]) -> LiteSession:
-        replaced = {point.tensor: LiteTensor.holding(point.tensor, self.rounded(point)) for point in points}
-        return LiteSession.of(self.graph, self.operators, self.unit.outputs, replaced=replaced)
+        return self.session.with_constants({point.tensor: self.rounded(point) for point in points})
 
     def run(self, inputs: Arrays, constants: tuple[Point, ...] = ()) -> Arrays:
         try:
@@ -49,9 +52,9 @@ class LitePart:
 
 
 class LiteStep:
-    def __init__(self, part: LitePart, inputs: Arrays, samples: tuple[int, ...]) -> None:
+    def __init__(self, part: LitePart, inputs: Arrays, samples: tuple[int, ...], outputs: Arrays | None = None) -> None:
         self.part, self.unit, self.inputs, self.samples = part, part.unit, inputs, samples
-        self._outputs: Arrays | None = None
+        self._outputs = outputs
 
     @property
     def outputs(self) -> Arrays:
@@ -111,7 +114,13 @@ def cut(graph: LiteGraph, taps: Collection[str]) -> list[LitePart]:
     return parts
 
 
-class LiteModel:
+class _Stretch(NamedTuple):
+    stop: int  # the position after its last unit
+    session: LiteSession
+    alive: Sequence[str]  # those of its taps that are read after it
+
+
+class LiteModel(Lending):
     thread_safe = can_rerun = True
 
     def __init__(self, graph: LiteGraph, taps: Collection[str]) -> None:
@@ -120,18 +129,23 @@ class LiteModel:
         self.positions = {unit.name: position for position, unit in enumerate(self.units)}
         self._last_read = {name: at for at, unit in enumerate(self.units) for name in (*unit.outputs, *unit.inputs)}
         self._last_read |= dict.fromkeys(graph.outputs.values(), len(self.units))
-        self._stride = max(math.isqrt(len(self.units)) // 2, 1)
+        # Copying each tap into the next session takes longer than most operators do. So stretches of units run whole.
+        stride = max(math.isqrt(len(self.units)) // 2, 1)
+        self._short = self._stretches(stride, shows_taps=True)
+        is_small = sum(len(one.content) for one in graph.tensors.values() if one.content is not None) < _SMALL_BYTES
+        self._long = self._stretches(_SHORT_IN_LONG * stride, shows_taps=False) if is_small else {}
 
-    @cached_property
-    def _segments(self) -> dict[int, LiteSession]:
-        """By its first unit, each stretch as one session, which saves copying the taps inside it."""
-        segments = {}
-        for start in range(0, len(self.parts), self._stride):
-            parts = self.parts[start : (stop := min(start + self._stride, len(self.parts)))]
+    def _stretches(self, stride: int, shows_taps: bool) -> dict[int, _Stretch]:
+        """Returns them by their first unit."""
+        stretches = {}
+        for start in range(0, len(self.parts), stride):
+            parts = self.parts[start : (stop := min(start + stride, len(self.parts)))]
             operators = sorted({one for part in parts for one in part.operators}, key=self.graph.positions.__getitem__)
-            kept = [name for part in parts for name in part.unit.outputs if self._last_read[name] >= stop]
-            segments[start] = LiteSession.of(self.graph, operators, kept)
-        return segments
+            taps = [name for part in parts for name in part.unit.outputs]
+            alive = [name for name in taps if self._last_read[name] >= stop]
+            session = LiteSession.of(self.graph, operators, taps if shows_taps else alive)
+            stretches[start] = _Stretch(stop, session, alive)
+        return stretches
 
     def _start(self, batch: Batch) -> dict[str, np.ndarray]:
         return {tensor: batch.feed[name] for name, tensor in self.graph.inputs.items()}
@@ -142,9 +156,16 @@ class LiteModel:
             name: values[one] if one in values else tensors[one].values() for name, one in self.graph.outputs.items()
         }
 
-    def _advance(self, at: int, values: dict[str, np.ndarray], batch: Batch, run: Callable[[Step], Arrays]) -> None:
+    def _advance(
+        self,
+        at: int,
+        values: dict[str, np.ndarray],
+        batch: Batch,
+        run: Callable[[Step], Arrays],
+        outputs: Arrays | None = None,
+    ) -> None:
         unit = self.units[at]
-        step = LiteStep(self.parts[at], {name: values[name] for name in unit.inputs}, batch.samples)
+        step = LiteStep(self.parts[at], {name: values[name] for name in unit.inputs}, batch.samples, outputs)
         results = run(step)
         values.update(results if len(results) == len(unit.outputs) else {**step.outputs, **results})
         for name in (*unit.inputs, *unit.outputs):
@@ -152,16 +173,32 @@ class LiteModel:
                 del values[name]
 
     def _run_on(self, values: dict[str, np.ndarray], batch: Batch, at: int, stop: int) -> None:
-        """In FP32, by whole segments where those fit."""
+        """Runs in FP32, by the longest stretches that fit."""
         while at < stop:
-            if at in self._segments and (end := min(at + self._stride, len(self.units))) <= stop:
-                values.update(self._segments[at].run(values))
-                for name in [name for name in values if self._last_read.get(name, 0) < end]:
-                    del values[name]
-                at = end
+            starting = filter(None, (self._long.get(at), self._short.get(at)))
+            if stretch := next((one for one in starting if one.stop <= stop), None):
+                self._pass(stretch, values, stretch.session.run(values, stretch.alive))
+                at = stretch.stop
             else:
                 self._advance(at, values, batch, lambda step: step.outputs)
                 at += 1
+
+    def _pass(self, stretch: _Stretch, values: dict[str, np.ndarray], results: Arrays) -> None:
+        values.update(results)
+        for name in [name for name in values if self._last_read.get(name, 0) < stretch.stop]:
+            del values[name]
+
+    def lend_taps(self, batch: Batch, look: Callable[[Unit, Arrays], None]) -> Arrays:
+        values = self._start(batch)
+        try:
+            for start, stretch in self._short.items():
+                with stretch.session.lending(values) as taps:
+                    for unit in self.units[start : stretch.stop]:
+                        look(unit, {name: taps[name] for name in unit.outputs})
+                    self._pass(stretch, values, {name: taps[name].copy() for name in stretch.alive})
+        except CannotRun:
+            return self.golden(batch, lambda step: look(step.unit, step.outputs))  # which names the unit that fails
+        return self._ends(values)
 
     def golden(self, batch: Batch, visit: Callable[[Step], None]) -> Arrays:
         def visited(step: Step) -> Arrays:
@@ -169,8 +206,13 @@ class LiteModel:
             return step.outputs
 
         values = self._start(batch)
-        for at in range(len(self.parts)):
-            self._advance(at, values, batch, visited)
+        for start, stretch in self._short.items():
+            taps = None
+            with suppress(CannotRun):  # Its units then run one by one, and the one that fails is named.
+                taps = stretch.session.run(values)
+            for at in range(start, stretch.stop):
+                outputs = taps and {name: taps.pop(name) for name in self.units[at].outputs}
+                self._advance(at, values, batch, visited, outputs or None)
         return self._ends(values)
 
     def resume(self, batch: Batch, changes: Sequence[Change]) -> Iterator[Arrays | CannotRun]:

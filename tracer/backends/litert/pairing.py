@@ -15,6 +15,7 @@ from tracer.backends.litert.lifting import LiftedGraph
 from tracer.backends.litert.sessions import LiteSession
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays
+from tracer.metrics.comparing import error_size
 
 _SAME_VALUE = 0.25  # a rel-L2 that 4-bit weights stay under, and unrelated tensors do not
 _CLEARLY_CLOSER = 0.5
@@ -26,6 +27,8 @@ def distance(got: np.ndarray | None, expected: np.ndarray) -> float:
         return math.inf
     if expected.dtype.kind != "f":
         return float(np.mean(got != expected)) if expected.size else 0.0
+    if 0 < (size := error_size({"": expected}, {"": got})) < math.inf:
+        return size
     with np.errstate(all="ignore"):
         error = float(np.linalg.norm(np.where(got == expected, 0, got - expected).astype(np.float64)))
         size = error and error / float(

@@ -1,10 +1,10 @@
 """Runs a file, or some operators cut out of it, on one of LiteRT's three sets of kernels."""
 
 import threading
-from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from tracer.backends.litert.graph import TYPES, LiteGraph, LiteTensor, Operator
 from tracer.backends.litert.reading import LiteFile
-from tracer.backends.litert.writing import serialize
+from tracer.backends.litert.writing import serialize, with_constants
 from tracer.core.errors import CannotRun, InputError
 from tracer.core.native_output import silenced
 from tracer.core.protocols import Arrays
@@ -55,29 +55,58 @@ class LiteSession:
         operators: Sequence[Operator],
         outputs: Iterable[str],
         kernels: str = XNNPACK,
-        replaced: Mapping[str, LiteTensor] | None = None,
     ) -> "LiteSession":
         """Some operators of a graph. Their inputs and outputs go by their tensors' names."""
         written = {name for operator in operators for name in operator.outputs}
         inputs = {name: name for one in operators for name in graph.computed_inputs(one) if name not in written}
-        tensors = ChainMap(replaced, graph.tensors) if replaced else graph.tensors  # type: ignore[arg-type]
-        cut = replace(graph, tensors=tensors, operators=operators, inputs=inputs, outputs={one: one for one in outputs})
+        cut = replace(graph, operators=operators, inputs=inputs, outputs={one: one for one in outputs})
         return LiteSession(cut, kernels)
+
+    def with_constants(self, values: Arrays) -> "LiteSession":
+        """Returns a session of the same operators, with these values in place of constants of their type and shape."""
+        other = LiteSession(self.graph, self._kernels)
+        other._content = with_constants(self._content, values)
+        return other
+
+    @cached_property
+    def _content(self) -> bytes:
+        return serialize(self.graph) if self._file is None else self._file.content
 
     @property
     def inputs(self) -> Iterable[str]:
         return self.graph.inputs
 
-    def run(self, feed: Arrays) -> dict[str, np.ndarray]:
-        """Takes and gives each tensor in its own type. Raises CannotRun."""
+    def run(self, feed: Arrays, wanted: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        """Takes each input and gives the wanted outputs, or else all, in their own types. Raises CannotRun."""
         with self._lock:
-            try:
-                return self._run(feed)
-            except (ValueError, RuntimeError) as error:
-                self._interpreter = None
-                raise CannotRun(" ".join(str(error).split()).rstrip(".") or "LiteRT gives no reason") from None
+            return self._attempt(feed, wanted, copies=True)
 
-    def _run(self, feed: Arrays) -> dict[str, np.ndarray]:
+    @contextmanager
+    def lending(self, feed: Arrays) -> Iterator[Arrays]:
+        """Gives the outputs where they lie in the interpreter's memory, which the next run writes over."""
+        with self._lock:
+            yield self._attempt(feed, None, copies=False)
+
+    def _attempt(self, feed: Arrays, wanted: Iterable[str] | None, copies: bool) -> dict[str, np.ndarray]:
+        try:
+            self._invoke(feed)
+            interpreter, at = self._interpreter, self._subgraph
+            places = {name: self._outputs[name] for name in (self._outputs if wanted is None else wanted)}
+            return {
+                name: interpreter.tensor(interpreter, index, at)
+                if not copies and self.graph.tensors[name].type == TYPES.FLOAT32 and self._is_filled(index)
+                else interpreter.GetTensor(index, at)
+                for name, index in places.items()
+            }
+        except (ValueError, RuntimeError) as error:
+            self._interpreter = None
+            raise CannotRun(" ".join(str(error).split()).rstrip(".") or "LiteRT gives no reason") from None
+
+    def _is_filled(self, index: int) -> bool:
+        """An empty tensor has no memory to lend."""
+        return 0 not in self._interpreter.TensorSize(index, self._subgraph).tolist()
+
+    def _invoke(self, feed: Arrays) -> None:
         shapes = {name: np.shape(feed[name]) for name in self._shapes}
         if self._interpreter is None or shapes != self._shapes or self._has_variables:
             self._load(shapes)
@@ -87,7 +116,6 @@ class LiteSession:
         for name, index in self._inputs.items():
             interpreter.SetTensor(index, feed[name], at)
         interpreter.Invoke(at)
-        return {name: interpreter.GetTensor(index, at) for name, index in self._outputs.items()}
 
     @property
     def _has_variables(self) -> bool:
@@ -97,8 +125,7 @@ class LiteSession:
     def _load(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         _greet()
         graph, key = self.graph, None if self._file is None else self._file.signature
-        content = serialize(graph) if self._file is None else self._file.content
-        self._owner = Interpreter(model_content=content, experimental_op_resolver_type=RESOLVERS[self._kernels])
+        self._owner = Interpreter(model_content=self._content, experimental_op_resolver_type=RESOLVERS[self._kernels])
         # Its public methods check every tensor in each call, which takes longer than a small operator does.
         self._interpreter = interpreter = self._owner._interpreter
         self._subgraph = at = 0 if key is None else interpreter.GetSubgraphIndexFromSignature(key)

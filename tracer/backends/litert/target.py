@@ -98,12 +98,13 @@ class LiteTarget(Target):
 
 
 def align(
-    golden: LiteGraph, real: LiteGraph, ports: Ports, whole: Runner, probe: Batch, kernels: str, label: str
+    by_operator: LiteModel, real: LiteGraph, ports: Ports, whole: Runner, probe: Batch, kernels: str, label: str
 ) -> tuple[LiteModel, Setup]:
     """Cuts the model into the units that the target has too."""
-    lifted, feed = lift(real), {tensor: probe.feed[name] for name, tensor in golden.inputs.items()}
+    golden, lifted = by_operator.graph, lift(real)
+    taps = {tensor: probe.feed[name] for name, tensor in golden.inputs.items()}
     try:
-        taps = feed | LiteSession.of(golden, golden.operators, golden.producers).run(feed)
+        by_operator.golden(probe, lambda step: taps.update(step.outputs))
     except CannotRun as error:
         raise unusable_data(probe.origins or probe.samples, error) from None
     inputs = {real.inputs[name]: golden.inputs[port.partner] for name, port in ports.inputs.items()}
@@ -111,7 +112,8 @@ def align(
     pairs = TensorPairing(
         golden, lifted, taps, inputs, {name: tap for name, tap in outputs.items() if tap in taps}
     ).pairs
-    model, placer = LiteModel(golden, set(pairs.values())), PointPlacer(golden, lifted, pairs)
+    paired, placer = set(pairs.values()), PointPlacer(golden, lifted, pairs)
+    model = by_operator if paired >= golden.producers.keys() else LiteModel(golden, paired)
     pieces = {part.unit.name: piece for part in model.parts if (piece := placer.place(part))}
     target = LiteTarget(lifted, pieces, whole, kernels)
     _require_same_model(model, pieces, whole(probe), taps, label)

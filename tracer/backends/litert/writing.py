@@ -77,6 +77,16 @@ def serialize(graph: LiteGraph, signature: str | None = None, keeps_metadata: bo
     return bytes(builder.Output())
 
 
+def with_constants(content: bytes, values: Mapping[str, np.ndarray]) -> bytes:
+    """Returns a serialized graph with other values in some constants, which is much quicker than writing it again."""
+    model = schema.Model.GetRootAs(changed := bytearray(content))
+    subgraph = model.Subgraphs(0)
+    for tensor in map(subgraph.Tensors, range(subgraph.TensorsLength())):
+        if (new := values.get(tensor.Name().decode())) is not None and new.size:
+            model.Buffers(tensor.Buffer()).DataAsNumpy()[:] = np.ravel(new).view(np.uint8)
+    return bytes(changed)
+
+
 def _written_tensor(tensor: LiteTensor, buffers: list[Any], places: Mapping[str, int]) -> Any:
     written = schema.TensorT() if tensor.original is None else copy.copy(tensor.original)
     written.name, written.type, written.buffer = tensor.name.encode(), tensor.type, 0

@@ -47,7 +47,8 @@ def test_a_fault_of_the_format(build, recipe, causes, kernels, tmp_path):
     assert finding.cause in causes and "culprit" in finding.units and "decoy" not in finding.units
 
 
-def test_parts_that_were_given_the_scale_of_their_concatenation(tmp_path):
+@on_all_kernels
+def test_parts_that_were_given_the_scale_of_their_concatenation(kernels, tmp_path):
     def build(net):
         x = net.dense(net.input("x", net.normal(24, 20, 16)), 32, relu=True)
         parts = net.dense(x, 4, "boxes", factor=100, offset=320), net.dense(x, 8, "scores", factor=0.5)
@@ -58,7 +59,7 @@ def test_parts_that_were_given_the_scale_of_their_concatenation(tmp_path):
     grids = calibrate(file.graph, read_recipe("int8"), load_data(data, file.inputs), silent)
     grids["boxes"] = grids["scores"] = grids["culprit"]
     graph = quantize(file.graph, Scheme(dict.fromkeys(file.graph.producers, "int8"), grids))
-    findings = tracer.trace(model, data, target=lite.save(graph, tmp_path / "target.tflite")).findings
+    findings = tracer.trace(model, data, target=lite.save(graph, tmp_path / "target.tflite"), kernels=kernels).findings
     assert [(finding.cause, finding.units) for finding in findings] == [("mixed_ranges", ("culprit",))]
 
 
@@ -91,26 +92,29 @@ def test_a_dropped_relu(healthy, kernels):
     assert finding.cause == "graph_mismatch" and {"stem", "relu"} & {*finding.units}
 
 
-def test_a_lost_fused_activation(healthy):
+@on_all_kernels
+def test_a_lost_fused_activation(healthy, kernels):
     model, data = healthy
     target = lite.quantized(model, data, "int8-weights")
     lite.edit(target, lambda graph: lite.with_options(graph, "hidden", fusedActivationFunction=0))
-    finding = first_finding(model, data, target)
+    finding = first_finding(model, data, target, kernels)
     assert (finding.cause, finding.units) == ("graph_mismatch", ("hidden",)) and "RELU" in finding.evidence
 
 
-def test_a_weight_that_is_not_the_models(healthy):
+@on_all_kernels
+def test_a_weight_that_is_not_the_models(healthy, kernels):
     def turned(graph):
         weight = graph.tensors[graph.producers["project"].inputs[1]]
         content = np.ascontiguousarray(weight.codes()[:, ::-1]).reshape(-1).view(np.uint8)
         return replace(graph, tensors={**graph.tensors, weight.name: replace(weight, content=content)})
 
     model, data = healthy
-    finding = first_finding(model, data, lite.edit(lite.quantized(model, data), turned))
+    finding = first_finding(model, data, lite.edit(lite.quantized(model, data), turned), kernels)
     assert (finding.cause, finding.units) == ("graph_mismatch", ("project",)) and "weight" in finding.evidence
 
 
-def test_a_wrong_kernel_is_the_runtimes_fault(healthy, monkeypatch):
+@on_all_kernels
+def test_a_wrong_kernel_is_the_runtimes_fault(healthy, kernels, monkeypatch):
     model, data = healthy
     target, run_unit = lite.quantized(model, data), LiteTarget.run_unit
 
@@ -118,7 +122,7 @@ def test_a_wrong_kernel_is_the_runtimes_fault(healthy, monkeypatch):
         return {tap: values / (1 + (step.unit.name == "project")) for tap, values in run_unit(self, step).items()}
 
     monkeypatch.setattr(LiteTarget, "run_unit", halving)
-    finding = tracer.trace(model, data, target=target).findings[0]
+    finding = tracer.trace(model, data, target=target, kernels=kernels).findings[0]
     assert (finding.cause, finding.units) == ("runtime", ("project",))
 
 
