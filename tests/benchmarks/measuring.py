@@ -14,6 +14,7 @@ import numpy as np
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 PASS_BATCH = 8
+CHECKOUT = Path(__file__).parents[2]
 
 
 @dataclass
@@ -23,22 +24,25 @@ class Cost:
     peak_gb: float = 0.0
 
 
-def run_process(*command):
+def run_process(*command, **how):
     """Runs a command to its end. The peak is that process's own."""
     start = time.perf_counter()
-    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL, **how)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(map(str, command))}")
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
 
 
-def run_trace(folder, *flags):
-    """The cost and the report of `tracer trace` on a folder with float.onnx, target.onnx and inputs.npz."""
+def run_trace(folder, *flags, checkout=CHECKOUT):
+    """The cost and the report of a checkout's trace of a folder with float.onnx, target.onnx and inputs.npz."""
+    folder = folder.resolve()
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.json"
         files = [folder / "float.onnx", "--target", folder / "target.onnx", "--data", folder / "inputs.npz"]
-        cost = run_process(sys.executable, "-m", "tracer", "trace", *files, "--json", report, *flags)
+        # Python looks in the working directory first, so that must hold no other checkout.
+        how = {"cwd": scratch, "env": os.environ | {"PYTHONPATH": str(checkout.resolve())}}
+        cost = run_process(sys.executable, "-m", "tracer", "trace", *files, "--json", report, *flags, **how)
         return cost, json.loads(report.read_text("utf-8"))
 
 
