@@ -92,7 +92,8 @@ def measure_impacts(
         }
     count, picked = len(order.samples), len(order.first(thresholds.PICKED_SAMPLES))
     most = affordable_samples(count)
-    rounds = [this._replace(samples=len(order.first(min(this.samples, most)))) for this in thresholds.TRACE_ROUNDS]
+    rounds = [this.within(most) for this in thresholds.TRACE_ROUNDS]
+    rounds = [this._replace(samples=len(order.first(this.samples))) for this in rounds]
     rounds = [Round(count)] if exact else rounds
     impacts, by_round = {}, defaultdict[str, dict[range, float]](dict)
 

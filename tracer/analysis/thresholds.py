@@ -12,6 +12,12 @@ class Round(NamedTuple):
     floor: float = 0.0  # a candidate under this share of the leader's impact drops out
     share: float = 1.0  # of all candidates, the most that get a place, unless the last round has more
 
+    def within(self, samples: int) -> "Round":
+        """Returns the round for data that affords only so many samples. Its places shrink with them."""
+        if samples >= self.samples:
+            return self
+        return self._replace(samples=samples, places=self.places and self.places * samples // self.samples)
+
 
 # The samples that units are measured on. More cost time; the worst are always among them.
 # Each value tests its unit, so a few large samples serve as well as many small ones.
@@ -38,7 +44,7 @@ TRACE_ROUNDS = (
     Round(1),
     Round(CLOSE_LOOK_SAMPLES, 32, 0.001, 1 / 3),
     Round(PICKED_SAMPLES, 24, 0.01, 1 / 5),
-    Round(8, 12, 0.03),
+    Round(8, 16, 0.03),
 )
 SCREENED_ANYWAY, SCREENED_SHARE = 6, 1 / 8  # past so many samples, a trial takes at most this share of all
 # Wider, since a plan may need dozens of cheap fixes. Its floor drops only what has no impact at all.
