@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from emulators.affine import Affine, DynamicAffine
+from emulators.affine import Affine
 from emulators.rounder import Rounder
 from reports.text import count
 from tracer.analysis import thresholds
@@ -25,19 +25,6 @@ from tracer.metrics.scores import Scores
 _ADVISES_FLOAT = re.compile("float|FP32")
 
 
-def _without_what_is_so(remedy: str, point: Point) -> str:
-    """A cause's remedy is written for any tensor, and this one may have a part of it already."""
-    encoding = point.rounder.encoding
-    if encoding.bits >= 16:
-        remedy = re.sub(",? (or )?give it 16 bits", "", remedy)
-    if encoding.scaling in ("dynamic", "block"):
-        remedy = remedy.replace(", or quantize it dynamically", "").replace("float, give it", "float or give it")
-    if encoding.block_size:
-        return remedy.replace("per token or per group", "in smaller groups").replace("in groups", "in smaller groups")
-    is_per_token = isinstance(point.rounder, DynamicAffine) and point.rounder.axis is not None
-    return remedy.replace("per token or ", "") if is_per_token else remedy
-
-
 class Advisor:
     def __init__(self, runner: TrialRunner, samples: Sequence[int]) -> None:
         self._runner, self._samples = runner, samples
@@ -47,13 +34,11 @@ class Advisor:
         """`members` are the units of one finding, its leader first. `followers` only pass an overflow on."""
         name, leader = next(iter(members.items()))
         cause, symptom, point = leader.cause, leader.symptom, leader.point
-        remedy = cause.remedy(
-            symptom.kind if symptom.advice is None else symptom.advice, self._runner.case.setup.target
-        )
+        kind, target = symptom.kind if symptom.advice is None else symptom.advice, self._runner.case.setup.target
         if point is None:
-            return remedy
+            return cause.remedy(kind, target)
         own = point.origin.remedies if point.origin else {}
-        remedy = _without_what_is_so(own.get(cause.name) or own.get("") or remedy, point)
+        remedy = own.get(cause.name) or own.get("") or cause.remedy(cause.kind_for(kind, point), target)
         if symptom.narrower and self._helps(name, point, symptom.narrower, leader.impact):
             low, high = symptom.narrower
             remedy += (

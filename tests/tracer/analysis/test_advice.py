@@ -8,7 +8,6 @@ import tracer
 from emulators.affine import DynamicAffine
 from tests.support.onnx_models import rel_l2, run, static
 from tests.support.planted_faults import FAULTS
-from tracer.analysis.advice import _without_what_is_so
 from tracer.analysis.causes.outliers import Outliers
 from tracer.core.protocols import Point
 from tracer.core.recipes import read_recipe
@@ -33,5 +32,5 @@ def test_a_new_calibration_is_tried_as_the_real_quantizer_would_do_it():
 def test_what_is_already_so_is_not_advised(recipe, kind, absent):
     rounder = next(rule.rounders["input"] for rule in reversed(read_recipe(recipe).rules) if rule.rounders.get("input"))
     assert recipe == "fp16" or isinstance(rounder, DynamicAffine)
-    remedy = _without_what_is_so(Outliers.remedies[kind], Point("x", "input", rounder))
+    remedy = Outliers().remedy(Outliers().kind_for(kind, Point("x", "input", rounder)), None)
     assert absent in Outliers.remedies[kind] and absent not in remedy and "in float" in remedy

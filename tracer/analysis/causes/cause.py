@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from emulators.affine import DynamicAffine
 from reports.records.released import Blame
 from reports.records.trace import Finding
 from tracer.analysis.causes.values import PointValues
@@ -79,6 +80,20 @@ class Cause(Protocol):
     def in_target(self, unit: Unit, tally: Tally) -> Mismatch | None:
         """The test on the target's own result in a unit."""
         return None
+
+    def kind_for(self, kind: str, point: Point) -> str:
+        """Returns the key of the remedy that advises nothing which the point has already, as "samples: dynamic"."""
+        kind, encoding = kind if kind in self.remedies else "", point.rounder.encoding
+        is_wide, is_dynamic = encoding.bits >= 16, encoding.scaling in ("dynamic", "block")
+        traits = {
+            "dynamic 16 bits": is_dynamic and is_wide,
+            "16 bits": is_wide,
+            "groups": bool(encoding.block_size),
+            "per token": isinstance(point.rounder, DynamicAffine) and point.rounder.axis is not None,
+            "dynamic": is_dynamic,
+        }
+        keys = (f"{kind}: {trait}" for trait, has in traits.items() if has)
+        return next((key for key in keys if key in self.remedies), kind)
 
     def remedy(self, kind: str, target: Target | None) -> str:
         kind = kind if kind in self.remedies else ""

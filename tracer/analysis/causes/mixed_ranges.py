@@ -13,6 +13,8 @@ class MixedRanges(Cause):
     remedies = {
         "": "Leave this tensor in float or give it 16 bits, or even out the channels by moving their factors into the "
         "weights around it (equalization).",
+        ": 16 bits": "Leave this tensor in float, or even out the channels by moving their factors into the weights "
+        "around it (equalization).",
         "joined": "Leave the concatenated tensor in float, with any Reshape or Transpose after it. Or return the "
         "parts as separate outputs, or scale them to one range before the Concat.",
     }

@@ -19,15 +19,23 @@ class Outliers(Cause):
     title = "A few outliers set the scale"
     remedies = {
         "": "Leave this tensor in float or give it 16 bits.",
+        ": 16 bits": "Leave this tensor in float.",
         "dynamic": "Leave this tensor in float, or quantize it per token or per group.",
+        "dynamic: per token": "Leave this tensor in float, or quantize it per group.",
+        "dynamic: groups": "Leave this tensor in float, or quantize it in smaller groups.",
         "dynamic mask": "Leave this tensor in float, or export with a small mask value, such as -30.",
         "state": "Keep the state in float, with the nodes that update it.",
         "samples": "Leave this tensor in float, give it 16 bits, or quantize it dynamically.",
+        "samples: 16 bits": "Leave this tensor in float, or quantize it dynamically.",
+        "samples: dynamic": "Leave this tensor in float or give it 16 bits.",
+        "samples: dynamic 16 bits": "Leave this tensor in float.",
         "groups": "Use a smaller group size or more bits for this tensor, or keep it in float.",
         "mask": "Leave this tensor in float, also where it is the next node's input. "
         "Or export with a small mask value, such as -30, and calibrate again.",
         "channels": "Leave this tensor in float or give it 16 bits, or move the large channels' factor into the next "
         "weights (SmoothQuant).",
+        "channels: 16 bits": "Leave this tensor in float, or move the large channels' factor into the next weights "
+        "(SmoothQuant).",
         "calibration": "Find the outlier samples in the calibration data, or calibrate again on data like this.",
         "weight": "Quantize this weight in groups, or keep it in float.",
         "offset": "Keep this layer's keys in 16 bits, or quantize them per channel and with an offset.",

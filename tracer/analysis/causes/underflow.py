@@ -21,6 +21,7 @@ class Underflow(Cause):
         "Scaling the values up before, and down after, also works.",
         "widest": "Scale the values up before, and down after, or keep it and the nodes that read it in FP32.",
         "probabilities": "Leave this tensor in float, or give it 16 bits.",
+        "probabilities: 16 bits": "Leave this tensor in float.",
     }
 
     def in_values(self, values: PointValues) -> Iterator[Symptom]:
