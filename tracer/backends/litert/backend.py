@@ -9,7 +9,7 @@ from emulators.affine import Affine
 from emulators.recipes import Recipe
 from reports.records.plan import Remedy
 from tracer.analysis.risks import some_of
-from tracer.backends.hf.processor import brings_processor, processor_for
+from tracer.backends.hf.beside import ProcessorBeside
 from tracer.backends.litert import KIND, NEEDS_FLOAT_FILE
 from tracer.backends.litert.boundary import pair_ports
 from tracer.backends.litert.candidate import LiteCandidate, LiteReference, float_graph
@@ -30,7 +30,6 @@ from tracer.core.request import Given, Request
 from tracer.core.writer import Writer
 from tracer.data import Dataset
 from tracer.data.datasets import Adapted
-from tracer.data.raw import Processor
 from tracer.execution.backend import PlanAdvice
 from tracer.execution.candidates import Candidate
 from tracer.execution.judge import Judge
@@ -45,7 +44,7 @@ _IN_INT16 = "int8:activations=int16"
 _INTEGER_REMEDIES: Sequence[Remedy] = ("range", "16bit", "per_channel")
 
 
-class LiteRtBackend(PlanningBackend):
+class LiteRtBackend(ProcessorBeside, PlanningBackend):
     model_options = ("signature",)
 
     def __init__(self, opener: Opener) -> None:
@@ -56,13 +55,6 @@ class LiteRtBackend(PlanningBackend):
     def open_reference(self) -> LiteReference:
         file = open_tflite(self.opener.request.model.value, "model", self._signature)
         return LiteReference(file, *float_graph(file), self.opener.read_data(file.inputs))
-
-    def processor(self) -> Processor:
-        return processor_for(self.opener.request)
-
-    @property
-    def has_processor(self) -> bool:
-        return brings_processor(self.opener.request)
 
     def default_recipes(self) -> Sequence[str]:
         return ("int8", _IN_INT16, "int8-dynamic:per=channel", "int8-weights", "fp16")

@@ -11,7 +11,8 @@ from emulators.floats import FloatRounder
 from emulators.recipes import Recipe
 from reports.records.plan import Remedy
 from reports.records.trace import TraceReport
-from tracer.backends.hf.processor import brings_processor, files_beside, processor_for
+from tracer.backends.hf.beside import ProcessorBeside
+from tracer.backends.hf.processor import files_beside
 from tracer.backends.onnx import KIND, RUNTIME_OPTIONS
 from tracer.backends.onnx.annotate import annotated
 from tracer.backends.onnx.candidate import OnnxCandidate
@@ -32,7 +33,6 @@ from tracer.core.request import Given, Request
 from tracer.core.writer import Writer
 from tracer.data import Dataset
 from tracer.data.datasets import Adapted
-from tracer.data.raw import Processor
 from tracer.data.sources import is_raw
 from tracer.execution.backend import PlanAdvice
 from tracer.execution.candidates import Candidate
@@ -53,7 +53,7 @@ def runtime_of(request: Request) -> Runtime:
     return choose_runtime(given("runtime"), options)
 
 
-class OnnxBackend(PlanningBackend):
+class OnnxBackend(ProcessorBeside, PlanningBackend):
     model_options = ("state", "custom_ops")
 
     def __init__(self, opener: Opener) -> None:
@@ -87,13 +87,6 @@ class OnnxBackend(PlanningBackend):
         data = opener.read_data(file.inputs) if request.data is None else request.data
         steps, opener.state = roll_out(file, data, request.state, request.samples)
         return OnnxReference(file, steps, opens_loops)
-
-    def processor(self) -> Processor:
-        return processor_for(self.opener.request)
-
-    @property
-    def has_processor(self) -> bool:
-        return brings_processor(self.opener.request)
 
     def default_recipes(self) -> Sequence[str]:
         return default_recipes(self._in_onnx[0].ops)
