@@ -17,6 +17,9 @@ Linear = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _WEIGHT_BITS, _INPUT_BITS = (4, 9), (6, 10)
 _INT16 = np.iinfo(np.int16)
 
+# Two products of 255 and a weight's code fit in an int16 while the code keeps within this, as 7-bit weights do.
+_LARGEST_SAFE_CODE = 64
+
 
 @dataclass(frozen=True)
 class Arithmetic:
@@ -124,3 +127,8 @@ def _channels(values: np.ndarray, axis: int, depth: int, start: int, size: int) 
     if size >= depth:
         return values
     return values.take(np.arange(values.shape[axis]).reshape(-1, depth)[:, start : start + size].ravel(), axis)
+
+
+def can_saturate(weight_codes: np.ndarray) -> bool:
+    """Whether these signed codes can overflow a kernel that adds pairs of products with uint8 in an int16."""
+    return bool(weight_codes.min(initial=0) < -_LARGEST_SAFE_CODE or weight_codes.max(initial=0) > _LARGEST_SAFE_CODE)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from emulators.affine import INT8, UINT8, Affine, DynamicAffine, IntFormat
+from emulators.arithmetic import can_saturate
 from emulators.calibration import Calibrator
 from emulators.matching import op_family
 from reports.records.plan import Remedy
@@ -18,7 +19,6 @@ _VALUES_A_BATCH = 2**15
 _HEADROOM = 1.25  # other samples reach further
 _GAP = 16  # between the smallest value of a mask and the largest of the rest
 _MASK_DEPTH = 8  # a softmax gives what lies this far under the rest a weight of 0.0003
-_SEVEN_BITS = 64  # the largest code of a weight with a reduced range
 _LARGEST_BIAS_CODE = 2**30
 
 
@@ -138,7 +138,7 @@ def _for_weights(
         yield from _by_channel(step, group, points, weights[0], "int8")
     if old.format.bits != 8 or old.block_size or family == "gather":
         return
-    if "int8" in wanted and old.format == INT8 and np.abs(old.quantize(point.stored())).max() <= _SEVEN_BITS:
+    if "int8" in wanted and old.format == INT8 and not can_saturate(old.quantize(point.stored())):
         yield from _by_channel(step, group, points, weights[0], "int8")
     if "unsigned" in wanted and old.format == INT8:
         shifted = replace(old, format=UINT8, zero_point=old.zero_point.astype(np.int32) + 128)

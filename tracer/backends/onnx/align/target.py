@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from emulators import arithmetic
 from emulators.affine import INT8, Affine, DynamicAffine
 from emulators.inner_values import InnerRounder
 from tracer.backends.onnx.align.boundary import Boundary
@@ -179,7 +180,7 @@ class OnnxTarget(Target):
         )
 
     def can_saturate(self, name: str) -> bool:
-        """On a CPU without VNNI. Two products of 255 and a weight fit in 16 bits while the weights keep to ±64."""
+        """Whether its sums of two products can overflow 16 bits, on a CPU without VNNI."""
         cutout = self.cutouts[name]
         kernels = (*cutout.kernels, *(self._whole.kernels.get(node.name) for node in cutout.core))
         if self._runtime.provider != CPU or _BYTE_PRODUCTS.isdisjoint(kernels):
@@ -199,7 +200,7 @@ def _given(piece: Counterpart, step: Step) -> Arrays:
 def _passes_seven_bits(point: Point) -> bool:
     if point.stored is None or not isinstance(point.rounder, Affine):
         return True
-    return bool(np.abs(point.rounder.quantize(point.stored())).max() > 64)
+    return arithmetic.can_saturate(point.rounder.quantize(point.stored(), np.int16))
 
 
 def _is_signed_byte(point: Point) -> bool:

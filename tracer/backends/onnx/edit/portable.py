@@ -7,10 +7,10 @@ by uint8 kernels do not.
 import numpy as np
 import onnx_ir as ir
 
+from emulators.arithmetic import can_saturate
 from tracer.backends.onnx.graph.ops import MATMULS_AND_CONVS, MOVES
 from tracer.backends.onnx.graph.writing import GraphWriter, input_at, tidy
 
-_SAFE = 64
 # Where an operator has its weight, and that weight's zero point.
 _SLOTS = {
     "DequantizeLinear": (0, 2),
@@ -30,7 +30,7 @@ def store_unsigned(model: ir.Model) -> None:
         weight, zero = input_at(node, weight_slot), input_at(node, zero_slot)
         if weight is None or weight.const_value is None or weight.const_value.dtype != ir.DataType.INT8:
             continue
-        if (codes := weight.const_value.numpy()).min(initial=0) >= -_SAFE and codes.max(initial=0) <= _SAFE:
+        if not can_saturate(weight.const_value.numpy()):
             continue  # It cannot saturate, and int8 has the faster kernel.
         if (zero is not None and zero.const_value is None) or not _can_take_unsigned(node):
             continue
