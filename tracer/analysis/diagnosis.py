@@ -17,7 +17,7 @@ from tracer.analysis.measure import Tally
 from tracer.analysis.trials import Perturbation, Trial, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Point, Step, Unit
+from tracer.core.protocols import Point, Step, Unit, visit_units
 from tracer.metrics.comparing import compare_taps
 from tracer.metrics.stats import Sums
 
@@ -222,9 +222,7 @@ def _look_at_batch(
     state = state_tensors(case)
 
     def visit(step: Step) -> None:
-        perturbation = perturbations.get(step.unit.name)
-        if perturbation is None:
-            return
+        perturbation = perturbations[step.unit.name]
         local = compare_taps(step.outputs, perturb(case.setup, perturbation, step))
         is_magnified = impacts[perturbation.unit] >= thresholds.MAGNIFIED * local.size
         symptoms, scalars = [], {}
@@ -255,7 +253,7 @@ def _look_at_batch(
                 symptoms += sorted(found, key=lambda entry: entry[2].is_fallback)
         looks[perturbation.unit] = _Look(local, symptoms, scalars)
 
-    case.model.golden(case.data.load(samples), visit)
+    visit_units(case.model, case.data.load(samples), perturbations, visit)
     return looks
 
 

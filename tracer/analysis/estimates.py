@@ -19,7 +19,8 @@ from tracer.analysis.sampling import SampleOrder
 from tracer.analysis.trials import Perturbation, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Arrays, Batch, Differentiable, Step
+from tracer.core.protocols import Arrays, Batch, Differentiable, Receiver, Step
+from tracer.core.spool import Spool, Spooled
 from tracer.metrics.distributions import probabilities
 from tracer.metrics.output_scores import size_at
 from tracer.metrics.padding import along
@@ -99,30 +100,38 @@ def _estimate_batch(case: Case, job: tuple[tuple[int, ...], Mapping[Key, Option]
     by_unit: dict[str, list[Key]] = defaultdict(list)
     for key, (unit, _) in options.items():
         by_unit[unit].append(key)
-    batch, found = case.data.load(samples), dict[Key, float]()
+    found, spool = dict[Key, float](), Spool()
+    errors: dict[str, list[tuple[Key, Spooled]]] = defaultdict(list)  # by tap, until its gradient comes
+
+    def watch(step: Step) -> Receiver:
+        for key in by_unit[step.unit.name]:
+            try:
+                own = _errors(step.outputs, options[key][1](case, step))
+            except CannotRun:
+                own = None
+            found[key] = math.nan if own is None else 0.0
+            for tap, error in (own or {}).items():
+                errors[tap].append((key, spool.keep(error)))
+        return receive
+
+    def receive(tap: str, gradient: np.ndarray) -> None:
+        for key, error in errors.pop(tap, ()):
+            found[key] += _half_square(gradient, error())
+
     try:
-        gradients, tokens = noise_gradients(case, batch, by_unit)
+        tokens = noise_gradients(case, case.data.load(samples), by_unit, watch)
     except CannotRun:
         return dict.fromkeys(options, math.nan), 0
-
-    def visit(step: Step) -> None:
-        own = {tap: gradients.pop(tap) for tap in step.unit.outputs if tap in gradients}
-        for key in by_unit.get(step.unit.name, ()):
-            try:
-                found[key] = _half_square(step, own, options[key][1](case, step))
-            except CannotRun:
-                found[key] = math.nan
-
-    case.model.golden(batch, visit)
-    return found, tokens
+    # A tensor that is written in place gets no gradient.
+    return found | {key: math.nan for left in errors.values() for key, error in left if error().any()}, tokens
 
 
-def noise_gradients(case: Case, batch: Batch, units: Collection[str]) -> tuple[dict[str, np.ndarray], int]:
-    """At the taps of these units, and the number of tokens. Raises CannotRun."""
+def noise_gradients(case: Case, batch: Batch, units: Collection[str], watch: Callable[[Step], Receiver]) -> int:
+    """Takes them back to the taps of these units, and returns the number of tokens. Raises CannotRun."""
     assert isinstance(case.model, Differentiable)
     counts: list[int] = []
-    gradients = dict(case.model.gradients(batch, units, partial(_noise, case, batch, counts)))
-    return gradients, sum(counts)
+    case.model.gradients(batch, units, watch, partial(_noise, case, batch, counts))
+    return sum(counts)
 
 
 def _noise(case: Case, batch: Batch, counts: list[int], outputs: Arrays) -> Arrays:
@@ -143,16 +152,21 @@ def _noise(case: Case, batch: Batch, counts: list[int], outputs: Arrays) -> Arra
     return {name: laid_out if kept is None else laid_out * kept}
 
 
-def _half_square(step: Step, gradients: Arrays, changed: Arrays) -> float:
+@np.errstate(all="ignore")
+def _errors(exact: Arrays, changed: Arrays) -> dict[str, np.ndarray] | None:
+    """By tap. None where an index or a shape has changed, which no gradient can judge."""
+    errors = {}
+    for tap, values in exact.items():
+        if (got := changed.get(tap, values)) is values:
+            continue
+        if values.dtype.kind == "f" and got.shape == values.shape:
+            errors[tap] = np.asarray(got - values)
+        elif not np.array_equal(got, values):
+            return None
+    return errors
+
+
+@np.errstate(all="ignore")
+def _half_square(gradient: np.ndarray, error: np.ndarray) -> float:
     """Each token's term is squared by itself. That drops the products between tokens, which are mostly noise."""
-    total = 0.0
-    with np.errstate(all="ignore"):
-        for tap, exact in step.outputs.items():
-            if (got := changed.get(tap, exact)) is exact:
-                continue
-            if tap not in gradients or got.shape != exact.shape:  # indices, or a tensor that is written in place
-                total += 0.0 if np.array_equal(got, exact) else math.nan
-                continue
-            terms = np.vecdot(np.atleast_1d(gradients[tap]), np.atleast_1d(got - exact))
-            total += float(np.square(terms, dtype=np.float64).sum()) / 2
-    return total
+    return float(np.square(np.vecdot(np.atleast_1d(gradient), np.atleast_1d(error)), dtype=np.float64).sum()) / 2

@@ -19,7 +19,7 @@ from tracer.analysis.causes.runtime import RuntimeFault
 from tracer.analysis.trials import Perturbation, TrialRunner
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
-from tracer.core.protocols import Point, Step, Unit
+from tracer.core.protocols import Point, Step, Unit, visit_units
 from tracer.metrics.comparing import compare_taps
 
 _CHUNKS = (16, 32, 8, 64, 1)
@@ -134,10 +134,10 @@ def _try_batch(case: Case, job: tuple[tuple[int, ...], Mapping[str, bool]]) -> d
     verdicts = {}
 
     def visit(step: Step) -> None:
-        if step.unit.name in names and (verdict := _try_unit(case, step, names[step.unit.name])) is not None:
+        if (verdict := _try_unit(case, step, names[step.unit.name])) is not None:
             verdicts[step.unit.name] = verdict
 
-    case.model.golden(case.data.load(samples), visit)
+    visit_units(case.model, case.data.load(samples), names, visit)
     return verdicts
 
 

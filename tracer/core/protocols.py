@@ -153,14 +153,40 @@ class Model(Protocol):
         """A second run, in which `run_unit` computes every unit. Where it raises CannotRun, FP32 stands in."""
 
 
+class Skipping(ABC):
+    """A Model that need not run all of its units to show a few."""
+
+    @abstractmethod
+    def visit(self, batch: Batch, units: Collection[str], visit: Callable[[Step], None]) -> None:
+        """As `golden` does, but it shows only these units and gives no outputs."""
+
+
+def visit_units(model: Model, batch: Batch, units: Collection[str], visit: Callable[[Step], None]) -> None:
+    """Shows `visit` these units as they run in FP32."""
+    if isinstance(model, Skipping):
+        model.visit(batch, units, visit)
+    else:
+        model.golden(batch, lambda step: visit(step) if step.unit.name in units else None)
+
+
+Receiver = Callable[[str, np.ndarray], None]  # of a tap's name and its gradient
+
+
 class Differentiable(ABC):
     """A Model that has a backward pass."""
 
     @abstractmethod
-    def gradients(self, batch: Batch, units: Collection[str], at_outputs: Callable[[Arrays], Arrays]) -> Arrays:
-        """By tap of these units, from the gradients that `at_outputs` gives for the FP32 outputs. Raises CannotRun.
+    def gradients(
+        self,
+        batch: Batch,
+        units: Collection[str],
+        watch: Callable[[Step], Receiver],
+        at_outputs: Callable[[Arrays], Arrays],
+    ) -> None:
+        """Shows `watch` these units in FP32, and goes back from the gradients that `at_outputs` gives for the outputs.
 
-        It may leave taps out: those that hold no floats, are written in place, or come from no weight.
+        A unit's receiver gets the gradient of each of its taps, but for those that hold no floats, are written in
+        place, or come from no weight. Raises CannotRun.
         """
 
 

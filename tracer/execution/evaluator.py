@@ -1,9 +1,5 @@
 """Runs whole models over the data and scores them against FP32. Sweeps, checks and plans all use this."""
 
-import contextlib
-import tempfile
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -11,6 +7,7 @@ import numpy as np
 from tracer.core.errors import BrokenModel, CannotRun, InputError, unusable_data
 from tracer.core.progress import Progress, silent
 from tracer.core.protocols import Arrays, Batch, Data, Runner
+from tracer.core.spool import Spool, Spooled
 from tracer.execution.workers import in_threads
 from tracer.metrics.comparing import is_numeric
 from tracer.metrics.outputs import GoldenOutputs, Scorer
@@ -28,7 +25,7 @@ class Evaluator:
     ) -> None:
         """More than one thread suits runners that keep to one each."""
         self.data, self.scorer, self._golden, self._progress, self._threads = data, scorer, golden, progress, threads
-        self._kept = _OutputFile()
+        self._spool, self._kept = Spool(), dict[Samples, dict[str, Spooled]]()
 
     def batches(self, batch_size: int | None) -> list[Samples]:
         return self.data.split(range(len(self.data)), batch_size or BATCH_SIZE)
@@ -43,12 +40,16 @@ class Evaluator:
         return max(usual, min(wanted, int(_BULK_BYTES / max(size, 1))))
 
     def golden(self, batch: Batch) -> Arrays:
-        if (outputs := self._kept.read(batch.samples)) is None:
-            try:
-                outputs = self._golden(batch)
-            except CannotRun as error:
-                raise unusable_data(batch.origins, error) from None
-            self._kept.write(batch.samples, outputs)
+        if kept := self._kept.get(batch.samples):
+            return {name: read() for name, read in kept.items()}
+        try:
+            outputs = self._golden(batch)
+        except CannotRun as error:
+            raise unusable_data(batch.origins, error) from None
+        if self._spool.size < _MOST_KEPT_BYTES and all(map(is_numeric, outputs.values())):
+            written = {name: read for name, value in outputs.items() if (read := self._spool.write(value))}
+            if len(written) == len(outputs):  # A full disk only costs time.
+                self._kept[batch.samples] = written
         return outputs
 
     def each_batch(
@@ -93,32 +94,3 @@ class Evaluator:
         if self.scorer.labels and self.scorer.metric is None:
             total.require_accuracy()
         return total
-
-
-class _OutputFile:
-    """Golden outputs by batch, in a temporary file, so that memory does not grow with the samples."""
-
-    def __init__(self) -> None:
-        self._places: dict[Samples, tuple[int, tuple[str, ...]]] = {}
-        self._lock, self._end = threading.Lock(), 0
-        with contextlib.suppress(OSError):  # without a place for it, nothing is kept
-            self._end = _MOST_KEPT_BYTES
-            self._file = tempfile.TemporaryFile(prefix="tracer-", buffering=0)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            self._end = 0
-
-    def write(self, samples: Samples, outputs: Arrays) -> None:
-        with self._lock, contextlib.suppress(OSError):  # a full disk only costs time
-            if self._end < _MOST_KEPT_BYTES and all(map(is_numeric, outputs.values())):
-                start, self._end = self._file.seek(self._end), _MOST_KEPT_BYTES
-                for value in outputs.values():
-                    np.save(self._file, value, allow_pickle=False)
-                self._places[samples], self._end = (start, tuple(outputs)), self._file.tell()
-
-    def read(self, samples: Samples) -> Arrays | None:
-        with self._lock:
-            if samples not in self._places:
-                return None
-            start, names = self._places[samples]
-            self._file.seek(start)
-            return {name: np.load(self._file) for name in names}

@@ -63,7 +63,8 @@ def test_a_16_bit_model_gives_the_values_and_gradients_of_its_fp32_copy(build):
     for module in (narrow, copy.deepcopy(narrow).float()):
         case = case_of(module, FEED, recipe="fp8-e4m3", samples=2)
         batch, names = case.data.load((0, 1)), [unit.name for unit in case.model.units]
-        found.append({**case.model.golden(batch, lambda _: None), **case.model.gradients(batch, names, dict)})
+        found.append(dict(case.model.golden(batch, lambda _: None)))
+        case.model.gradients(batch, names, lambda _: found[-1].__setitem__, dict)
         if module is narrow:
             (block, _) = case.model.source.narrow
             originals = {weight.data_ptr() for weight in narrow.parameters()}

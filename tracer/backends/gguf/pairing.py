@@ -162,6 +162,12 @@ class WeightPairing:
         is_whole = sorted(row for part in parts for row in np.asarray(part.rows).tolist()) == list(range(len(ours)))
         return parts if is_whole else ()
 
+    def is_as_stored(self, name: str) -> bool:
+        """Whether one tensor of the file is this weight, value for value."""
+        first, *others = self.parts[name]
+        is_plain = not others and first.rows is None and first.decode is np.asarray and not self._is_transposed(name)
+        return is_plain and first.tensor.shape == self.weights[name].shape
+
     def values(self, name: str) -> torch.Tensor:
         """In FP32, and laid out as the model's."""
         weight, parts, shape = self.weights[name], self.parts[name], self._row_shape(name)

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import Keys
 from torch import nn
 
-from tracer.backends.gguf.file import FLOAT_TYPES, GgufFile
+from tracer.backends.gguf.file import FLOAT_TYPES, GgufFile, GgufTensor
 from tracer.backends.gguf.pairing import EMBEDDING, OUTPUT, WeightPairing, cannot_pair, transformers_tables
 from tracer.backends.gguf.settings import (
     apply_rope_factors,
@@ -17,13 +17,14 @@ from tracer.backends.gguf.settings import (
 )
 from tracer.backends.hf.sources import library, quietly
 from tracer.backends.torch.runner import reason
+from tracer.backends.torch.spooling import mapped
 from tracer.core.errors import InputError
 
-_DTYPES = {Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+_DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 
 def module_of(file: GgufFile) -> nn.Module:
-    """Its weights keep the file's types."""
+    """Its weights keep the file's types, and stay in the file unless the converter laid them out in another way."""
     if quantized := [tensor for tensor in file.tensors.values() if tensor.type not in FLOAT_TYPES]:
         raise InputError(
             f"The model ({file.label}) is quantized to {quantized[0].type.name}. Give the F32, F16 or BF16 file or "
@@ -49,12 +50,20 @@ def module_of(file: GgufFile) -> nn.Module:
         if (tensor := next(pairing.tensors(name), None)) is None:
             parameter = nn.Parameter(torch.zeros(weight.shape))
         elif (parameter := loaded.get(tensor.name)) is None:  # type: ignore[assignment]
-            values = pairing.values(name).to(_DTYPES.get(tensor.type, torch.float32), copy=True)
+            if pairing.is_as_stored(name):
+                values = _in_file(tensor, weight)
+            else:
+                values = mapped(pairing.values(name).to(_DTYPES[tensor.type], copy=True))
             parameter = loaded[tensor.name] = nn.Parameter(values)
         setattr(module.get_submodule(path), own, parameter)
     for leaf in rotary_leaves(module).values():
         apply_rope_factors(file, leaf)
     return module.eval()
+
+
+def _in_file(tensor: GgufTensor, like: torch.Tensor) -> torch.Tensor:
+    file = torch.UntypedStorage.from_file(str(tensor.path), False, tensor.offset + tensor.nbytes)
+    return torch.empty(0, dtype=_DTYPES[tensor.type]).set_(file[tensor.offset :], 0, like.shape)
 
 
 def _config(file: GgufFile) -> Any:

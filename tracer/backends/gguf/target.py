@@ -23,6 +23,7 @@ from tracer.backends.gguf.pairing import WeightPairing
 from tracer.backends.torch.libraries.layer import StoredWeight
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import cache_slots
+from tracer.backends.torch.spooling import mapped
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import to_array, to_tensor
 from tracer.backends.torch.targets.caches import by_slot
@@ -136,11 +137,11 @@ class GgufTarget(Target):
         if tensor is None:
             return torch.zeros(weight.shape, device=weight.device)
         if (values := self._values.get(tensor.name)) is None:
-            values = self._pairing.values(name).to(weight.device)
+            values = self._pairing.values(name)
             if values.nbytes <= self._room:
-                self._values[tensor.name] = values
+                values = self._values[tensor.name] = mapped(values)
                 self._room -= values.nbytes
-        return values
+        return values.to(weight.device)
 
     def _differences(self, unit: str) -> tuple[str, ...]:
         return (*self._weights.differences(unit), *self._leaves.get(unit, ())[1:])

@@ -15,6 +15,7 @@ from tracer.backends.torch.intercept import Call, CallLayout, intercepting, leaf
 from tracer.backends.torch.loading import copy_of, own_tensors
 from tracer.backends.torch.pretrained import fp32_tensors
 from tracer.backends.torch.rounding import DTYPE_OF_ROUNDER, is_mask_value, narrowed
+from tracer.backends.torch.spooling import Placing
 from tracer.backends.torch.structure import Arguments, is_float, tensors_in
 from tracer.core.errors import InputError
 
@@ -38,7 +39,7 @@ def cast_dtype(recipe: Recipe) -> torch.dtype | None:
     return None if rounder is None else DTYPE_OF_ROUNDER.get(rounder)
 
 
-def apply_recipe(module: nn.Module, recipe: Recipe) -> nn.Module:
+def apply_recipe(module: nn.Module, recipe: Recipe, place: Placing = torch.detach) -> nn.Module:
     """A copy of an FP32 module that computes in the recipe's type. It takes FP32 inputs too.
 
     Kept units, leaf modules and functional ones alike, compute in FP32. A tensor is cast only where it passes from
@@ -56,7 +57,7 @@ def apply_recipe(module: nn.Module, recipe: Recipe) -> nn.Module:
         return copy_of(module)
     types = dict.fromkeys(fp32_tensors(module, dtype), torch.float32)
     cast = copy_of(
-        module, lambda one: one.to(types.get(one.data_ptr(), dtype) if is_float(one) else one.dtype, copy=True)
+        module, lambda one: place(one.to(types.get(one.data_ptr(), dtype) if is_float(one) else one.dtype, copy=True))
     )
     if len(recipe.rules) == 1 or "" in source.leaves:
         cast.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)

@@ -20,6 +20,7 @@ from tracer.backends.torch.intercept import Call, run_operations
 from tracer.backends.torch.kernels import SUMMED_AXES, Kernel, round_rows, run_products
 from tracer.backends.torch.points import Site, TorchPoint
 from tracer.backends.torch.rounding import DTYPE_OF_ROUNDER, round_tensor
+from tracer.backends.torch.spooling import mapped
 from tracer.backends.torch.structure import Arguments, laid_out_like, map_tensors, to_array, to_tensor
 from tracer.core.protocols import Point
 
@@ -39,7 +40,7 @@ class RoundedWeights:
             rounded = round_tensor(weight.detach(), point.rounder, False)
             is_cast = point.rounder in DTYPE_OF_ROUNDER  # which is as quick as a copy
             if rounded.nbytes <= self._room and not is_cast:
-                self._tensors[key] = rounded
+                rounded = self._tensors[key] = mapped(rounded)
                 self._room -= rounded.nbytes
         return rounded
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from torch import nn
@@ -36,6 +36,7 @@ class Call:
 
 Handler = Callable[[Call], Any]
 Bystander = Callable[[str, Callable[..., Any], Arguments], Any]  # runs a function that is no unit
+Results = Mapping[nn.Module, Callable[[], Any]]
 
 
 def is_leaf(module: nn.Module, path: str) -> bool:
@@ -127,6 +128,19 @@ def _set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
         vars(module).pop("forward", None)
     else:
         vars(module)["forward"] = forward
+
+
+@contextmanager
+def returning(results: Results) -> Iterator[None]:
+    """While it lasts, these modules give those results and run nothing."""
+    before = {module: vars(module).get("forward") for module in results}
+    try:
+        for module, result in results.items():
+            _set_forward(module, wraps(module.forward)(partial(lambda result, /, *_, **__: result(), result)))
+        yield
+    finally:
+        for module, forward in before.items():
+            _set_forward(module, forward)
 
 
 @contextmanager

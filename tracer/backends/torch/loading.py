@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ from tracer.backends.torch.checkpoints.opening import load_served
 from tracer.backends.torch.libraries import read_layer
 from tracer.backends.torch.libraries.ao_layers import is_converted
 from tracer.backends.torch.pretrained import config_of, load_pretrained
+from tracer.backends.torch.spooling import mapped
 from tracer.backends.torch.widening import kept_narrow, narrow_blocks
 from tracer.core.errors import InputError
 from tracer.core.files import describe_failure, function_file, load_function
+
+_GPU_SHARE = 0.4  # of its free memory, that a model may take whole; a target may need as much, and both need room
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,12 @@ class LoadedModule:
     device: torch.device
     label: str
     notes: tuple[str, ...]
-    narrow: Sequence[nn.Module] = ()  # blocks whose weights are still in 16 bits
+    narrow: Sequence[nn.Module] = ()  # blocks whose weights are still in 16 bits, or off the device
     stored_as: torch.dtype | None = None  # the 16-bit type that its weights came in
 
     def in_fp32(self) -> nn.Module:
         """For what does not run it through a Runner that widens those."""
-        return copy_of(self.module, _widened) if self.narrow else self.module
+        return copy_of(self.module, partial(_widened, self.device)) if self.narrow else self.module
 
 
 def load_module(source: Any, device: str | None = None, trusts_code: bool = False) -> LoadedModule:
@@ -64,7 +68,7 @@ def load_module(source: Any, device: str | None = None, trusts_code: bool = Fals
     if others or any(tensor.device != place for tensor in tensors):
         module = widened(module, place)
     stored_as = next(iter(others)) if others in ({torch.bfloat16}, {torch.float16}) else None
-    return LoadedModule(module, place, label, tuple(notes), narrow_blocks(module), stored_as)
+    return LoadedModule(module, place, label, tuple(notes), narrow_blocks(module, place), stored_as)
 
 
 def _quantized(label: str) -> InputError:
@@ -72,13 +76,21 @@ def _quantized(label: str) -> InputError:
 
 
 def widened(module: nn.Module, device: torch.device) -> nn.Module:
-    """An FP32 copy. Blocks that can be widened as they run share the module's 16-bit weights."""
-    narrow = kept_narrow(module)
-    return copy_of(module, lambda one: (one if one.data_ptr() in narrow else _widened(one)).to(device))
+    """An FP32 copy. Blocks that can be widened as they run share the module's weights."""
+    home = next(own_tensors(module)).device
+    if device.type == "cuda" and home.type == "cpu" and not _fits(module, device):
+        narrow = kept_narrow(module, device)
+        return copy_of(module, lambda one: one if one.data_ptr() in narrow else _widened(device, one))
+    narrow = kept_narrow(module, home)
+    return copy_of(module, lambda one: one.to(device) if one.data_ptr() in narrow else _widened(device, one))
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+def _fits(module: nn.Module, device: torch.device) -> bool:
+    return sum(one.nbytes for one in own_tensors(module)) <= _GPU_SHARE * torch.cuda.mem_get_info(device)[0]
+
+
+def _widened(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    return mapped(tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True))
 
 
 def load_target(source: Any, device: torch.device, trusts_code: bool = False) -> tuple[nn.Module, str]:

@@ -6,27 +6,32 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.backends.torch.binding import output_arrays, outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry, Explorer, TensorSource
 from tracer.backends.torch.emulation import RoundedWeights
+from tracer.backends.torch.gradients import BackwardPass
 from tracer.backends.torch.intercept import Call, Handler
 from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
+from tracer.backends.torch.prefix import BlockResults, UnitResults
 from tracer.backends.torch.pretrained import is_pretrained
-from tracer.backends.torch.runner import Runner, outside_model, reason
+from tracer.backends.torch.runner import Runner, outside_model
 from tracer.backends.torch.steps import TorchStep
-from tracer.backends.torch.structure import is_float, map_tensors, tensors_in, to_array, version_of
+from tracer.backends.torch.structure import is_float, tensors_in, to_array
 from tracer.core.errors import CannotRun, InputError, unusable_data
-from tracer.core.protocols import Arrays, Batch, Change, Data, Differentiable, Point, Step
+from tracer.core.protocols import Arrays, Batch, Change, Data, Differentiable, Point, Receiver, Skipping, Step
+from tracer.core.spool import Spool, Spooled
 
 MAX_UNITS = 200_000
-_PREFIX_BYTES = 2 * 2**30
 
 
-class TorchModel(Differentiable):
+class _Visited(Exception):
+    """Every unit that was asked for has been seen."""
+
+
+class TorchModel(Differentiable, Skipping):
     thread_safe = False
     can_rerun = True
 
@@ -52,6 +57,7 @@ class TorchModel(Differentiable):
         self.units = [entry.unit for entry in self.catalog]
         if not self.units:
             raise InputError(f"The model ({source.label}) computes nothing in floating point. Check model and data.")
+        self._blocks = BlockResults(runner.layout, self.catalog)
 
     def _is_unpadded(self, batch: Batch) -> bool | None:
         """For text in a transformers model, whose code branches only on padding and on experts. Otherwise None."""
@@ -107,12 +113,16 @@ class TorchModel(Differentiable):
                     found[source.name] = np.moveaxis(array, axis, 0)
         return found
 
-    def _run(self, batch: Batch, run_unit: Callable[[Entry, Call], Any]) -> Arrays:
+    def _run(self, batch: Batch, run_unit: Callable[[Entry, Call], Any], golden_blocks: Collection[str] = ()) -> Arrays:
         def handle(call: Call) -> Any:
             entry = self.catalog.entries.get(call.key)
             return call.run() if entry is None else run_unit(entry, call)
 
-        return output_arrays(self.runner.run(self.runner.arguments(batch), handle))
+        with self._blocks.standing_in(batch, golden_blocks) as known:
+            try:
+                return output_arrays(self.runner.run(self.runner.arguments(batch), handle, known=known))
+            except _Visited:
+                return {}
 
     def emulation(self, points: Mapping[str, Sequence[Point]]) -> Handler:
         """Returns a handler that rounds these points, for runs that keep no taps."""
@@ -125,52 +135,53 @@ class TorchModel(Differentiable):
 
         return handle
 
+    def _step(self, batch: Batch, entry: Entry, call: Call) -> TorchStep:
+        return TorchStep(entry, call, batch.samples, self.source.device, self._weights)
+
     def _replacing(self, batch: Batch, entry: Entry, call: Call, change: Callable[[Step], Arrays | None]) -> Any:
-        step = TorchStep(entry, call, batch.samples, self.source.device, self._weights)
+        step = self._step(batch, entry, call)
         return step.finish(outside_model(change, step) or {})
 
     def golden(self, batch: Batch, visit: Callable[[Step], None]) -> Arrays:
         return self._run(batch, lambda entry, call: self._replacing(batch, entry, call, visit))
 
-    def gradients(self, batch: Batch, units: Collection[str], at_outputs: Callable[[Arrays], Arrays]) -> Arrays:
-        zeros: dict[str, torch.Tensor] = {}  # one is added to each tap, and gets its gradient
+    def visit(self, batch: Batch, units: Collection[str], visit: Callable[[Step], None]) -> None:
+        left = set(units)
 
-        def tapped(entry: Entry, slot: str, tensor: torch.Tensor) -> torch.Tensor:
-            if slot not in entry.outputs or not is_float(tensor):
-                return tensor
-            zeros[entry.outputs[slot].name] = zero = tensor.new_zeros(()).expand(tensor.shape).requires_grad_()
-            return tensor + zero
+        def visited(step: Step) -> None:
+            visit(step)
+            left.discard(step.unit.name)
+            if not left:
+                raise _Visited
 
-        def handle(call: Call) -> Any:
-            entry, result = self.catalog.entries.get(call.key), call.run()
-            if entry is None or entry.unit.name not in units or entry.writes_arguments:
-                return result
-            has_weight = any(source.kind == "weight" for one in entry.operations for source, _ in one.operands.values())
-            if not has_weight and not any(tensor.requires_grad for tensor in tensors_in(result).values()):
-                return result  # such as counts, which go on to be indices
-            return map_tensors(result, partial(tapped, entry))
+        def run_unit(entry: Entry, call: Call) -> Any:
+            return self._replacing(batch, entry, call, visited) if entry.unit.name in left else call.run()
 
-        outputs = outputs_of(self.runner.run(self.runner.arguments(batch), handle, with_gradients=True))
-        seeds = at_outputs({name: to_array(tensor) for name, tensor in outputs.items()})
-        starts = [torch.from_numpy(seed).to(self.source.device) for seed in seeds.values()]
-        try:
-            ends = [outputs[name] for name in seeds]
-            found = torch.autograd.grad(ends, list(zeros.values()), starts, materialize_grads=True)
-        except RuntimeError as error:
-            raise CannotRun(f"the backward pass fails with {reason(error)}") from None
-        return dict(zip(zeros, map(to_array, found), strict=True))
+        if left:
+            self._run(batch, run_unit, self._blocks.without(units))
+
+    def gradients(
+        self,
+        batch: Batch,
+        units: Collection[str],
+        watch: Callable[[Step], Receiver],
+        at_outputs: Callable[[Arrays], Arrays],
+    ) -> None:
+        BackwardPass(self.runner, self.catalog, partial(self._step, batch)).run(batch, units, watch, at_outputs)
 
     def resume(self, batch: Batch, changes: Sequence[Change]) -> Iterator[Arrays | CannotRun]:
-        prefix = _Prefix(self._overwritten)
+        # A single change has nothing to share its units' results with.
+        results = UnitResults(self._overwritten) if len(changes) > 1 else None
         for change in changes:
             try:
-                yield self._changed(batch, change, prefix)
+                yield self._changed(batch, change, results)
             except CannotRun as error:
                 yield error
 
-    def _changed(self, batch: Batch, change: Change, prefix: "_Prefix") -> Arrays:
-        """Python cannot be entered halfway, so `forward` starts again, and the golden results come from memory."""
-        is_golden = True
+    def _changed(self, batch: Batch, change: Change, results: UnitResults | None) -> Arrays:
+        is_golden, ended = True, self._blocks.before(change)
+        # A block's own result stands in for those of its units.
+        passed = {entry.key for entry in self.catalog if self._blocks.block_of.get(entry.unit.name) in ended}
 
         def changed(step: Step) -> Arrays:
             nonlocal is_golden
@@ -181,64 +192,54 @@ class TorchModel(Differentiable):
         def run_unit(entry: Entry, call: Call) -> Any:
             if entry.unit.name in change:
                 return self._replacing(batch, entry, call, changed)
-            return prefix.result(call) if is_golden and entry.is_pure else call.run()
+            is_kept = is_golden and entry.is_pure and entry.key not in passed
+            return results.result(call) if results is not None and is_kept else call.run()
 
-        return self._run(batch, run_unit)
+        if results is not None:
+            results.forget(passed)
+        return self._run(batch, run_unit, ended)
 
     def follow(self, batch: Batch, run_unit: Callable[[Step], Arrays]) -> "FinishedRun":
-        taps: dict[str, Arrays | CannotRun] = {}
+        run = FinishedRun()
 
         def recorded(step: Step) -> Arrays:
             try:
-                outputs = taps[step.unit.name] = run_unit(step)
+                outputs = run_unit(step)
             except CannotRun as error:
-                taps[step.unit.name] = CannotRun(str(error))  # without the frames that hold its tensors
+                run.add(step.unit.name, CannotRun(str(error)))  # without the frames that hold its tensors
                 return {}
+            run.add(step.unit.name, outputs)
             return outputs
 
         try:
-            return FinishedRun(
-                taps, self._run(batch, lambda entry, call: self._replacing(batch, entry, call, recorded))
-            )
+            return run.ended(self._run(batch, lambda entry, call: self._replacing(batch, entry, call, recorded)))
         except CannotRun as error:
-            return FinishedRun(taps, CannotRun(f"free-running, {error}"))
-
-
-class _Prefix:
-    """The golden results of one batch."""
-
-    def __init__(self, overwritten: set[Hashable]) -> None:
-        self._overwritten = overwritten
-        self._results: dict[Hashable, tuple[torch.Tensor, int | None]] = {}
-        self._room = _PREFIX_BYTES
-
-    def result(self, call: Call) -> torch.Tensor:
-        tensor, version = self._results.get(call.key, (None, 0))
-        if tensor is not None and version_of(tensor) != version:
-            self._overwritten.add(call.key)
-            self._room += tensor.nbytes
-            tensor = None
-        if tensor is None:
-            tensor = call.run()
-            if tensor.nbytes > self._room:
-                return tensor
-            self._room -= tensor.nbytes
-            self._results[call.key] = tensor, version_of(tensor)
-        return tensor.clone() if call.key in self._overwritten or tensor.is_inference() else tensor
+            return run.ended(CannotRun(f"free-running, {error}"))
 
 
 class FinishedRun:
-    """A free run that has ended before the golden one starts."""
+    """A free run that ends before the golden one starts. Its taps wait in a spool."""
 
-    def __init__(self, taps: Mapping[str, Arrays | CannotRun], outputs: Arrays | CannotRun) -> None:
-        self._taps, self._outputs = dict(taps), outputs
+    def __init__(self) -> None:
+        self._spool, self._taps = Spool(), dict[str, Mapping[str, Spooled] | CannotRun]()
+        self._outputs: Arrays | CannotRun = {}
+
+    def add(self, unit: str, taps: Arrays | CannotRun) -> None:
+        if isinstance(taps, CannotRun):
+            self._taps[unit] = taps
+        else:
+            self._taps[unit] = {name: self._spool.keep(one) for name, one in taps.items()}
+
+    def ended(self, outputs: Arrays | CannotRun) -> "FinishedRun":
+        self._outputs = outputs
+        return self
 
     def taps(self, step: Step) -> Arrays:
         lost = self._outputs if isinstance(self._outputs, CannotRun) else None
         taps = self._taps.pop(step.unit.name, lost or CannotRun("free-running, the target took another branch"))
         if isinstance(taps, CannotRun):
             raise CannotRun(str(taps))
-        return taps
+        return {name: read() for name, read in taps.items()}
 
     def outputs(self) -> Arrays:
         if isinstance(self._outputs, CannotRun):

@@ -7,6 +7,7 @@ from emulators.recipes import Recipe
 from tracer.backends.torch.casting import apply_recipe
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.runner import Runner as ModuleRunner
+from tracer.backends.torch.spooling import mapped
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.widths.weights import is_weight_only, with_rounded_weights
 from tracer.core.errors import InputError
@@ -38,5 +39,5 @@ def apply_checked(module: nn.Module, recipe: Recipe) -> nn.Module:
 def cast_runner(model: Model, recipe: Recipe) -> Runner:
     assert isinstance(model, TorchModel)
     return ModuleRunner(
-        apply_recipe(model.source.in_fp32(), recipe).eval(), model.runner.binding, model.source.device
+        apply_recipe(model.source.in_fp32(), recipe, mapped).eval(), model.runner.binding, model.source.device
     ).outputs

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from tracer.backends.hf.sources import Source, generation_config_of, library, quietly
+from tracer.backends.torch.spooling import is_mapped, mapped
+from tracer.backends.torch.structure import is_ordinary
 from tracer.core.errors import InputError
 
 _FOR_TRAINING = ".masked_spec_embed"  # published wav2vec2 checkpoints lack it
@@ -38,7 +40,8 @@ def load_pretrained(source: Source, kind: Any = None, **options: Any) -> nn.Modu
             None if "state_dict" in settings else location, **settings
         )
 
-    module, loading = source.load("model", load, output_loading_info=True, **{"dtype": "auto", **options})
+    with nn.modules.module.register_module_parameter_registration_hook(_keep_mapped):
+        module, loading = source.load("model", load, output_loading_info=True, **{"dtype": "auto", **options})
     if "state_dict" in options and module.can_generate():
         module.generation_config = generation_config_of(source, config)
     if missing := sorted(key for key in loading["missing_keys"] if not key.endswith(_FOR_TRAINING)):
@@ -48,6 +51,12 @@ def load_pretrained(source: Source, kind: Any = None, **options: Any) -> nn.Modu
         )
     module.config.get_text_config().use_cache = False
     return module.eval()
+
+
+def _keep_mapped(_: nn.Module, __: str, weight: nn.Parameter) -> None:
+    """Most weights stay in the checkpoint's files. Those that are converted, as stacked experts are, get a file too."""
+    if is_ordinary(weight) and weight.is_cpu and not is_mapped(weight) and weight.is_contiguous():
+        weight.data = mapped(weight.data)
 
 
 def _import_without_hub_kernels() -> None:

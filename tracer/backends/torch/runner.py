@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from tracer.backends.torch.binding import Binding, output_arrays
-from tracer.backends.torch.intercept import Bystander, Call, CallLayout, Handler, intercepting
+from tracer.backends.torch.intercept import Bystander, Call, CallLayout, Handler, Results, intercepting, returning
 from tracer.backends.torch.state import Snapshot, inference, setting
 from tracer.backends.torch.structure import Arguments
-from tracer.backends.torch.widening import widening
+from tracer.backends.torch.widening import Widening
 from tracer.backends.torch.written_weights import finding_writes
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch
@@ -50,7 +51,7 @@ class Runner:
     ) -> None:
         """`as_deployed` lets its autocast work, and its compiled parts too in a run that nobody watches.
 
-        The blocks that are `widened` hold 16-bit weights, and run in FP32.
+        The blocks that are `widened` hold their weights in 16 bits or off the device, and run in FP32 on it.
         """
         self._widened = widened
         self.layout, self.binding, self.device = CallLayout(module, blocks, inner), binding, device
@@ -70,12 +71,13 @@ class Runner:
         return output_arrays(self.run(self.arguments(batch)))
 
     @contextmanager
-    def _tracking(self) -> Iterator[None]:
+    def _tracking(self, widening: Widening) -> Iterator[None]:
         """Records a graph for the gradients of activations, and not of weights."""
         with ExitStack() as stack:
             for weight in self.layout.root.parameters():
                 stack.enter_context(setting(weight, "requires_grad", False))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(widening.saving(self.layout.root))
             yield
 
     def run(
@@ -84,13 +86,15 @@ class Runner:
         handle: Handler | None = None,
         bystander: Bystander | None = None,
         with_gradients: bool = False,
+        known: Results | None = None,
     ) -> Any:
-        """What the module returns. Raises CannotRun."""
-        return self._run(lambda: arguments.give_to(self.layout.root), handle, bystander, with_gradients)
+        """What the module returns. Blocks with a `known` result do not run. Raises CannotRun."""
+        work = partial(arguments.give_to, self.layout.root)
+        return self._run(work, handle, bystander, with_gradients, known=known or {})
 
     def run_steps(self, work: Callable[[], Any], handle: Handler | None = None) -> Any:
         """For `work` that calls the module again and again. Its units have the same names each time."""
-        return self._run(work, handle, None, False, repeats=True)
+        return self._run(work, handle, None, False, {}, repeats=True)
 
     def named_inputs(self, feed: Arrays) -> dict[str, torch.Tensor]:
         binding = Binding((), {name: name for name in feed}, self.binding.dtype)
@@ -102,6 +106,7 @@ class Runner:
         handle: Handler | None,
         bystander: Bystander | None,
         with_gradients: bool,
+        known: Results,
         repeats: bool = False,
     ) -> Any:
         failed: list[str] = []
@@ -121,8 +126,9 @@ class Runner:
             with (
                 finding_writes(self.layout.root) if is_first else nullcontext(),
                 inference(self._parts, self.device, on_autocast, self._as_deployed and handle is None),
-                self._tracking() if with_gradients else nullcontext(),
-                widening(self._widened),
+                Widening([block for block in self._widened if block not in known], self.device) as widening,
+                self._tracking(widening) if with_gradients else nullcontext(),
+                returning(known),
                 watching,
             ):
                 return work()

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracer.backends.torch.structure import is_plain
-from tracer.backends.torch.written_weights import is_ordinary, is_written
+from tracer.backends.torch.structure import is_ordinary, is_plain
+from tracer.backends.torch.written_weights import is_written
 
 _PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
 # Called in place of switching autocast on. With None, as in other threads and in a callback, autocast works.
@@ -22,7 +22,9 @@ _set_autocast_enabled: Callable[..., None] = torch.set_autocast_enabled
 class Snapshot:
     """A module's attributes, the lists and dicts among them, and its tensors. Of most parameters it keeps no values."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, with_weights: bool = True) -> None:
+        """Without `with_weights`, a parameter may be given other data, as it is when its block is widened."""
+        self._with_weights = with_weights
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._places: list[tuple[nn.Parameter, torch.Tensor]] = []  # `forward` may give a parameter other data
@@ -41,7 +43,7 @@ class Snapshot:
                 self._take(item)
         elif is_plain(value) and (not isinstance(value, nn.Parameter) or is_written(value)):
             self._tensors.append((value, value.detach().clone()))
-        elif type(value) is nn.Parameter and is_ordinary(value):
+        elif self._with_weights and type(value) is nn.Parameter and is_ordinary(value):
             self._places.append((value, value.data))
 
     def _moved(self) -> list[tuple[nn.Parameter, torch.Tensor]]:

@@ -68,6 +68,12 @@ class TorchStep:
         with self.trying() as arguments:
             return self.results(arguments.give_to(self.call.function), arguments)
 
+    def run_once(self) -> torch.Tensor:
+        """For a pure unit: the result that the module goes on with, which is the step's too and must not change yet."""
+        result = self.call.run()
+        self._results = {"": result.detach()}
+        return result
+
     @cached_property
     def outputs(self) -> Arrays:
         return self.taps(self._results)

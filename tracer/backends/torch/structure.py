@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,17 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor of real numbers, and not one of vmap's stand-ins."""
     is_odd = tensor.is_complex() or tensor.is_quantized or tensor.is_nested
     return tensor.layout == torch.strided and not is_odd and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.nn.Parameter, torch.Tensor) and is_plain(tensor)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For work that is no part of the model, and that a trace must not take for units."""
+    with torch._C.DisableTorchFunction():
+        yield
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tracer.backends.torch.structure import is_plain, tensors_in
+from tracer.backends.torch.structure import is_ordinary, tensors_in
 
 _WRITTEN = WeakIdKeyDictionary()
 
@@ -17,10 +17,6 @@ _WRITTEN = WeakIdKeyDictionary()
 def is_written(parameter: nn.Parameter) -> bool:
     """Whether a run has been seen to write to it."""
     return parameter in _WRITTEN
-
-
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (nn.Parameter, torch.Tensor) and is_plain(tensor)
 
 
 class _WriteWatcher(TorchDispatchMode):

@@ -8,7 +8,6 @@ columns. The columns' sums are an importance matrix, and the rows' say which few
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,12 +21,14 @@ from tracer.analysis.estimates import noise_gradients
 from tracer.backends.gguf.file import FLOAT_TYPES, dequantize
 from tracer.backends.gguf.formats import BlockActivations, activation_format
 from tracer.backends.torch.model import TorchModel
+from tracer.backends.torch.spooling import spooled
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import to_array, to_tensor
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.core.case import Case
 from tracer.core.progress import Progress
-from tracer.core.protocols import Arrays, Step
+from tracer.core.protocols import Receiver, Step
+from tracer.core.spool import Spool
 
 _MOST_TOKENS = 16_384
 _SAMPLED_ROWS = 64  # of a square matrix
@@ -79,7 +80,7 @@ class TypeSensitivity:
         self._note_block_sums(to_array(x))
 
     def _add_activations(self, x: np.ndarray, gradient: torch.Tensor, tokens: slice) -> None:
-        at_input = np.square(to_array(gradient[tokens] @ self._weight.float()))
+        at_input = np.square(to_array(gradient[tokens] @ self._weight.to(gradient.device).float()))
         for kind in (Type.Q8_0, Type.Q8_K):
             if not x.shape[1] % gguf.GGML_QUANT_SIZES[kind][0]:
                 error = (rounder := BlockActivations(kind)).round(x[tokens]) - x[tokens]
@@ -136,42 +137,38 @@ def measure(case: Case, matrices: Mapping[str, TypeSensitivity], progress: Progr
     model, data = case.model, case.data
     assert isinstance(model, TorchModel)
     order = (2 * np.random.default_rng(0).permutation((len(data) + 1) // 2)).tolist()
-    uses = [(use, matrix) for matrix in matrices.values() for use in matrix.uses]
-    leaves = {use: model.runner.layout.modules[use.entry.unit.nodes[0]] for use, _ in uses if use.is_in_leaf}
-    inputs: dict[WeightUse, torch.Tensor] = {}
-
-    def keep(use: WeightUse, _: torch.nn.Module, arguments: Any) -> None:
-        inputs[use] = arguments[0]
-
+    uses: dict[str, list[tuple[WeightUse, TypeSensitivity]]] = defaultdict(list)  # by unit
+    for matrix in matrices.values():
+        for use in matrix.uses:
+            uses[use.entry.unit.name].append((use, matrix))
     taken, tokens = list[int](), 0
     for sample in order:
         progress("Sensitivity by gradients", len(taken), min(len(order), _expected(len(taken), tokens)))
-        with ExitStack() as hooks:
-            for use, leaf in leaves.items():
-                hooks.enter_context(leaf.register_forward_pre_hook(partial(keep, use)))
-            gradients, count = noise_gradients(
-                case, batch := data.load((sample,)), {use.entry.unit.name for use, _ in uses}
-            )
-        with torch.no_grad():
-            for use, matrix in (pair for pair in uses if pair[0] in leaves):
-                x = inputs[use].detach()
-                matrix.add(use, leaves[use], x, to_tensor(gradients[use.entry.unit.outputs[0]], x.device), len(taken))
-        inputs.clear()
-        if stacks := [pair for pair in uses if pair[0] not in leaves]:  # No hook sees what an expert reads.
-            model.golden(batch, partial(_add_experts, stacks, gradients))
+        tokens += noise_gradients(case, data.load((sample,)), uses, partial(_watch, uses, Spool(), len(taken)))
         taken.append(sample)
-        if (tokens := tokens + count) >= _MOST_TOKENS:
+        if tokens >= _MOST_TOKENS:
             break
     for matrix in matrices.values():
         matrix.tokens = max(tokens, 1)
     return tuple(sorted(taken))
 
 
-def _add_experts(uses: Sequence[tuple[WeightUse, TypeSensitivity]], gradients: Arrays, step: Step) -> None:
+def _watch(
+    uses: Mapping[str, Sequence[tuple[WeightUse, TypeSensitivity]]], spool: Spool, turn: int, step: Step
+) -> Receiver:
+    """Keeps what a unit reads until its gradient comes."""
     assert isinstance(step, TorchStep)
-    for matrix in (matrix for use, matrix in uses if use.entry is step.entry):
-        x, gradient = step.call.arguments.args[0], gradients[step.unit.outputs[0]]
-        matrix.add_experts(x, to_tensor(gradient, x.device), step.call.arguments.kwargs["offs"])
+    own, leaf, arguments, device = uses[step.unit.name], step.call.module, step.call.arguments, step.device
+    inputs, ends = spooled(spool, arguments.args[0]), arguments.kwargs.get("offs", torch.empty(0))
+
+    def receive(_: str, gradient: np.ndarray) -> None:
+        for use, matrix in own:
+            if leaf is None:
+                matrix.add_experts(inputs(), to_tensor(gradient, device), ends)
+            else:
+                matrix.add(use, leaf, inputs(), to_tensor(gradient, device), turn)
+
+    return receive
 
 
 def _expected(samples: int, tokens: int) -> int:

@@ -18,14 +18,10 @@ from tracer.backends.torch.checkpoints.method import AttentionScheme
 from tracer.backends.torch.libraries.layer import STORED, StoredWeight
 from tracer.backends.torch.operations import name_of
 from tracer.backends.torch.rounding import round_tensor
+from tracer.backends.torch.structure import unwatched
 
 ATTENTION = "attention_scheme"  # an attribute of the attention layers that have one
 _IMPLEMENTATION = "as_served"
-
-
-def _unwatched() -> Any:
-    """Unpacking is no part of the model, so a trace must not take it for units."""
-    return torch._C.DisableTorchFunction()
 
 
 class Unpacker:
@@ -35,7 +31,7 @@ class Unpacker:
         self._dtype, self._device, self._latest = dtype, device, lru_cache(1)(self._unpack)
 
     def _unpack(self, form: StoredWeight) -> torch.Tensor:
-        with _unwatched():
+        with unwatched():
             values = form.values().to(self._device)
             # A kernel for weights alone multiplies them in the type of the activations.
             return values if form.activations or self._dtype == torch.float32 else values.to(self._dtype).float()
@@ -78,7 +74,7 @@ def unpack_while_running(module: nn.Module, forms: Mapping[str, StoredWeight]) -
 def _run_unpacked(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     forms: Mapping[str, StoredWeight] = vars(module)[STORED]
     stand_ins = {name: module._parameters[name] for name in forms}
-    with _unwatched():
+    with unwatched():
         weights = {name: forms[name].values().to(one.dtype) for name, one in stand_ins.items() if one is not None}
         rounders = {weights[name].data_ptr(): form.activations for name, form in forms.items() if form.activations}
     module._parameters.update(weights)  # type: ignore[arg-type]
@@ -101,7 +97,7 @@ class _RoundingOperands(TorchFunctionMode):
     ) -> Any:
         at = {"grouped_mm": 0, "linear": 0, "matmul": 0, "bmm": 0, "addmm": 1}.get(name_of(func))
         if at is not None and self._rounders and len(args) > at + 1:
-            with _unwatched():
+            with unwatched():
                 rounder, x = self._rounders.get(args[at + 1].untyped_storage().data_ptr()), args[at]
                 args = (*args[:at], _rounded(x.float(), rounder).to(x.dtype), *args[at + 1 :])
         return func(*args, **(kwargs or {}))
@@ -121,7 +117,7 @@ def serve_attention(module: Any, scheme: AttentionScheme) -> None:
 
 def _attend(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     scheme: AttentionScheme = vars(module)[ATTENTION]
-    with _unwatched():
+    with unwatched():
         query, keys, values = (
             scheme.roundings[at](one) if at in scheme.roundings else one for at, one in enumerate(arguments[:3])
         )

@@ -266,20 +266,21 @@ class AoTarget(Target):
         return step.emulate(self.points[step.unit.name])
 
     def run_free(self, model: Model, batch: Batch) -> FreeRun:
-        missing = CannotRun("the target has no layer there")
-        taps: dict[str, Arrays | CannotRun] = dict.fromkeys(self._entries.keys() - self._calls.keys(), missing)
+        run = FinishedRun()
+        for name in self._entries.keys() - self._calls.keys():
+            run.add(name, CannotRun("the target has no layer there"))
 
         def record(name: str, _: nn.Module, __: Arguments, result: Any) -> None:
             if name in self._calls:
                 results, own = _dequantized(result), self._entries[name].outputs
-                taps[name] = {own[slot].name: to_array(results[slot].clone()) for slot in own.keys() & results.keys()}
+                run.add(name, {own[slot].name: to_array(results[slot]) for slot in own.keys() & results.keys()})
 
         try:
             with self._watching(record):
                 outputs = self._whole(batch)
         except CannotRun as error:
-            return FinishedRun(taps, error)
-        return FinishedRun(taps, outputs)
+            return run.ended(error)
+        return run.ended(outputs)
 
     def run_end_to_end(self, batch: Batch) -> Arrays:
         return self._whole(batch)

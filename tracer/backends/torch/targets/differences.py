@@ -95,9 +95,9 @@ def _span(factors: torch.Tensor) -> str:
 def _is_like(values: torch.Tensor, other: torch.Tensor) -> bool:
     if values.shape != other.shape:
         return False
-    start = other[:4].detach().float()
+    start = other[:4].detach().to(values.device).float()
     return bool((values[:4] - start).norm() < _NAMESAKE * start.norm())
 
 
 def _are_among(rows: torch.Tensor, others: torch.Tensor) -> bool:
-    return bool(torch.cdist(rows, others).amin(1).norm() < _NAMESAKE * rows.norm())
+    return bool(torch.cdist(rows, others.to(rows.device)).amin(1).norm() < _NAMESAKE * rows.norm())

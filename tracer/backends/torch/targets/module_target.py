@@ -248,26 +248,26 @@ class ModuleTarget(Target):
         return with_golden_masks(step, taps) if self.types.adapts_masks else taps
 
     def run_free(self, model: Model, batch: Batch) -> FreeRun:
-        taps: dict[str, Arrays | CannotRun] = {}
+        run = FinishedRun()
 
         def recorded(call: Call) -> Any:
             result = call.run()
             if (entry := self._entry(call)) is not None:
                 results = results_of(result, call.arguments, written_slots(entry))
-                taps[entry.unit.name] = {
-                    tap.name: to_array(results[slot].clone()) for slot, tap in entry.outputs.items() if slot in results
-                }
+                taps = {tap.name: to_array(results[slot]) for slot, tap in entry.outputs.items() if slot in results}
+                run.add(entry.unit.name, taps)
             return result
 
         try:
             with (kernels := StrictKernels()) if self.skips_roundings else nullcontext():
                 outputs = self._rename(output_arrays(self._runner.run(self._runner.arguments(batch), recorded)))
         except CannotRun as error:
-            return _FreeRun(self, FinishedRun(taps, error))
-        taps |= dict.fromkeys(self._moved.between, CannotRun("the target holds it at another scale"))
+            return _FreeRun(self, run.ended(error))
+        for unit in self._moved.between:
+            run.add(unit, CannotRun("the target holds it at another scale"))
         if not self._is_shy and not (self.skips_roundings and kernels.has_changed):
             self._latest = batch, outputs
-        return _FreeRun(self, FinishedRun(taps, outputs))
+        return _FreeRun(self, run.ended(outputs))
 
     def run_end_to_end(self, batch: Batch) -> Arrays:
         latest, self._latest = self._latest, None

@@ -17,11 +17,14 @@ from tracer.backends.torch.targets.weight_fit import WeightFit, gains
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch, Step
+from tracer.core.spool import Spool, Spooled
 
 _SAME = 0.01  # the rel-L2 that a factor for each channel may leave unexplained
 _UNMOVED = 1e-4
 _WORTH_MOVING = 0.5  # of the rounding error; a clipped range shrinks a row by less
 _MOST_ROUNDS = 4
+
+_SpooledTaps = Mapping[str, Spooled]
 
 
 @dataclass
@@ -43,12 +46,13 @@ def find_moved_scales(
 ) -> MovedScales:
     """`with_vectors` runs a unit such as a norm with the target's weights. It gives None where they are the model's."""
     weighted = {use.entry.unit.name for use in uses if use.is_in_leaf and use.entry.is_pure}
-    golden: dict[str, tuple[Arrays, Arrays]] = {}
+    golden, spool = dict[str, list[_SpooledTaps]](), Spool()
     vector_gains: dict[str, torch.Tensor] = {}
 
     def record(step: Step) -> None:
         name = step.unit.name
-        golden[name] = step.inputs if name in weighted else {}, step.outputs
+        sides = step.inputs if name in weighted else {}, step.outputs
+        golden[name] = [{tap: spool.keep(values) for tap, values in side.items()} for side in sides]
         changed = with_vectors(step) if name in weighted else None
         if changed is not None and (found := _gains_between(step.outputs, changed)) is not None:
             vector_gains[name] = found
@@ -72,7 +76,7 @@ def find_moved_scales(
 class _ScaledRun:
     def __init__(
         self,
-        golden: Mapping[str, tuple[Arrays, Arrays]],
+        golden: Mapping[str, Sequence[_SpooledTaps]],
         weighted: Collection[str],
         linears: Mapping[str, WeightUse],
         stored: Mapping[str, StoredWeight],
@@ -95,7 +99,7 @@ class _ScaledRun:
         name, writers = step.unit.name, self.writers_before(step.unit.inputs)
         if name not in self._golden:
             return step.outputs
-        inputs, outputs = self._golden[name]
+        inputs, outputs = ({tap: read() for tap, read in side.items()} for side in self._golden[name])
         if name not in self._weighted:
             if writers and not _are_close(outputs, step.outputs, _UNMOVED):
                 self.found.between.add(name)

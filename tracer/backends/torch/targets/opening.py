@@ -14,6 +14,7 @@ from tracer.backends.torch.binding import Binding, bind
 from tracer.backends.torch.casting import apply_recipe
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.runner import Runner, reason
+from tracer.backends.torch.spooling import mapped
 from tracer.backends.torch.state import inference
 from tracer.backends.torch.targets.module_target import ModuleTarget
 from tracer.backends.torch.targets.pairing import UnitPairing, inner_module, pair_weights
@@ -31,7 +32,8 @@ _CANCELLED = 2  # faults that do not cancel make the whole at least about as wro
 
 def cast_target(model: TorchModel, recipe: Recipe, data: Data) -> ModuleTarget:
     """Raises CannotRun if the cast module does not run."""
-    module = apply_recipe(model.source.in_fp32() if len(recipe.rules) > 1 else model.source.module, recipe)
+    source = model.source.in_fp32() if len(recipe.rules) > 1 else model.source.module
+    module = apply_recipe(source, recipe, lambda weight: mapped(weight.to(model.source.device)))
     for part in module.modules():
         part.training = False
     runner = Runner(module, model.runner.binding, model.source.device, model.runner.layout.blocks)

@@ -52,7 +52,7 @@ def pair_weights(model: TorchModel, modules: Mapping[str, nn.Module]) -> UnitPai
             pairing.stored[use.name] = form
             pairing.quantized.add(path)
         elif (tensor := theirs.get(name)) is not None and _is_dense(tensor) and tensor.shape == use.tensor.shape:
-            if not torch.equal(tensor, use.tensor.to(tensor.dtype)):
+            if not torch.equal(tensor, use.tensor.to(tensor)):
                 pairing.stored[use.name] = _as_floats(use, tensor)
         elif use.is_matrix:
             held = type(layer if tensor is None or type(tensor) is nn.Parameter else tensor).__name__
@@ -75,7 +75,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _as_floats(use: WeightUse, tensor: torch.Tensor) -> StoredWeight:
     values = partial(torch.Tensor.float, tensor.detach())
     for dtype, rounder in ROUNDER_OF_DTYPE.items():  # it may have passed through 16 bits
-        if not use.is_matrix or torch.equal(tensor, use.tensor.to(dtype).to(tensor.dtype)):
+        if not use.is_matrix or torch.equal(tensor, use.tensor.to(dtype).to(tensor)):
             return StoredWeight(values, rounder)
     rows = use.rows(tensor.detach())
     return StoredWeight(values, format_in(rows))

@@ -114,8 +114,9 @@ class _RotationFinder:
     def _rows(self, use: WeightUse) -> tuple[torch.Tensor, torch.Tensor]:
         """The model's, and the target's without the rotations that are known so far."""
         form = vars(self._rebased(use))[STORED]["weight"]
-        ours = use.rows(use.tensor.detach()).float()
-        return ours * self._folded.get(use, 1), form.unrotated(use.rows(form.values()))
+        theirs = form.unrotated(use.rows(form.values()))
+        ours = use.rows(use.tensor.detach()).float() * self._folded.get(use, 1)
+        return ours.to(theirs.device), theirs
 
     def parts(self) -> dict[str, nn.Module]:
         return {_path(use): self._rebased(use) for use in self._reads | self._writes} | self._others
@@ -159,7 +160,7 @@ class _RotationFinder:
             other = _nearest_rotation(centred.T @ theirs)
             if (less := _error(theirs, centred @ other)) < error:
                 weight, stored = self._rows(reader)
-                weight = weight * _gain(self._model.runner.layout.modules[_path(norm)])
+                weight = weight * _gain(self._model.runner.layout.modules[_path(norm)]).to(weight.device)
                 mirrored = other - 2 * other.mean(0, keepdim=True)
                 rotation, error = min((other, mirrored), key=lambda one: _error(stored, weight @ one)), less
         return rotation if error < _UNRELATED / 2 else None

@@ -64,8 +64,8 @@ class StoredWeights:
 
     def _blame_norm(self, norm: WeightUse) -> None:
         """Where its readers undo just the scale that its weight was given, they are right and the norm is not."""
-        unit, weight = norm.entry.unit, norm.tensor.detach().float()
-        factors = torch.where(weight != 0, self._stored[norm.name].values() / weight, 1).cpu()
+        unit, weight = norm.entry.unit, norm.tensor.detach().float().cpu()
+        factors = torch.where(weight != 0, self._stored[norm.name].values().cpu() / weight, 1)
         readers = [use for use in self._unsound if use.is_linear and use.entry.unit.inputs == unit.outputs]
         if not readers or not all(self._fit(use, factors).is_sound() for use in readers):
             return

@@ -32,7 +32,8 @@ class WeightFit:
 
     @staticmethod
     def of(use: WeightUse, form: StoredWeight, is_sampled: bool = False) -> "WeightFit":
-        expected, stored, expert = use.tensor.detach(), form.values(), None
+        stored, expert = form.values(), None
+        expected = use.tensor.detach().to(stored.device)
         if use.operation.op == "grouped_mm" and expected.ndim == 3:  # One wrong expert would drown among the rest.
             stride = max(1, expected.shape[1] // _FIRST_LOOK_ROWS)
             pairs = zip(expected[:, ::stride], stored[:, ::stride], strict=True)

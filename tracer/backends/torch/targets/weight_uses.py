@@ -63,7 +63,7 @@ class WeightUse:
 
     def as_operand(self, values: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
         """The same view of `values` as the operand is of the parameter: its transpose, or one expert's part."""
-        own = self.tensor
+        own, values = self.tensor, values.to(operand.device)
         if operand.untyped_storage().data_ptr() != own.untyped_storage().data_ptr():
             if operand.shape == own.shape:
                 return values

@@ -23,6 +23,7 @@ from tracer.backends.torch.points import Site, TorchPoint
 from tracer.backends.torch.pretrained import is_pretrained
 from tracer.backends.torch.rounding import ROUNDER_OF_DTYPE
 from tracer.backends.torch.runner import Runner as ModuleRunner
+from tracer.backends.torch.spooling import mapped
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.backends.torch.widening import narrow_blocks
 from tracer.backends.torch.widths import settings
@@ -72,6 +73,11 @@ def read_bits(given: str | int | Iterable[int] | None) -> tuple[int, ...] | None
     return tuple(sorted(map(int, names)))
 
 
+def _needs_range(module: nn.Module) -> bool:
+    peak = max(float(one.detach().abs().max()) for one in module.parameters() if one.numel())
+    return peak > torch.finfo(torch.float16).max or bool(getattr(module, "_keep_in_fp32_modules", None))
+
+
 def _folder_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
@@ -88,9 +94,7 @@ class WidthsBackend(PlanBackend):
             raise InputError("A checkpoint is for a Hugging Face model. Give --output plan.toml for this module.")
         if base.axis is None:
             raise InputError("Bits are allocated per channel or in groups. Give the recipe one of those.")
-        peak = max(float(one.detach().abs().max()) for one in module.parameters() if one.numel())
-        needs_range = peak > torch.finfo(torch.float16).max or getattr(module, "_keep_in_fp32_modules", None)
-        self._half = model.source.stored_as or (torch.bfloat16 if needs_range else torch.float16)
+        self._half = model.source.stored_as or (torch.bfloat16 if _needs_range(module) else torch.float16)
         if request.is_folder:  # The format's codes are signed, which changes no value.
             base = replace(base, format=replace(base.format, signed=True))
         self._checkpoint = Checkpoint(module, self._half)
@@ -217,7 +221,7 @@ class WidthsBackend(PlanBackend):
 
     def _runner(self, module: nn.Module) -> Runner:
         device = self._model.source.device
-        return ModuleRunner(module, self._model.runner.binding, device, widened=narrow_blocks(module)).outputs
+        return ModuleRunner(module, self._model.runner.binding, device, widened=narrow_blocks(module, device)).outputs
 
     def as_it_is(self) -> Trial:
         return self.trial(None, ())
@@ -231,7 +235,7 @@ class WidthsBackend(PlanBackend):
     def trial(self, layout: Layout | None, fixes: Sequence[Fix]) -> Trial:
         if self._request.is_folder:
             return Trial(self._served(self._draft(self._chosen(fixes))[0]), self._size(fixes))
-        module = with_rounded_weights(self._model.source.module, self._recipe(self._chosen(fixes)))
+        module = with_rounded_weights(self._model.source.module, self._recipe(self._chosen(fixes)), mapped)
         return Trial(self._runner(module), self._size(fixes))
 
     def _draft(self, formats: Formats) -> tuple[Path, int]:

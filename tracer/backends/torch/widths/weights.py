@@ -13,6 +13,7 @@ from emulators.recipes import Recipe
 from emulators.rounder import Rounder
 from tracer.backends.torch.loading import copy_of
 from tracer.backends.torch.rounding import DTYPE_OF_ROUNDER, round_tensor
+from tracer.backends.torch.spooling import Placing
 from tracer.backends.torch.structure import is_float, to_array
 
 
@@ -55,7 +56,7 @@ def rounded(owner: nn.Module, weight: torch.Tensor, rounder: Rounder, half: torc
     return rows.T.contiguous() if is_transposed(owner) else rows.reshape(weight.shape)
 
 
-def with_rounded_weights(module: nn.Module, recipe: Recipe) -> nn.Module:
+def with_rounded_weights(module: nn.Module, recipe: Recipe, place: Placing = torch.detach) -> nn.Module:
     """A copy in the module's own types, whose weights hold what the formats would give back."""
     blanket = recipe.rounder("", "", "weight")
     half = DTYPE_OF_ROUNDER.get(blanket) if blanket else None  # the scales are stored as the other floats are
@@ -76,6 +77,6 @@ def with_rounded_weights(module: nn.Module, recipe: Recipe) -> nn.Module:
 
     def changed(tensor: torch.Tensor) -> torch.Tensor:
         owner, rounder = found.get((tensor.data_ptr(), tensor.shape), (module, None))
-        return tensor.clone() if rounder is None else rounded(owner, tensor, rounder, half).to(tensor.dtype)
+        return place(tensor.clone() if rounder is None else rounded(owner, tensor, rounder, half).to(tensor.dtype))
 
     return copy_of(module, changed)
