@@ -28,4 +28,4 @@ def compensated(
             added = feedback[..., at, None, start:at] @ errors[..., start:at, :]
             rounded[..., at, :] = round_column(at, wanted[..., at - start, :] + added[..., 0, :])
             errors[..., at, :] = columns[..., at, :] - rounded[..., at, :]
-    return np.ascontiguousarray(rounded.mT)
+    return rounded.mT

@@ -77,4 +77,4 @@ def _rounded(rows: np.ndarray, moment: np.ndarray, peaks: np.ndarray, peak_code:
     def round_column(at: int, wanted: np.ndarray) -> np.ndarray:
         return np.where(is_peak[..., at], rows[..., at], np.clip(np.rint(wanted / step), -limit, limit) * step)
 
-    return compensated(rows, damped, round_column)
+    return np.ascontiguousarray(compensated(rows, damped, round_column))

@@ -167,7 +167,7 @@ class Checkpoint:
             raise InputError("A checkpoint needs compressed-tensors. Run: pip install compressed-tensors") from None
         numbered = torch.arange(len(found.codes)).view(*matrix.weight.shape[: matrix.weight.ndim - 2], -1, 1)
         for name, rows in self.parts(matrix.name, numbered).items():
-            codes, scales, zeros = (one[rows[:, 0]] for one in found)
+            codes, scales, zeros = (one.index_select(0, rows[:, 0]) for one in found)
             if is_transposed(matrix.owner):
                 codes, scales = codes.T, scales.T
             yield f"{name}_packed", pack_to_int32(codes.contiguous(), rounder.format.bits)
