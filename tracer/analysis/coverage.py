@@ -10,11 +10,9 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-import numpy as np
-
 from reports.records.verdict import runtime_hides_fault
 from tracer.analysis import thresholds
-from tracer.analysis.estimates import token_output
+from tracer.analysis.estimates import token_output, tokens_a_sample
 from tracer.analysis.measure import MeasureJob, Measurement, measure_jobs, measure_setups
 from tracer.analysis.sampling import sample_order
 from tracer.analysis.shape_probe import ShapeProbe
@@ -84,8 +82,8 @@ def cover(runner: TrialRunner, others: Sequence[Setup], shape_probe: ShapeProbe,
 
 def _text_samples(case: Case) -> int:
     """Each token tests a unit, so short samples must be more."""
-    tokens = max(np.size(value) for value in case.data.load(case.data.split([0], 1)[0]).feed.values())
-    return min(max(math.ceil(thresholds.UNIT_TOKENS / tokens), thresholds.UNIT_SAMPLES), thresholds.TEXT_SAMPLES)
+    wanted = math.ceil(thresholds.UNIT_TOKENS / tokens_a_sample(case))
+    return min(max(wanted, thresholds.UNIT_SAMPLES), thresholds.TEXT_SAMPLES)
 
 
 def _totals(

@@ -16,9 +16,11 @@ import numpy as np
 
 from tracer.analysis import thresholds
 from tracer.analysis.sampling import SampleOrder
+from tracer.analysis.shape_probe import ShapeProbe
 from tracer.analysis.trials import Perturbation, TrialRunner, perturb
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun
+from tracer.core.long_logits import LongLogits, at_positions, sampled, sampled_like
 from tracer.core.protocols import Arrays, Batch, Differentiable, Receiver, Step
 from tracer.core.spool import Spool, Spooled
 from tracer.metrics.distributions import probabilities
@@ -38,6 +40,18 @@ def token_output(case: Case) -> str | None:
         return None
     ((name, task),) = judged.items()
     return name if task.kind == "tokens" and task.measure == "kl" and not task.is_probabilities else None
+
+
+def tokens_a_sample(case: Case) -> int:
+    return max(np.size(value) for value in case.data.load(case.data.split([0], 1)[0]).feed.values())
+
+
+def usual_batch_size(case: Case, shape_probe: ShapeProbe) -> int:
+    """A language model's weights are widened or unpacked for each batch, so short windows go several at a time."""
+    if token_output(case) is None:
+        return shape_probe.batch_size
+    by_taps = thresholds.TEXT_BATCH_VALUES * shape_probe.samples // max(map(math.prod, shape_probe.shapes.values()))
+    return max(shape_probe.batch_size, min(thresholds.TEXT_BATCH_TOKENS // tokens_a_sample(case), by_taps))
 
 
 @dataclass(frozen=True)
@@ -116,7 +130,7 @@ def _estimate_batch(case: Case, job: tuple[tuple[int, ...], Mapping[Key, Option]
 
     def receive(tap: str, gradient: np.ndarray) -> None:
         for key, error in errors.pop(tap, ()):
-            found[key] += _half_square(gradient, error())
+            found[key] += _half_square(few := sampled(gradient), error()) * gradient.size / max(few.size, 1)
 
     try:
         tokens = noise_gradients(case, case.data.load(samples), by_unit, watch)
@@ -135,21 +149,38 @@ def noise_gradients(case: Case, batch: Batch, units: Collection[str], watch: Cal
 
 
 def _noise(case: Case, batch: Batch, counts: list[int], outputs: Arrays) -> Arrays:
-    """Random signs give the covariance diag(p) - pp' as a sampled token does, without its rare large values."""
     name = token_output(case) or ""
-    task, shape = case.tasks.of(name), outputs[name].shape
-    kept = along(case.tasks.positions(batch.feed), shape, task.token_axis)
-    logits, random = np.moveaxis(outputs[name], task.axis, -1), np.random.default_rng(batch.samples)
+    task, logits = case.tasks.of(name), outputs[name]
+    kept = along(case.tasks.positions(batch.feed), logits.shape, task.token_axis)
+    tokens = logits.size // logits.shape[task.axis]
+    counts.append(tokens if kept is None else int(kept.sum()) * tokens // kept.size)
+
+    def noise(values: np.ndarray, numbers: np.ndarray, kept: np.ndarray | None) -> np.ndarray:
+        found = np.moveaxis(_token_noise(np.moveaxis(values, task.axis, -1), batch.samples, numbers), -1, task.axis)
+        return found if kept is None else found * kept
+
+    def at(positions: np.ndarray) -> np.ndarray:
+        numbers = np.arange(tokens).reshape(logits.shape[:2])[:, positions]
+        return noise(at_positions(logits, positions), numbers, None if kept is None else at_positions(kept, positions))
+
+    if isinstance(logits, LongLogits):
+        return {name: LongLogits(logits.shape, at).as_array()}
+    return {name: noise(logits, np.arange(tokens), kept)}
+
+
+def _token_noise(logits: np.ndarray, samples: tuple[int, ...], numbers: np.ndarray) -> np.ndarray:
+    """Random signs give the covariance diag(p) - pp' as a sampled token does, without its rare large values.
+
+    They follow from the token's number in its batch, so that any piece of the noise can be made again.
+    """
     rows = logits.reshape(-1, logits.shape[-1])
     noise: np.ndarray = np.empty_like(rows)
-    for row, out in zip(rows, noise, strict=True):
-        p = probabilities(row)
+    for row, out, number in zip(rows, noise, numbers.reshape(-1).tolist(), strict=True):
+        p, random = probabilities(row), np.random.default_rng((samples[0], number))
         signs = np.unpackbits(np.frombuffer(random.bytes(len(p) // 8 + 1), np.uint8), count=len(p))
         np.multiply(np.sqrt(p), signs.astype(np.float32) * 2 - 1, out=out)
         out -= p * out.sum()
-    laid_out = np.moveaxis(noise.reshape(logits.shape), -1, task.axis)
-    counts.append(len(rows) if kept is None else int(kept.sum()) * len(rows) // kept.size)
-    return {name: laid_out if kept is None else laid_out * kept}
+    return noise.reshape(logits.shape)
 
 
 @np.errstate(all="ignore")
@@ -160,7 +191,7 @@ def _errors(exact: Arrays, changed: Arrays) -> dict[str, np.ndarray] | None:
         if (got := changed.get(tap, values)) is values:
             continue
         if values.dtype.kind == "f" and got.shape == values.shape:
-            errors[tap] = np.asarray(got - values)
+            errors[tap] = np.asarray(sampled_like(values, got) - sampled(values))
         elif not np.array_equal(got, values):
             return None
     return errors

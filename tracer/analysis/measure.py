@@ -16,8 +16,9 @@ from tracer.analysis.shape_probe import ShapeProbe
 from tracer.analysis.trials import emulate_fully
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
+from tracer.core.long_logits import LongLogits
 from tracer.core.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
-from tracer.metrics.comparing import GoldenTensor, are_equal, as_array, as_arrays, compare_taps
+from tracer.metrics.comparing import GoldenTensor, are_equal, as_array, as_arrays
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.padding import along, over_tap
 from tracer.metrics.scores import Scores
@@ -127,6 +128,10 @@ class Meter:
             tally.reasons["Not compared: it writes no numbers."] = None
             return
         tally.golden, tally.decides = Spread.of(next(iter(golden.values()))), bool(decisions_of(step))
+        for tap in step.outputs.values():
+            if isinstance(tap, LongLogits):
+                few = f"{len(tap.sampled_positions)} of the {tap.shape[1]:,} positions"
+                tally.reasons[f"Its own errors are from {few}."] = None
         points = self._points.get(step.unit.name)
 
         def attempt(what: str, run: Callable[[], Value]) -> Value | None:
@@ -205,11 +210,15 @@ class Meter:
             for name, array in arrays.items()
         }
 
-    def _shown(self, outputs: Arrays) -> Arrays:
-        kept = {
-            name: along(self._kept, v.shape, self._tasks.of(name).token_axis) for name, v in as_arrays(outputs).items()
-        }
-        return {name: v if (mask := kept.get(name)) is None else np.where(mask, v, 0) for name, v in outputs.items()}
+    def _shift(self, end_to_end: Arrays, traced: Arrays) -> Sums:
+        ours, theirs = as_arrays(end_to_end), as_arrays(traced)
+        return total(
+            GoldenTensor(value, kept=along(self._kept, value.shape, self._tasks.of(name).token_axis)).compare(
+                theirs[name]
+            )
+            for name, value in ours.items()
+            if name in theirs
+        )
 
     def finish(self, golden: Arrays) -> Measurement:
         measurement = Measurement(self._units)
@@ -227,7 +236,7 @@ class Meter:
             except CannotRun as error:
                 measurement.end_to_end = Scores(failure=f"on sample {self._batch.origins[0]} or its batch, {error}")
         if traced is not None and end_to_end is not None:
-            measurement.tracing_shift = compare_taps(*(self._shown(outputs) for outputs in (end_to_end, traced)))
+            measurement.tracing_shift = self._shift(end_to_end, traced)
         return measurement
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emulators.affine import Affine
+from emulators.floats import FloatRounder
 from emulators.rounder import Fitting
 from reports.records.measures import Bin, Distribution
 from reports.records.trace import PointReport
@@ -107,6 +108,7 @@ def describe_point(point: Point, values: np.ndarray) -> PointReport:
     if isinstance(values, np.ndarray) and values.size:
         low, high = finite_or_none(float(values.min())), finite_or_none(float(values.max()))
         rounder = point.rounder.fit(values) if isinstance(point.rounder, Fitting) else point.rounder
+        values = values.flat[:1] if isinstance(rounder, FloatRounder) else values  # Its range is its own.
         grid = rounder.group_grid() if isinstance(rounder, Affine) and rounder.block_size else rounder.grid(values)
         grid_low, grid_high = finite_or_none(float(grid.low.min())), finite_or_none(float(grid.high.max()))
         if grid.smallest_normal is None:

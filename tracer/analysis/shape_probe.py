@@ -8,6 +8,7 @@ import numpy as np
 
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
+from tracer.core.long_logits import LongLogits
 from tracer.core.protocols import Step
 
 _BATCH_VALUES = 128_000_000  # in all taps of a batch; larger batches fall out of the cache and gain nothing
@@ -41,7 +42,9 @@ def probe_shapes(case: Case, samples: tuple[int, ...]) -> ShapeProbe:
     shapes = {}
 
     def visit(step: Step) -> None:
-        shapes.update({name: value.shape for name, value in step.outputs.items() if isinstance(value, np.ndarray)})
+        shapes.update(
+            {name: value.shape for name, value in step.outputs.items() if isinstance(value, np.ndarray | LongLogits)}
+        )
 
     try:
         case.model.golden(case.data.load(samples), visit)

@@ -9,6 +9,7 @@ from tracer.analysis.ranges import Extremes
 from tracer.analysis.trials import emulate_fully
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
+from tracer.core.long_logits import LongLogits
 from tracer.core.protocols import Arrays, Batch, Lending, Model, Setup, Unit
 from tracer.metrics.comparing import as_arrays
 from tracer.metrics.outputs import GoldenOutputs, Scorer
@@ -45,6 +46,8 @@ def survey_setups(others: Sequence[Setup], case: Case, job: MeasureJob, with_tra
     def look(unit: Unit, taps: Arrays) -> None:
         ranges[unit.name] = None
         for name, tap in list(as_arrays(taps).items())[:1]:
+            if isinstance(tap, LongLogits):
+                continue
             axis = job.shape_probe.sample_axis(name, tap.shape, len(job.samples))
             ranges[unit.name] = Extremes.of(tap, job.samples, axis, over_tap(kept, tap.shape))
 

@@ -23,6 +23,7 @@ class Round(NamedTuple):
 # Each value tests its unit, so a few large samples serve as well as many small ones.
 UNIT_SAMPLES, UNIT_WORK = 2, 20_000_000  # at least so many, or so many values in all taps
 UNIT_TOKENS, TEXT_SAMPLES = 512, 4  # a language model takes so many tokens, if no more than so many samples hold them
+TEXT_BATCH_TOKENS, TEXT_BATCH_VALUES = 512, 2**25  # in a batch of short windows, and in its largest tap
 RANDOM_SAMPLES = 2  # of those, up to half
 SURVEY_PAYS = 1.5  # with so many times that, two runs of all samples cost less than measuring the rest at six runs each
 LARGE_MODEL_BATCH = 64  # a model whose usual batch is no larger gains little from batches

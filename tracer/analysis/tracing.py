@@ -14,7 +14,7 @@ from tracer.analysis import thresholds
 from tracer.analysis.accumulators import short_sums
 from tracer.analysis.blocks import Blocks, BlockTally, choose_blocks, exits, leading_blocks, measure_blocks
 from tracer.analysis.coverage import Coverage, cover
-from tracer.analysis.estimates import Estimates, estimate_impacts
+from tracer.analysis.estimates import Estimates, estimate_impacts, usual_batch_size
 from tracer.analysis.evidence import Evidence
 from tracer.analysis.examples import worst_examples
 from tracer.analysis.feedback import follow_state
@@ -59,7 +59,11 @@ def _batch_size(cases: Sequence[Case], shape_probe: ShapeProbe) -> int:
     A target that compiles gets single samples of a large model, so that each unit has one shape.
     """
     compiles = any(case.setup.target and case.setup.target.compiles for case in cases)
-    usual = 1 if compiles and shape_probe.batch_size <= thresholds.LARGE_MODEL_BATCH else shape_probe.batch_size
+    usual = (
+        1
+        if compiles and shape_probe.batch_size <= thresholds.LARGE_MODEL_BATCH
+        else usual_batch_size(cases[0], shape_probe)
+    )
     return next(filter(None, (case.batch_size for case in cases)), usual)
 
 

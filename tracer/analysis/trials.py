@@ -14,6 +14,7 @@ from emulators.rounder import Encoding, Grid, Rounder
 from tracer.analysis import thresholds
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
+from tracer.core.long_logits import LongLogits, whole
 from tracer.core.protocols import Arrays, Point, Setup, Step
 from tracer.execution.workers import Workers
 from tracer.metrics.outputs import GoldenOutputs, Scorer
@@ -131,7 +132,7 @@ def perturb(setup: Setup, perturbation: Perturbation, step: Step) -> Arrays:
     if points is None or len(chosen) == len(points):
         return real
     outputs, emulated = dict(step.emulate(chosen)), step.emulate(points)
-    for name, value in real.items():
+    for name, value in zip(real, map(whole, real.values()), strict=True):
         if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.shape == emulated[name].shape:
             with np.errstate(all="ignore"):
                 added = np.subtract(value, emulated[name], out=np.zeros_like(value), where=value != emulated[name])
@@ -171,7 +172,7 @@ def _run_batch(case: Case, job: tuple[tuple[int, ...], Sequence[Trial], bool]) -
 
 
 def _bytes_of(outputs: Arrays) -> int:
-    return sum(value.nbytes for value in outputs.values() if isinstance(value, np.ndarray))
+    return sum(value.nbytes for value in outputs.values() if isinstance(value, np.ndarray | LongLogits))
 
 
 class TrialRunner:

@@ -14,6 +14,8 @@ from typing import IO
 
 import numpy as np
 
+from tracer.core.long_logits import LongLogits
+
 _HELD_BYTES = 8 * 2**20  # so that a small job needs no file
 _MOST_SPARE, _LARGEST_SPARE = 3, 2**30
 # Writing over a file's cached pages is ten times quicker than making new ones.
@@ -34,6 +36,8 @@ class Spool:
 
     def keep(self, array: np.ndarray) -> Spooled:
         """Takes the array's values as they are now."""
+        if isinstance(array, LongLogits):
+            return array.as_array
         return (self.write(array) if array.nbytes > self._room else None) or self._hold(array)
 
     def _hold(self, array: np.ndarray) -> Spooled:

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from tracer.core.long_logits import LongLogits, at_positions, sampled_like
 from tracer.core.protocols import Arrays
 from tracer.metrics.stats import MOMENTS, Sums, largest_of, total
 
@@ -23,6 +24,8 @@ def is_numeric(value: object) -> bool:
 
 def as_array(value: object) -> np.ndarray | None:
     """The numbers in a tensor, a sequence of tensors or a sequence of maps. Strings count by a checksum."""
+    if isinstance(value, LongLogits):
+        return value.as_array()
     if isinstance(value, dict):
         return np.asarray(list(value.values()), np.float32)
     if isinstance(value, list):
@@ -81,6 +84,9 @@ class GoldenTensor:
 
         `kept` broadcasts over the values, and is False at those that no metric counts.
         """
+        self._given = values if isinstance(values, LongLogits) else np.empty(0)
+        if isinstance(values, LongLogits):
+            values, kept = values.sample, None if kept is None else at_positions(kept, values.sampled_positions)
         self._kept = kept
         self.values = values = self.shown(values)
         if len(samples) > 1 and (sample_axis is None or not values.ndim or values.shape[sample_axis] % len(samples)):
@@ -141,7 +147,7 @@ class GoldenTensor:
 
     def compare_samples(self, got: np.ndarray) -> tuple[Sums, np.ndarray]:
         """The pooled sums, and the MOMENTS of each sample."""
-        if not is_numeric(got) or got.shape != self.values.shape:
+        if not is_numeric(got := sampled_like(self._given, got)) or got.shape != self.values.shape:
             first = self.samples[:1]
             sums = Sums(
                 shapes=(np.shape(got), self.values.shape),

@@ -30,7 +30,10 @@ def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
 
 
 class Distributions:
-    """Of one golden output. `kept` broadcasts over it, and `token_ids` has the shape of its leading axes."""
+    """Of one golden output. `kept` broadcasts over it, and `token_ids` has the shape of its leading axes.
+
+    For a piece of a window, `token_ids` has one more column, and -1 at padding.
+    """
 
     def __init__(
         self, golden: np.ndarray, task: Task, rows: int, kept: np.ndarray | None, token_ids: np.ndarray | None
@@ -48,9 +51,9 @@ class Distributions:
         self._logits = self._logits_of(golden)
         self._next = np.full(len(self._logits), -1)  # the token that each predicts, where there is one
         if token_ids is not None and token_ids.shape == leading:
-            following = np.roll(np.where(counted, token_ids, -1), -1, 1)
-            following[:, -1] = -1
-            following = following.reshape(-1)[self._counted]
+            token_ids = np.pad(np.where(counted, token_ids, -1), ((0, 0), (0, 1)), constant_values=-1)
+        if token_ids is not None and token_ids[:, 1:].shape == leading:
+            following = token_ids[:, 1:].reshape(-1)[self._counted]
             self._next = np.where(following < self._logits.shape[1], following, -1)
 
     def _logits_of(self, scores: np.ndarray) -> np.ndarray:

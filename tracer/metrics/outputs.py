@@ -8,12 +8,15 @@ import numpy as np
 
 from tracer.core.case import Case
 from tracer.core.errors import CannotRun, InputError
+from tracer.core.long_logits import LongLogits, at_positions, pieces_of, whole
 from tracer.core.protocols import Arrays, Batch
 from tracer.core.tasks import Task, Tasks
 from tracer.metrics.channels import Channels
 from tracer.metrics.comparing import GoldenTensor, as_arrays
 from tracer.metrics.decisions import Decisions, has_decisions
+from tracer.metrics.distributions import TOKEN
 from tracer.metrics.final_rows import boxes_in, match_rows
+from tracer.metrics.long_outputs import joined_pieces, piece_of
 from tracer.metrics.output_scores import OutputScores, row_type
 from tracer.metrics.padding import along
 from tracer.metrics.scores import SAMPLE_ROW, Scores
@@ -46,11 +49,13 @@ class GoldenOutputs:
     """One batch's golden outputs, ready to score any number of other runs."""
 
     def __init__(self, outputs: Arrays, batch: Batch, scorer: Scorer) -> None:
+        long = {name for name, value in outputs.items() if _goes_by_pieces(value, scorer.tasks.of(name))}
+        outputs = {name: value if name in long else whole(value) for name, value in outputs.items()}
         self._golden, self._batch, self._scorer = outputs, batch, scorer
         self._labels = {name: labels[list(batch.samples)] for name, labels in scorer.labels.items()}
         arrays, tasks = as_arrays(outputs), scorer.tasks
         self._detected = {name: value for name, value in arrays.items() if tasks.of(name).measure == "unmatched"}
-        kept, self._outputs = tasks.positions(batch.feed), dict[str, _Output]()
+        kept, self._outputs = tasks.positions(batch.feed), dict[str, _Output | _LongOutput]()
         for name, value in arrays.items():
             if name not in self._detected:
                 is_cut = len(batch.samples) == 1 or value.shape[:1] == (len(batch.samples),)
@@ -66,7 +71,8 @@ class GoldenOutputs:
                     scorer.for_any_goal,
                 )
                 task = tasks.of(name) if scorer.with_rivals else replace(tasks.of(name), rivals=())
-                self._outputs[name] = _Output(golden, task, 1 if is_cut else len(batch.samples))
+                kind = _LongOutput if name in long else _Output
+                self._outputs[name] = kind(golden, task, 1 if is_cut else len(batch.samples))
         self._names = list(arrays)
 
     def judge(self, outputs: Arrays | CannotRun) -> Scores:
@@ -75,7 +81,10 @@ class GoldenOutputs:
         if isinstance(outputs, CannotRun):
             return Scores(failure=str(outputs), table=Rows((table,)), failed_node=outputs.node)
         got = as_arrays(outputs)
-        found = {name: output.judge(got[name], outputs) for name, output in self._outputs.items() if name in got}
+        try:
+            found = {name: output.judge(got[name], outputs) for name, output in self._outputs.items() if name in got}
+        except CannotRun as error:  # Long logits are computed only now.
+            return self.judge(error)
         found |= self._final_rows(got)
         scores = {name: found[name] for name in self._names if name in found}
         metric, recorded = self._scorer.metric, None
@@ -97,7 +106,7 @@ class GoldenOutputs:
     @np.errstate(all="ignore")
     def view(self, name: str, sample: ViewedSample) -> Answers:
         if name in self._outputs:
-            return self._outputs[name].readings[0].view(sample)
+            return self._outputs[name].view(sample)
         task, part = (
             self._scorer.tasks.of(name),
             slice(sample.at, sample.at + 1) if len(self._batch.samples) > 1 else slice(None),
@@ -172,6 +181,7 @@ class _Output:
             self._decisions = Decisions(values, len(golden.samples), axis, golden.kept, golden.labels)
 
     def judge(self, got: np.ndarray, outputs: Arrays) -> OutputScores:
+        got = whole(got)
         got = self.readings[0].comparable(got.astype(np.float32) if self._is_codes else got)
         sums, moments = self._reference.compare_samples(got)
         channels, scores = Channels(), []
@@ -191,6 +201,42 @@ class _Output:
             kept = Rows() if details is None or sums.is_broken else Rows((details,))
             scores.append(OutputScores(reading.task, sums, Rows((rows,)), channels, is_one_decision, kept))
         return replace(scores[0], rivals=tuple(scores[1:]))
+
+    def view(self, sample: ViewedSample) -> Answers:
+        return self.readings[0].view(replace(sample, got=whole(sample.got)))
+
+
+def _goes_by_pieces(value: np.ndarray, task: Task) -> bool:
+    return isinstance(value, LongLogits) and task.kind == "tokens" and not task.rivals
+
+
+class _LongOutput:
+    def __init__(self, golden: GoldenOutput, task: Task, samples_a_row: int) -> None:
+        self._golden, self._task, self._samples_a_row = golden, task, samples_a_row
+        self.nan_count = 0  # known once a run has been judged
+
+    def _piece(self, positions: np.ndarray) -> _Output:
+        return _Output(piece_of(self._golden, self._task, positions), self._task, self._samples_a_row)
+
+    def judge(self, got: np.ndarray, outputs: Arrays) -> OutputScores:
+        pieces, shape, self.nan_count = [], self._golden.values.shape, 0
+        for positions in pieces_of(shape):
+            piece = self._piece(positions)
+            if got.shape != shape:
+                scores = piece.judge(np.empty(0), outputs)
+                resized = abs(got.size / self._golden.values.size - 1)
+                return replace(scores, sums=replace(scores.sums, shapes=(got.shape, shape), resized=resized))
+            pieces.append(piece.judge(at_positions(got, positions), outputs))
+            self.nan_count += piece.nan_count
+        return joined_pieces(pieces)
+
+    def view(self, sample: ViewedSample) -> Answers:
+        """Shows the piece with the sample's worst token."""
+        tokens = np.zeros(0, TOKEN) if sample.details is None else sample.details
+        own = tokens[tokens["sample"] == self._golden.samples[sample.at]]
+        worst = own["position"][own["kl"].argmax()] if len(own) else 0
+        positions = next(one for one in pieces_of(self._golden.values.shape) if worst <= one[-1])
+        return self._piece(positions).view(replace(sample, got=at_positions(sample.got, positions)))
 
 
 def _rows_of(moments: np.ndarray, samples: tuple[int, ...], task: Task) -> np.ndarray:

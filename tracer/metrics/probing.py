@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from tracer.core.errors import CannotRun, InputError, unusable_data
+from tracer.core.long_logits import LongLogits, whole
 from tracer.core.protocols import Arrays, Batch, Data, Runner
 from tracer.core.tasks import Declared, Padding, Structure
 from tracer.metrics.comparing import as_arrays
@@ -16,6 +18,7 @@ from tracer.metrics.padding import along
 
 SCORE_NAMES = "logit|prob|score|class|softmax"
 _PROBED_SAMPLES, _ENOUGH_VALUES = 8, 2**20
+_PROBED_TOKENS = 64
 _MASKED_LOGIT = 1e3  # a score this far under the best is a mask
 # Trained classifiers and language models have 0.5 to 0.95: one less their entropy, as a share of the most there can be.
 _DECISIVE = 0.4
@@ -29,12 +32,25 @@ def run_probes(data: Data, golden: Runner) -> list[Probe]:
     probes: list[Probe] = []
     for samples in data.split(range(min(len(data), _PROBED_SAMPLES)), 1):
         try:
-            probes.append((batch := data.load(samples), golden(batch)))
+            probes.append(_probe(data.load(samples), golden))
         except CannotRun as error:
             raise unusable_data(map(data.position, samples), error) from None
         if sum(value.size for _, outputs in probes for value in as_arrays(outputs).values()) > _ENOUGH_VALUES:
             break
     return probes
+
+
+def _probe(batch: Batch, golden: Runner) -> Probe:
+    """A long window's first tokens tell as much as all of them."""
+    outputs = golden(batch)
+    if (logits := next((one for one in outputs.values() if isinstance(one, LongLogits)), None)) is None:
+        return batch, outputs
+    start = int(np.argmax(batch.feed.get("attention_mask", np.ones((1, 1)))[0] != 0))
+    tokens = slice(start, start + _PROBED_TOKENS)
+    feed = {name: one[:, tokens] if one.shape[:2] == logits.shape[:2] else one for name, one in batch.feed.items()}
+    with suppress(CannotRun):  # An image's tokens cannot be cut.
+        batch, outputs = (short := replace(batch, feed=feed)), golden(short)
+    return batch, {name: whole(one) for name, one in outputs.items()}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from reports.records.plan import Change
+from tracer.analysis.estimates import usual_batch_size
 from tracer.analysis.shape_probe import probe_shapes
 from tracer.analysis.trials import TrialRunner
 from tracer.core.case import Case
@@ -62,7 +63,7 @@ class SearchSpace:
         self.searched = replace(case, data=case.data.subset(self.samples))
 
     def runner_for(self, case: Case) -> TrialRunner:
-        return TrialRunner(case, Threads(case, self.tick), case.batch_size or self.shape_probe.batch_size)
+        return TrialRunner(case, Threads(case, self.tick), case.batch_size or usual_batch_size(case, self.shape_probe))
 
     def in_order(self, plan: Plan) -> list[Fix]:
         groups = self.layout.groups

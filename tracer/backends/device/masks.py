@@ -13,7 +13,7 @@ def with_golden_masks(step: Step, taps: Arrays) -> Arrays:
     """The taps, with golden's mask wherever both are masked."""
     taps = dict(taps)
     for name, got in taps.items():
-        if got.dtype.kind == "f" and got.size and got.min() <= _MASKED:
+        if isinstance(got, np.ndarray) and got.dtype.kind == "f" and got.size and got.min() <= _MASKED:
             golden = step.outputs.get(name)
             if golden is not None and golden.shape == got.shape:
                 taps[name] = np.where((golden <= MASK) & (got <= _MASKED), golden, got)

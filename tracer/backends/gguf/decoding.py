@@ -9,7 +9,9 @@ from tracer.backends.gguf.file import GgufFile
 from tracer.backends.gguf.llama_cpp import LlamaCpp
 from tracer.backends.gguf.pairing import EMBEDDING
 from tracer.core.decoding import Decoder
+from tracer.core.long_logits import LongLogits, is_long, pieces_of
 from tracer.core.protocols import Arrays, Batch
+from tracer.core.spool import Spool, Spooled
 
 _KEPT_BYTES = 256 * 2**20
 
@@ -33,6 +35,8 @@ class FileDecoder(Decoder):
 
     def outputs(self, batch: Batch) -> Arrays:
         ids = batch.feed.get("input_ids", next(iter(batch.feed.values())))
+        if is_long(shape := (*ids.shape, self._width)):
+            return {"logits": self._long_logits(batch, shape)}
         logits = np.zeros((*ids.shape, self._width), np.float32)
         for row, kept, tokens in texts_in(batch):
             if (found := self._kept.get(tokens.tobytes())) is None:
@@ -41,6 +45,25 @@ class FileDecoder(Decoder):
                     self._kept[tokens.tobytes()], self._room = found, self._room - found.nbytes
             logits[row, slice(None) if kept.all() else kept] = self._fitted(found)
         return {"logits": logits}
+
+    def _long_logits(self, batch: Batch, shape: tuple[int, ...]) -> np.ndarray:
+        """llama.cpp runs a piece at a time, and each token's logits wait in a spool."""
+        spool, kept_logits = Spool(), dict[tuple[int, int], Spooled]()
+        for row, kept, tokens in texts_in(batch):
+            parts = [tokens[piece] for piece in pieces_of((1, len(tokens), self._width))]
+            found = (one for part in self._llama.prefill_in_parts(self._file, parts) for one in self._fitted(part))
+            kept_logits |= {
+                (row, at): spool.keep(one) for at, one in zip(np.flatnonzero(kept).tolist(), found, strict=True)
+            }
+
+        def at(positions: np.ndarray) -> np.ndarray:
+            logits = np.zeros((shape[0], len(positions), self._width), np.float32)
+            for row, place in np.ndindex(logits.shape[:2]):
+                if read := kept_logits.get((row, int(positions[place]))):
+                    logits[row, place] = read()
+            return logits
+
+        return LongLogits(shape, at).as_array()
 
     def _fitted(self, logits: np.ndarray) -> np.ndarray:
         """A token that the file lacks is as unlikely as any."""

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -162,6 +162,12 @@ class LlamaCpp:
         """The logits of one text: a row for each token, or for the last `count`."""
         answer = self._ask("prefill", str(file.paths[0]), _as_bytes(ids), count := count or len(ids), with_logits)
         return answer.view(np.float32).reshape(count, len(answer) // 4 // count)
+
+    def prefill_in_parts(self, file: GgufFile, parts: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """The logits of each part of one text."""
+        self._ask("start", str(file.paths[0]), sum(map(len, parts)))
+        for ids in parts:
+            yield self._ask("go_on", str(file.paths[0]), _as_bytes(ids)).view(np.float32).reshape(len(ids), -1)
 
     def decode(self, file: GgufFile, ids: np.ndarray, count: int) -> np.ndarray:
         """The logits of the last `count` tokens, which run one by one."""

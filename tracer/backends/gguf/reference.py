@@ -63,7 +63,7 @@ def module_of(file: GgufFile) -> nn.Module:
 
 def _in_file(tensor: GgufTensor, like: torch.Tensor) -> torch.Tensor:
     file = torch.UntypedStorage.from_file(str(tensor.path), False, tensor.offset + tensor.nbytes)
-    return torch.empty(0, dtype=_DTYPES[tensor.type]).set_(file[tensor.offset :], 0, like.shape)
+    return torch.empty(0, dtype=_DTYPES[tensor.type]).set_(file[tensor.offset :]).view(like.shape).detach()
 
 
 def _config(file: GgufFile) -> Any:

@@ -20,6 +20,7 @@ from tracer.backends.gguf.file import GgufFile, GgufTensor
 from tracer.backends.gguf.formats import activation_format, bits_of, fallback_origin, weight_format
 from tracer.backends.gguf.llama_cpp import LlamaCpp, LlamaCrash
 from tracer.backends.gguf.pairing import WeightPairing
+from tracer.backends.torch.deferred import Deferred
 from tracer.backends.torch.libraries.layer import StoredWeight
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.points import cache_slots
@@ -30,6 +31,7 @@ from tracer.backends.torch.targets.caches import by_slot
 from tracer.backends.torch.targets.stored_weights import StoredWeights, attention_points
 from tracer.backends.torch.targets.weight_uses import weight_uses
 from tracer.core.errors import CannotRun
+from tracer.core.long_logits import LongLogits, sampled
 from tracer.core.protocols import Arrays, Batch, StatedFault, Step, Target, Unit, UnitFacts
 
 SAMPLED_TOKENS = 16
@@ -156,10 +158,19 @@ class GgufTarget(Target):
             return self._without_kernel(step)
         try:
             on_kernel = partial(self._on_kernel, self._llama, step)
+            if isinstance(step.outputs.get(step.unit.outputs[0]), LongLogits):
+                return self._by_pieces(step, on_kernel)
             return self._sampled(step, on_kernel) if self.is_sampled else self._at_models_scale(step, on_kernel)
         except CannotRun as error:
             (self._crashes if isinstance(error, LlamaCrash) else self._failures)[name] = str(error)
             raise
+
+    def _by_pieces(self, step: TorchStep, on_kernel: Callable[[torch.Tensor], torch.Tensor]) -> Arrays:
+        """For the head of a long window."""
+        taps = self._at_models_scale(step, lambda x: Deferred.of(x.clone(), on_kernel))
+        for tap in taps.values():
+            sampled(tap)  # A failure of the kernel shows here, where it is noted.
+        return taps
 
     def _without_kernel(self, step: TorchStep) -> Arrays:
         name = step.unit.name

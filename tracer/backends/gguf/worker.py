@@ -154,6 +154,11 @@ class Library:
         self._feed(ids, wanted)
         return self._logits(path, wanted) if with_logits else b""
 
+    def go_on(self, path: str, ids: bytes) -> Any:
+        """Runs more tokens after those that are in the cache."""
+        self._feed(ids, len(ids) // 4)
+        return self._logits(path, len(ids) // 4)
+
     def decode(self, path: str, ids: bytes, count: int) -> Any:
         """The last `count` tokens run one by one."""
         self.start(path, len(ids) // 4)

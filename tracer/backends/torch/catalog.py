@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from emulators.matching import op_family
 from tracer.backends.torch import operations
+from tracer.backends.torch.deferred import Deferred
 from tracer.backends.torch.intercept import Call, is_leaf, numbered, run_operations
 from tracer.backends.torch.kernels import INNER, InnerProducts
 from tracer.backends.torch.operations import ProductCall
@@ -71,7 +72,7 @@ def operation_results(call: Call, result: Any) -> dict[str, torch.Tensor]:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return id(tensor) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
 
 
 @dataclass

@@ -15,6 +15,7 @@ from tracer.backends.torch.pretrained import is_language_model
 from tracer.backends.torch.runner import Runner
 from tracer.backends.torch.structure import is_float, laid_out_like, to_array
 from tracer.core.decoding import DecodeGap, Decoder
+from tracer.core.long_logits import is_long
 from tracer.core.protocols import Arrays
 
 _CACHES = ("past_key_values", "cache", "cache_params")  # what transformers' models call theirs
@@ -88,7 +89,8 @@ class ModuleDecoder(Decoder):
         forcer = _Forcer(feed["input_ids"].shape[1])
 
         def work(inputs: Inputs) -> None:
-            self.runner.layout.root(**inputs, use_cache=True)
+            is_large = is_long((*inputs["input_ids"].shape, self.runner.deferred_width))
+            self.runner.layout.root(**inputs, use_cache=True, **self._last(1) if is_large else {})
             forcer.position = None
             steps = self._steps(inputs, count)
             for position in range(-count, 0):

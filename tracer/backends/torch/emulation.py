@@ -15,7 +15,7 @@ from emulators.summing import Summing
 from tracer.backends.torch import operations
 from tracer.backends.torch.basis import Basis
 from tracer.backends.torch.catalog import Entry, operation_results
-from tracer.backends.torch.inner import inner_values, with_inside
+from tracer.backends.torch.inner import inner_extremes, with_inside
 from tracer.backends.torch.intercept import Call, run_operations
 from tracer.backends.torch.kernels import SUMMED_AXES, Kernel, round_rows, run_products
 from tracer.backends.torch.points import Site, TorchPoint
@@ -131,8 +131,7 @@ class Emulation:
         if call.key in self._insides:
             result = with_inside(self._insides[call.key], call.op, call.function, arguments, result)
         if self._spied == Site(call.key, "inside", ""):
-            inner = inner_values(call.op, call.function, arguments, result)
-            self.seen = torch.zeros(0) if inner is None else torch.from_numpy(np.array(inner.extremes()))
+            self.seen = inner_extremes(call.op, call.function, arguments, result)
         round_result = self.at(call.key, "out")
         if slot is None:
             return map_tensors(result, round_result)

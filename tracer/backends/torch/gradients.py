@@ -9,11 +9,13 @@ import torch
 
 from tracer.backends.torch.binding import outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry
+from tracer.backends.torch.deferred import Deferred
 from tracer.backends.torch.intercept import Call
 from tracer.backends.torch.runner import Runner, outside_model, reason
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import is_float, map_tensors, tensors_in, to_array
 from tracer.core.errors import CannotRun
+from tracer.core.long_logits import LongLogits, at_positions, pieces_of
 from tracer.core.protocols import Arrays, Batch, Receiver, Step
 
 
@@ -23,6 +25,7 @@ class BackwardPass:
         # It is added to each tap, so that the gradient goes back as far as the first.
         self._zero = torch.zeros((), device=runner.device, requires_grad=True)
         self._waiting: dict[str, tuple[Receiver, torch.Size]] = {}  # by tap
+        self._deferred: dict[str, tuple[Receiver, Deferred]] = {}
 
     def run(
         self,
@@ -42,8 +45,23 @@ class BackwardPass:
             receive(tap, np.zeros(shape, np.float32))
 
     def _backward(self, outputs: Mapping[str, torch.Tensor], seeds: Arrays) -> None:
-        starts = [torch.from_numpy(seed).to(self._runner.device) for seed in seeds.values()]
-        torch.autograd.grad([outputs[name] for name in seeds], self._zero, starts, allow_unused=True)
+        ends, starts = [], []
+        for end, seed in ((outputs[name], seed) for name, seed in seeds.items()):
+            if isinstance(end, Deferred):
+                ends.append(end.source)
+                starts.append(torch.cat([_gradient(end, seed, 0, piece) for piece in pieces_of(end.shape)], 1))
+                self._hand_over_logits(end, seed)
+            else:
+                ends.append(end)
+                starts.append(torch.from_numpy(seed).to(self._runner.device))
+        torch.autograd.grad(ends, self._zero, starts, allow_unused=True)
+
+    def _hand_over_logits(self, end: Deferred, seed: np.ndarray) -> None:
+        """The taps from the head on get gradients that are computed as they are read."""
+        for tap, (receive, tensor) in self._deferred.items():
+            if tensor.source is end.source and tensor.steps == end.steps[: len(tensor.steps)]:
+                at = partial(_gradient, end, seed, len(tensor.steps))
+                receive(tap, LongLogits(tuple(tensor.shape), lambda places, at=at: to_array(at(places))).as_array())  # type: ignore[misc]
 
     def _unit(self, units: Collection[str], watch: Callable[[Step], Receiver], call: Call) -> Any:
         entry = self._catalog.entries.get(call.key)
@@ -54,6 +72,9 @@ class BackwardPass:
         with torch.no_grad():
             receive = outside_model(watch, step)
         result = call.run() if result is None else result
+        if isinstance(result, Deferred) and "" in entry.outputs:
+            self._deferred[entry.outputs[""].name] = receive, result
+            return result
         has_weight = any(source.kind == "weight" for one in entry.operations for source, _ in one.operands.values())
         if entry.writes_arguments or not (has_weight or any(one.requires_grad for one in tensors_in(result).values())):
             return result  # such as counts, which go on to be indices
@@ -71,3 +92,7 @@ class BackwardPass:
     def _arrived(self, tap: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
             self._waiting.pop(tap)[0](tap, to_array(gradient))
+
+
+def _gradient(end: Deferred, seed: np.ndarray, steps: int, positions: np.ndarray) -> torch.Tensor:
+    return end.gradient(steps, positions, torch.from_numpy(at_positions(seed, positions)).to(end.device))

@@ -16,8 +16,10 @@ from emulators.kernel_facts import KernelFact
 from emulators.matching import op_family
 from tracer.backends.torch import operations
 from tracer.backends.torch.catalog import Catalog
+from tracer.backends.torch.deferred import Deferred, Transform
 from tracer.backends.torch.points import Site, TorchPoint
 from tracer.backends.torch.structure import Arguments, is_float, laid_out_like, to_array, to_tensor
+from tracer.core.long_logits import pieces_of
 from tracer.core.protocols import Point
 
 # By function: the fact, the kind of sum, and the position of `dim` among the arguments.
@@ -68,11 +70,32 @@ def with_inside(rounder: InnerRounder, op: str, function: Callable[..., Any], ar
     """The result of a call as a kernel that is fp16 inside gives it. It is the same object where that is the same."""
     if not isinstance(result, torch.Tensor) or not is_float(result) or not result.numel():
         return result
+    if isinstance(result, Deferred) and op == "linear" and result.steps:
+
+        def of_piece(x: torch.Tensor, product: Transform = result.steps[0]) -> torch.Tensor:
+            return with_inside(rounder, op, function, Arguments((x, *weights), {}), product(x))
+
+        weights = [None if one is None else one.detach() for one in arguments.args[1:]]
+        return Deferred.of(result.source, of_piece)
     if (values := inner_values(op, function, arguments, result)) is None:
         return result
     if not values.leave_range and not rounder.loses_precision:
         return result
     return laid_out_like(result, to_tensor(rounder.applied(values, to_array(result)), result.device))
+
+
+def inner_extremes(op: str, function: Callable[..., Any], arguments: Arguments, result: Any) -> torch.Tensor:
+    """Of a long window's logits, it gives only the least and the largest at each position."""
+
+    def of_piece(x: torch.Tensor) -> torch.Tensor:
+        found = inner_extremes(op, function, Arguments((x, *arguments.args[1:]), {}), None)
+        return torch.stack(found.aminmax(dim=-1), -1)
+
+    if isinstance(result, Deferred) and op == "linear":
+        narrow = Deferred.of(arguments.args[0], of_piece)
+        return torch.cat([narrow.at(positions) for positions in pieces_of(result.shape)], 1)
+    values = inner_values(op, function, arguments, result)
+    return torch.zeros(0) if values is None else torch.from_numpy(np.array(values.extremes()))
 
 
 def inner_values(op: str, function: Callable[..., Any], arguments: Arguments, result: Any) -> InnerValues | None:

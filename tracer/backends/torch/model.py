@@ -10,11 +10,13 @@ import numpy as np
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.backends.torch.binding import output_arrays, outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry, Explorer, TensorSource
+from tracer.backends.torch.deferred import Deferred
 from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.gradients import BackwardPass
 from tracer.backends.torch.intercept import Call, Handler
 from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
+from tracer.backends.torch.long_windows import has_long_logits
 from tracer.backends.torch.prefix import BlockResults, UnitResults
 from tracer.backends.torch.pretrained import is_pretrained
 from tracer.backends.torch.runner import Runner, outside_model
@@ -94,6 +96,9 @@ class TorchModel(Differentiable, Skipping):
         except CannotRun as error:
             raise unusable_data(batch.origins or batch.samples, error) from None
         explorer.note_unseen("")
+        is_deferred = any(isinstance(one, Deferred) and one.steps for one in outputs.values())
+        if has_long_logits(self.runner.deferred_width, arguments) and not is_deferred:
+            self.runner.deferred_width = 0  # Its own code needs the logits whole.
         if not outputs:
             raise InputError(f"The model ({self.source.label}) returns no tensor. Make its forward return some.")
         self.catalog.outputs |= {name: explorer.sources[t].name for name, t in outputs.items() if t in explorer.sources}

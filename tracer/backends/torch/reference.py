@@ -27,6 +27,7 @@ from tracer.backends.torch.heads import structure_of
 from tracer.backends.torch.inner import with_inner_points
 from tracer.backends.torch.libraries.ao_layers import packed_bytes, uses_ao
 from tracer.backends.torch.loading import LoadedModule, own_tensors
+from tracer.backends.torch.long_windows import first_tokens
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
@@ -118,7 +119,7 @@ class TorchReference(ExportableReference):
         return self._runner.outputs
 
     def structure(self) -> Structure:
-        found = structure_of(self._runner, self.data.first_batch())
+        found = structure_of(self._runner, first_tokens(self.module, self.data.first_batch()))
         if not is_pretrained(self.module):  # a wrapper may make anything of the outputs
             return found
         config = config_of(self.module)
@@ -182,7 +183,7 @@ class TorchReference(ExportableReference):
         except CannotRun as error:
             advice = "Check that it was made from this model, and takes the same inputs."
             raise BrokenModel(f"The target ({label}) does not run: {error}. {advice}", "run", error) from None
-        names = list(self._runner.outputs(first))
+        names = list(self._runner.outputs(first_tokens(self.module, first)))
 
         def renamed(outputs: Arrays) -> Arrays:
             """A wrapper may return in a tuple what the model names."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from tracer.backends.torch.binding import Binding, output_arrays
 from tracer.backends.torch.intercept import Bystander, Call, CallLayout, Handler, Results, intercepting, returning
+from tracer.backends.torch.long_windows import deferrable_width, deferring
 from tracer.backends.torch.state import Snapshot, inference, setting
 from tracer.backends.torch.structure import Arguments
 from tracer.backends.torch.widening import Widening
@@ -58,6 +59,7 @@ class Runner:
         self._as_deployed, self._parts = as_deployed, list(module.modules())
         self.has_autocast = False  # its code has asked for autocast, and was refused
         self._snapshot = Snapshot(module)
+        self.deferred_width = deferrable_width(module)  # of the logits, if those of long windows are deferred
         self._knows_writes = as_deployed  # a deployed module has had its first run
 
     def _note_autocast(self) -> None:
@@ -89,8 +91,10 @@ class Runner:
         known: Results | None = None,
     ) -> Any:
         """What the module returns. Blocks with a `known` result do not run. Raises CannotRun."""
-        work = partial(arguments.give_to, self.layout.root)
-        return self._run(work, handle, bystander, with_gradients, known=known or {})
+        with deferring(self.deferred_width, arguments):
+            return self._run(
+                partial(arguments.give_to, self.layout.root), handle, bystander, with_gradients, known or {}
+            )
 
     def run_steps(self, work: Callable[[], Any], handle: Handler | None = None) -> Any:
         """For `work` that calls the module again and again. Its units have the same names each time."""

@@ -132,7 +132,7 @@ def _switch_autocast(*arguments: Any) -> None:
         _set_autocast_enabled(*device, is_on)
 
 
-def _keep_products_in_fp32(stack: ExitStack) -> None:
+def keep_products_in_fp32(stack: ExitStack) -> None:
     """Turns off what lets an FP32 MatMul or Conv run in TF32 or bf16, until the stack closes.
 
     torch has older and newer switches, and refuses to read the older once they disagree. So those go first.
@@ -172,7 +172,7 @@ def inference(
     With None for `on_autocast`, the module's own autocast works.
     """
     with ExitStack() as stack:
-        _keep_products_in_fp32(stack)
+        keep_products_in_fp32(stack)
         for module in modules:
             if module.training:
                 stack.enter_context(setting(module, "training", False))

@@ -24,6 +24,7 @@ from tracer.backends.torch.structure import (
     version_of,
 )
 from tracer.core.errors import CannotRun
+from tracer.core.long_logits import sampled
 from tracer.core.protocols import Arrays, Point
 
 
@@ -116,10 +117,10 @@ class TorchStep:
         return basis_of(point).into(seen.detach())
 
     def exact(self, point: Point) -> np.ndarray:
-        return to_array(self._reaching(point))
+        return sampled(to_array(self._reaching(point)))
 
     def rounded(self, point: Point) -> np.ndarray:
-        return to_array(as_rounded(point, self._reaching(point), self._weights))
+        return sampled(to_array(as_rounded(point, self._reaching(point), self._weights)))
 
     def finish(self, replacements: Arrays) -> Any:
         """What the module goes on with: the unit's real result, with these taps in place of its own."""

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tracer.backends.torch.deferred import Deferred
+from tracer.core.long_logits import LongLogits
+
 MAX_DEPTH = 12
 _PLAIN = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size, type, enum.Enum)
 
@@ -139,6 +142,11 @@ def is_float(tensor: torch.Tensor) -> bool:
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """Narrow floats become float32. The array may share the tensor's memory."""
     tensor = tensor.detach()
+    if isinstance(tensor, Deferred):
+        at = tensor.at
+        if not tensor.steps or not tensor.is_floating_point():
+            return to_array(tensor.whole())
+        return LongLogits(tuple(tensor.shape), lambda positions: to_array(at(positions)), tensor).as_array()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
     return tensor.cpu().contiguous().numpy()
@@ -146,6 +154,8 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Always a copy: a model may write to it."""
+    if isinstance(array, LongLogits) and isinstance(array.origin, Deferred):
+        return array.origin.to(device, torch.float32, copy=True)
     return torch.from_numpy(np.array(array, order="C")).to(device)
 
 

@@ -85,7 +85,7 @@ class Classes(Reading):
         if not len(ours):
             return Answer(), Answer()
         place = int(np.argmax(np.abs(ours - theirs).sum(1) + 2 * (ours.argmax(1) != theirs.argmax(1))))
-        lead = (Word(f"at position {place}:"),) if len(ours) > 1 else ()
+        lead = (Word(f"at position {self.golden.start + place}:"),) if len(ours) > 1 else ()
 
         def top(chances: np.ndarray) -> Answer:
             best, has_flipped = (

@@ -51,6 +51,7 @@ class GoldenOutput:
     labels: np.ndarray | None = None
     spell: Spell | None = None
     for_any_goal: bool = False  # also count what the task's own limits do not ask for
+    start: int = 0  # the first position, where these are a piece of a long window
 
     def fold(self, values: np.ndarray) -> np.ndarray:
         """Returns the sum for each row of values that are in the order of the samples."""

@@ -41,6 +41,7 @@ class Tokens(Classes):
         if tokens is None or self.golden.samples == (-1,):
             return None
         tokens["sample"] = np.take(self.golden.samples, tokens["sample"])
+        tokens["position"] += self.golden.start
         return tokens
 
 

@@ -97,3 +97,11 @@ def test_the_kv_cache_is_rounded_where_attention_reads_it(model, monkeypatch):
     assert got == pytest.approx(token_kls(model, target, FEED["input_ids"])[0].mean(), rel=0.01)
     report = tracer.trace(torch.nn.Linear(4, 4), np.ones((2, 4), np.float32), recipe="kv-int4")
     assert report.verdict == "incomplete" and "No KV cache" in report.not_checked[0]
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens", "model.layers.0.self_attn.o_proj"])
+def test_a_weight_of_nan_is_lost_and_named(name):
+    model, target = hub_models.llama(), hub_models.llama()
+    target.get_submodule(name).weight.data[4:] = torch.nan
+    report = tracer.trace(model, hub_models.token_ids(), target=target)
+    assert report.verdict == "lost" and report.findings[0].units[0] == name

@@ -7,7 +7,7 @@ columns. The columns' sums are an importance matrix, and the rows' say which few
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -26,11 +26,13 @@ from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import to_array, to_tensor
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.core.case import Case
+from tracer.core.long_logits import LongLogits, pieces_of
 from tracer.core.progress import Progress
 from tracer.core.protocols import Receiver, Step
 from tracer.core.spool import Spool
 
 _MOST_TOKENS = 16_384
+_VALUES_AT_ONCE = 2**22  # of a weight's gradient
 _SAMPLED_ROWS = 64  # of a square matrix
 _TOKEN_STRIDE = 4  # of those that judge the rounding of activations
 _FLOOR = 0.1  # of the median importance: other text may use a column that these samples do not
@@ -56,14 +58,15 @@ class TypeSensitivity:
         """One sample's input to a use, and the gradient at its output."""
         gradient, at = gradient.flatten(0, -2), self.uses.index(use)
         if use.is_linear:
-            rows, total = np.s_[:], gradient.T @ x.flatten(0, -2)
+            many = max(1, _VALUES_AT_ONCE // x.shape[-1])
+            for rows in (np.s_[start : start + many] for start in range(0, gradient.shape[1], many)):
+                self._add_squares(at, rows, gradient[:, rows].T @ x.flatten(0, -2))
             self._add_activations(to_array(x.flatten(0, -2)), gradient, np.s_[turn % _TOKEN_STRIDE :: _TOKEN_STRIDE])
         else:
             ids, places = x.flatten().unique(return_inverse=True)
             scale = leaf(ids).float().norm() / self._weight[ids].float().norm().clamp(min=1e-30)  # as Gemma has one
             total = gradient.new_zeros(len(ids), gradient.shape[1]).index_add_(0, places, scale * gradient)
-            rows = ids.tolist()
-        self._add_squares(at, rows, total)
+            self._add_squares(at, ids.tolist(), total)
 
     def _add_squares(self, at: int, rows: Any, total: torch.Tensor) -> None:
         total.square_().mul_(torch.from_numpy(self._is_held[rows]).to(total.device)[:, None])
@@ -166,9 +169,17 @@ def _watch(
             if leaf is None:
                 matrix.add_experts(inputs(), to_tensor(gradient, device), ends)
             else:
-                matrix.add(use, leaf, inputs(), to_tensor(gradient, device), turn)
+                for x, part in _by_pieces(inputs(), gradient):
+                    matrix.add(use, leaf, x, to_tensor(part, device), turn)
 
     return receive
+
+
+def _by_pieces(x: torch.Tensor, gradient: np.ndarray) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+    if isinstance(gradient, LongLogits):
+        yield from ((x[:, torch.from_numpy(piece)], gradient.at(piece)) for piece in pieces_of(gradient.shape))
+    else:
+        yield x, gradient
 
 
 def _expected(samples: int, tokens: int) -> int:

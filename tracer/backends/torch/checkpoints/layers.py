@@ -22,6 +22,7 @@ from tracer.backends.torch.structure import unwatched
 
 ATTENTION = "attention_scheme"  # an attribute of the attention layers that have one
 _IMPLEMENTATION = "as_served"
+_CACHED_VALUES = 2**18  # that the CPU rounds at a time
 
 
 class Unpacker:
@@ -34,7 +35,10 @@ class Unpacker:
         with unwatched():
             values = form.values().to(self._device)
             # A kernel for weights alone multiplies them in the type of the activations.
-            return values if form.activations or self._dtype == torch.float32 else values.to(self._dtype).float()
+            if not form.activations and self._dtype != torch.float32:
+                for rows in values.split(max(1, _CACHED_VALUES // values[0].numel()) if values.is_cpu else len(values)):
+                    rows.copy_(rows.to(self._dtype))
+            return values
 
     def served(self, form: StoredWeight) -> StoredWeight:
         return replace(form, values=partial(self._latest, form))

@@ -29,6 +29,7 @@ from tracer.backends.torch.targets.moved_scales import MovedScales
 from tracer.backends.torch.targets.pairing import UnitPairing
 from tracer.backends.torch.targets.stored_weights import StoredWeights, attention_points
 from tracer.core.errors import CannotRun, Skipped
+from tracer.core.long_logits import LongLogits
 from tracer.core.protocols import Arrays, Batch, Data, FreeRun, Model, Origin, Point, Step, Target, Unit, UnitFacts
 from tracer.core.protocols import Runner as BatchRunner
 
@@ -265,7 +266,8 @@ class ModuleTarget(Target):
             return _FreeRun(self, run.ended(error))
         for unit in self._moved.between:
             run.add(unit, CannotRun("the target holds it at another scale"))
-        if not self._is_shy and not (self.skips_roundings and kernels.has_changed):
+        is_late = any(isinstance(one, LongLogits) for one in outputs.values())  # The kernels have yet to see those.
+        if not self._is_shy and not (self.skips_roundings and (kernels.has_changed or is_late)):
             self._latest = batch, outputs
         return _FreeRun(self, run.ended(outputs))
 

@@ -16,6 +16,7 @@ from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.targets.weight_fit import WeightFit, gains
 from tracer.backends.torch.targets.weight_uses import WeightUse
 from tracer.core.errors import CannotRun
+from tracer.core.long_logits import sampled
 from tracer.core.protocols import Arrays, Batch, Step
 from tracer.core.spool import Spool, Spooled
 
@@ -146,6 +147,7 @@ def _rows(values: np.ndarray) -> torch.Tensor:
 
 
 def _are_close(expected: Arrays, got: Arrays, limit: float) -> bool:
+    expected, got = ({name: sampled(one) for name, one in side.items()} for side in (expected, got))
     with np.errstate(all="ignore"):
         return all(
             np.array_equal(value, got[name]) or np.linalg.norm(got[name] - value) <= limit * np.linalg.norm(value)

@@ -12,6 +12,7 @@ from emulators.recipes import Recipe
 from tracer.backends.hf.sources import quietly
 from tracer.backends.torch.binding import Binding, bind
 from tracer.backends.torch.casting import apply_recipe
+from tracer.backends.torch.long_windows import first_tokens
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.runner import Runner, reason
 from tracer.backends.torch.spooling import mapped
@@ -51,7 +52,7 @@ def deployed_runner(module: nn.Module, model: Runner, batch: Batch, inner: nn.Mo
     # Libraries unpack their weights in the first run, which a Runner would undo each time.
     try:
         with quietly(), finding_writes(module), inference(list(module.modules()), model.device, None):
-            binding.arguments(batch.feed, model.device).give_to(module)
+            binding.arguments(first_tokens(module, batch).feed, model.device).give_to(module)
     except Exception as error:
         raise CannotRun(f"forward fails with {reason(error)}") from None
     return Runner(module, binding, model.device, model.layout.leaves, inner=inner, as_deployed=True)

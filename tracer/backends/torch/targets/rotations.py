@@ -5,6 +5,7 @@ writes in the model's basis. In that twin, a layer that does not undo the rotati
 """
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -151,7 +152,7 @@ class _RotationFinder:
     def _fitted_to(self, table: WeightUse, norm: WeightUse, reader: WeightUse) -> torch.Tensor | None:
         stride = max(1, len(table.tensor) // (_ROWS_A_CHANNEL * table.tensor.shape[1]))
         ours, theirs = table.tensor.detach()[::stride].float(), self._form(table).values()[::stride]
-        if _error(ours, theirs) < _UNRELATED or _error(ours.norm(dim=1), theirs.norm(dim=1)) > _UNRELATED:
+        if not _error(ours.norm(dim=1), theirs.norm(dim=1)) <= _UNRELATED <= _error(ours, theirs):  # or is NaN
             return None
         rotation = _nearest_rotation(ours.T @ theirs)
         if (error := _error(theirs, ours @ rotation)) > _EXACT:
@@ -178,11 +179,14 @@ class _RotationFinder:
 
     def _find_heads_of(self, path: str, value: WeightUse, output: WeightUse, width: int) -> None:
         mixed, stored_mixed = self._rows(output)
-        if (before := _error(mixed, stored_mixed)) < _UNRELATED or len(value.rows(value.tensor)) % width:
+        if (
+            not _UNRELATED <= (before := _error(mixed, stored_mixed)) < math.inf
+            or len(value.rows(value.tensor)) % width
+        ):
             return
         made, stored_made = (rows.unflatten(0, (-1, width)).mT for rows in self._rows(value))
         heads = len(made)
-        if mixed.shape[1] % (heads * width):
+        if mixed.shape[1] % (heads * width) or not stored_made.isfinite().all():
             return
         mixed, stored_mixed = (
             rows.unflatten(1, (heads, -1, width)).transpose(0, 1).flatten(1, 2) for rows in (mixed, stored_mixed)
