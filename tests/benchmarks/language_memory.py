@@ -1,6 +1,6 @@
 """The memory of language-model jobs on random Llamas in bf16: how it grows with depth, and what a long window takes.
 
-    python tests/benchmarks/language_memory.py SCRATCH growth | window | large [--layers 32] [--gguf]
+    python tests/benchmarks/language_memory.py SCRATCH growth | window | large [--layers 32]
 
 The figure is the peak of the memory that no file backs, in the command and its children, read every 10 ms (Linux only).
 A command that passes --cap is ended. SCRATCH keeps the models, and must be on a disk.
@@ -8,6 +8,7 @@ A command that passes --cap is ended. SCRATCH keeps the models, and must be on a
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
+
+LAYER_BITS = 5.5  # that a plan may give a layer's weight on average; the embedding and the head keep 16
 
 
 def random_llama(folder, layers, width, inner, vocabulary, **settings):
@@ -76,10 +79,16 @@ def measure(label, cap, *arguments):
 
 def plan_and_trace(options, model, data):
     written, label = model.with_name(f"{model.name}-planned"), model.name
+    config = transformers.AutoConfig.from_pretrained(model)
+    tables = 2 * config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
+    layers = sum(file.stat().st_size for file in model.glob("*.safetensors")) - tables
+    budget = f"{(tables + layers * LAYER_BITS / 16) / 1e6 + 0.1:.1f}MB"
+    if "plan" in options.jobs:
+        shutil.rmtree(written, ignore_errors=True)
     jobs = {
-        "plan": ["--recipe", "int4-weights", "--budget", "6bit", "--output", written],
+        "plan": ["--recipe", "int4-weights", "--budget", budget, "--output", written],
         "trace": ["--target", written, "--json", model.with_suffix(".json")],
-        "check": ["--target", written],
+        "check": ["--target", written, "--goal", "kl<=10"],
         "sweep": ["--target", written],
     }
     return {
@@ -88,9 +97,10 @@ def plan_and_trace(options, model, data):
 
 
 def growth(options):
-    data, sizes, peaks = windows(options.scratch / "short.npz", 8, options.context, 32_000), [], []
+    data, sizes, peaks = windows(options.scratch / "windows.npz", 8, options.context, 1000), [], []
     for layers in (4, 20):
-        sizes.append(random_llama(model := options.scratch / f"llama-{layers}", layers, 1024, 2816, 32_000))
+        model = options.scratch / f"llama-{layers}-{options.vocabulary}"
+        sizes.append(random_llama(model, layers, 1024, 2816, options.vocabulary))
         peaks.append(plan_and_trace(options, model, data))
     for job in options.jobs:
         print(f"{job} grows by {(peaks[1][job] - peaks[0][job]) / (sizes[1] - sizes[0]):.2f} bytes a parameter")
@@ -117,6 +127,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", default=["plan", "trace"], choices=["plan", "trace", "check", "sweep"])
     parser.add_argument("--layers", type=int, default=32, help="of the large model")
     parser.add_argument("--context", type=int, default=128, help="of the growth's windows")
+    parser.add_argument("--vocabulary", type=int, default=1000, help="of the growth's; large logits would hide it")
     parser.add_argument("--cap", type=float, default=12, help="in GB")
     options = parser.parse_args()
     options.scratch.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ import numpy as np
 from tracer.analysis import thresholds
 from tracer.analysis.causes import CAUSES, Cause, Effect, PointValues, Symptom
 from tracer.analysis.causes.unknown import Unknown, not_emulated
+from tracer.analysis.causes.values import telling_rows
 from tracer.analysis.feedback import state_tensors
 from tracer.analysis.flips import find_flips
 from tracer.analysis.impact import Impact
@@ -234,6 +235,9 @@ def _look_at_batch(
             except CannotRun:
                 continue
             if isinstance(exact, np.ndarray) and exact.size:
+                part = ""
+                if (rows := telling_rows(point, exact)) is not None:
+                    exact, rounded, part = exact[rows], rounded[rows], f" (in {len(rows):,} of its {len(exact):,} rows)"
                 # A tensor's layout may be known from either side of it.
                 axis = max((writer or step.unit).channel_axis, step.unit.channel_axis)
                 values = PointValues(
@@ -249,7 +253,11 @@ def _look_at_batch(
                 if point.is_constant and exact.size == 1 and exact.item() != rounded.item():
                     scalars[position] = str(exact.reshape(())[()]), rounded.item()
                 with np.errstate(all="ignore"):
-                    found = [(position, cause, symptom) for cause in causes for symptom in cause.in_values(values)]
+                    found = [
+                        (position, cause, replace(symptom, evidence=symptom.evidence + part))
+                        for cause in causes
+                        for symptom in cause.in_values(values)
+                    ]
                 symptoms += sorted(found, key=lambda entry: entry[2].is_fallback)
         looks[perturbation.unit] = _Look(local, symptoms, scalars)
 

@@ -22,7 +22,7 @@ class Round(NamedTuple):
 # The samples that units are measured on. More cost time; the worst are always among them.
 # Each value tests its unit, so a few large samples serve as well as many small ones.
 UNIT_SAMPLES, UNIT_WORK = 2, 20_000_000  # at least so many, or so many values in all taps
-UNIT_TOKENS, TEXT_SAMPLES = 512, 4  # a language model takes so many tokens, if no more than so many samples hold them
+UNIT_TOKENS, TEXT_SAMPLES = 256, 4  # a language model takes so many tokens, if no more than so many samples hold them
 TEXT_BATCH_TOKENS, TEXT_BATCH_VALUES = 512, 2**25  # in a batch of short windows, and in its largest tap
 RANDOM_SAMPLES = 2  # of those, up to half
 SURVEY_PAYS = 1.5  # with so many times that, two runs of all samples cost less than measuring the rest at six runs each
@@ -95,6 +95,7 @@ NEAR_OVERFLOW = 0.5  # of fp16's largest value
 
 # Causes. Looser names a cause that is not there; stricter falls back on "resolution".
 TELLING = 0.8  # of a unit's squared impact; samples that carry so much are enough to find its cause
+LOOKED_AT_VALUES = 2**23  # of a weight, at once; the statistics take some fifteen times their memory
 CONFIRMED = 0.6  # of the impact, which rounding only the values of a region must cause
 DECIDED = 0.5  # of the impact, the most that may be left with FP32's decisions, for a flipped one to be the cause
 HELPS = 0.5  # of the error, the most that advice may leave when it is tried

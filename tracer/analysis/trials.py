@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from emulators.affine import Affine, DynamicAffine
+from emulators.floats import FloatRounder
 from emulators.rounder import Encoding, Grid, Rounder
 from tracer.analysis import thresholds
 from tracer.core.case import Case
@@ -51,6 +52,13 @@ def in_region(region: Region, values: np.ndarray, grid: Grid) -> np.ndarray:
     return (values != 0) & (np.abs(values) < (0.0 if grid.smallest_normal is None else grid.smallest_normal))
 
 
+def splits_into_rows(rounder: Rounder, values: np.ndarray) -> bool:
+    """Whether this is a large matrix, any rows of which can be given their grid without the others."""
+    has_row_groups = isinstance(rounder, DynamicAffine) and rounder.axis in ((-1, 1) if rounder.block_size else (0, -2))
+    is_large = values.ndim == 2 and values.size > thresholds.LOOKED_AT_VALUES
+    return is_large and (has_row_groups or isinstance(rounder, FloatRounder))
+
+
 @dataclass(frozen=True)
 class _Within:
     """A rounder that leaves the values outside a region as they are."""
@@ -77,6 +85,10 @@ class _Within:
         return self.mix(x, self.rounder.round(x))
 
     def mix(self, exact: np.ndarray, rounded: np.ndarray) -> np.ndarray:
+        if splits_into_rows(self.rounder, exact):
+            count = math.ceil(exact.size / thresholds.LOOKED_AT_VALUES)
+            parts = [in_region(self.region, rows, self.grid(rows)) for rows in np.array_split(exact, count)]
+            return np.where(np.concatenate(parts), rounded, exact)
         return np.where(in_region(self.region, exact, self.grid(exact)), rounded, exact)
 
 

@@ -58,6 +58,8 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # PyTorch then asks for huge pages, which makes widening a large weight six times quicker.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         try:
             with stopping_cleanly(), reporting_full_disk("the output, or a temporary file"):

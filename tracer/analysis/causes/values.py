@@ -1,5 +1,6 @@
 """The values at one rounding point, and the statistics of them that several causes read. Names play no part."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import numpy as np
 from emulators.rounder import Grid
 from reports.text import number
 from tracer.analysis import thresholds
-from tracer.analysis.trials import in_region
+from tracer.analysis.trials import in_region, splits_into_rows
 from tracer.core.protocols import Point
 
 
@@ -29,6 +30,14 @@ def done_by(point: Point) -> str:
 
 def channel_peaks(magnitudes: np.ndarray, axis: int) -> np.ndarray:
     return magnitudes.max(tuple(other for other in range(magnitudes.ndim) if other != axis % magnitudes.ndim))
+
+
+def telling_rows(point: Point, exact: np.ndarray) -> np.ndarray | None:
+    """Of a matrix too large to look at whole: rows from all over it, and those that hold its extremes."""
+    if not point.is_constant or not splits_into_rows(point.rounder, exact):
+        return None
+    spread = np.arange(0, len(exact), math.ceil(exact.size / thresholds.LOOKED_AT_VALUES))
+    return np.union1d(spread, [exact.min(1).argmin(), exact.max(1).argmax()])
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class TorchModel(Differentiable, Skipping):
         self._weights = RoundedWeights()
         self._overwritten: set[Hashable] = set()  # units whose result the model writes to later
         shape_probe = ShapeProbe(len(first.samples), self._explore(first))
-        settled: set[bool | None] = set()
+        settled = {self._is_unpadded(first)} - {None} if self._reads_all_weights() else set()
         for samples in data.split(range(len(data)), batch_size or shape_probe.batch_size):
             if samples != first.samples and (plain := self._is_unpadded(batch := data.load(samples))) not in settled:
                 known = len(self.probes)
