@@ -107,4 +107,8 @@ def outputs_of(result: Any) -> dict[str, torch.Tensor]:
 
 
 def output_arrays(result: Any) -> dict[str, np.ndarray]:
-    return {name: to_array(tensor.clone()) for name, tensor in outputs_of(result).items()}
+    """A module may write to its outputs' memory again. The head of a transformers model never does, and is large."""
+    is_new = type(result).__module__.startswith("transformers.")
+    return {
+        name: to_array(one if is_new and name == "logits" else one.clone()) for name, one in outputs_of(result).items()
+    }

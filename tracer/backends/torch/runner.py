@@ -1,7 +1,7 @@
 """Runs a module on a batch, with its units handed to a handler, and leaves the module as it was."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,16 @@ import torch
 from torch import nn
 
 from tracer.backends.torch.binding import Binding, output_arrays
+from tracer.backends.torch.checkpoints.opening import METHOD
+from tracer.backends.torch.heap import trimming
 from tracer.backends.torch.intercept import Bystander, Call, CallLayout, Handler, Results, intercepting, returning
+from tracer.backends.torch.loading import is_compiled
 from tracer.backends.torch.long_windows import deferrable_width, deferring
+from tracer.backends.torch.pretrained import is_language_model, pretrained_in
+from tracer.backends.torch.quick_linear import QuickLinears, is_quicker
 from tracer.backends.torch.state import Snapshot, inference, setting
 from tracer.backends.torch.structure import Arguments
-from tracer.backends.torch.widening import Widening
+from tracer.backends.torch.widening import Widening, blocks_of
 from tracer.backends.torch.written_weights import finding_writes
 from tracer.core.errors import CannotRun
 from tracer.core.protocols import Arrays, Batch
@@ -59,6 +64,10 @@ class Runner:
         self._as_deployed, self._parts = as_deployed, list(module.modules())
         self.has_autocast = False  # its code has asked for autocast, and was refused
         self._snapshot = Snapshot(module)
+        is_eager_language_model = is_language_model(pretrained_in(module)) and not is_compiled(module)
+        self._trimmed = blocks_of(module) if is_eager_language_model else []
+        # A user's own module runs on the kernels that it has for them.
+        self._is_quick = is_eager_language_model and (not as_deployed or METHOD in vars(module)) and is_quicker()
         self.deferred_width = deferrable_width(module)  # of the logits, if those of long windows are deferred
         self._knows_writes = as_deployed  # a deployed module has had its first run
 
@@ -91,14 +100,18 @@ class Runner:
         known: Results | None = None,
     ) -> Any:
         """What the module returns. Blocks with a `known` result do not run. Raises CannotRun."""
-        with deferring(self.deferred_width, arguments):
+        with self._kernels(), deferring(self.deferred_width, arguments):
             return self._run(
                 partial(arguments.give_to, self.layout.root), handle, bystander, with_gradients, known or {}
             )
 
     def run_steps(self, work: Callable[[], Any], handle: Handler | None = None) -> Any:
         """For `work` that calls the module again and again. Its units have the same names each time."""
-        return self._run(work, handle, None, False, {}, repeats=True)
+        with self._kernels():
+            return self._run(work, handle, None, False, {}, repeats=True)
+
+    def _kernels(self) -> AbstractContextManager[Any]:
+        return QuickLinears() if self._is_quick else nullcontext()
 
     def named_inputs(self, feed: Arrays) -> dict[str, torch.Tensor]:
         binding = Binding((), {name: name for name in feed}, self.binding.dtype)
@@ -133,6 +146,7 @@ class Runner:
                 Widening([block for block in self._widened if block not in known], self.device) as widening,
                 self._tracking(widening) if with_gradients else nullcontext(),
                 returning(known),
+                trimming(self._trimmed),
                 watching,
             ):
                 return work()

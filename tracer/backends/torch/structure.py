@@ -39,16 +39,17 @@ def _joined(slot: str, key: Any) -> str:
 def tensors_in(value: Any, objects: bool = True) -> dict[str, torch.Tensor]:
     """By slot: "" for a bare tensor, else a path such as "0" or "past.1.keys"."""
     found: dict[str, torch.Tensor] = {}
-
-    def walk(item: Any, slot: str, above: tuple[int, ...]) -> None:
-        if isinstance(item, torch.Tensor):
-            found[slot] = item
-        elif len(above) < MAX_DEPTH and id(item) not in above:
-            for key, child in _children(item, objects):
-                walk(child, _joined(slot, key), (*above, id(item)))
-
-    walk(value, "", ())
+    _gather(value, objects, "", (), found)
     return found
+
+
+def _gather(item: Any, objects: bool, slot: str, above: tuple[int, ...], found: dict[str, torch.Tensor]) -> None:
+    """As a closure it would refer to itself, and so keep the tensors until the next garbage collection."""
+    if isinstance(item, torch.Tensor):
+        found[slot] = item
+    elif len(above) < MAX_DEPTH and id(item) not in above:
+        for key, child in _children(item, objects):
+            _gather(child, objects, _joined(slot, key), (*above, id(item)), found)
 
 
 def map_tensors(

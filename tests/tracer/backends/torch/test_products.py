@@ -7,6 +7,7 @@ import tracer
 from emulators.blocks import Microscaled
 from emulators.floats import E2M1, FloatRounder
 from tests.support.commands import case_of
+from tracer.backends.torch.quick_linear import QuickLinears
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -176,3 +177,18 @@ def test_compiled_modules_are_traced_like_plain_ones():
     compiled[2].compile()
     compiled.compile()
     assert tracer.trace(compiled, X, recipe="bf16").outputs == tracer.trace(plain, X, recipe="bf16").outputs
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_quick_linear_and_its_gradient_are_those_of_float64(has_bias):
+    torch.manual_seed(0)
+    x, weight, seed = torch.randn(300, 2, 40).movedim(0, -1), torch.randn(256, 300), torch.randn(2, 40, 256)
+    bias = torch.randn(256) if has_bias else None
+    with QuickLinears():
+        result = torch.nn.functional.linear(x.requires_grad_(), weight, bias)
+    assert "_Linear" in type(result.grad_fn).__name__
+    expected = x.double() @ weight.double().T + (bias if has_bias else 0)
+    torch.testing.assert_close(result.double(), expected, rtol=0, atol=1e-4)
+    (gradient,) = torch.autograd.grad(result, x, seed)
+    torch.testing.assert_close(gradient.double(), seed.double() @ weight.double(), rtol=0, atol=1e-4)
