@@ -7,7 +7,7 @@ import tracer
 from emulators.blocks import Microscaled
 from emulators.floats import E2M1, FloatRounder
 from tests.support.commands import case_of
-from tracer.backends.torch.quick_linear import QuickLinears
+from tracer.backends.torch.quick_linear import QuickLinears  # noqa: E402
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
