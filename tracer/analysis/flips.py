@@ -60,8 +60,8 @@ class _Outcome:
 
 def decisions_of(step: Step) -> dict[str, np.ndarray]:
     """Returns the indices and masks that a unit makes from floats."""
-    is_from_values = step.unit.op not in ("Shape", "Size") and _of_kinds(step.inputs, "f")
-    return _of_kinds(step.outputs, "biu") if is_from_values else {}
+    made = _of_kinds(step.outputs, "biu")
+    return made if made and step.unit.op not in ("Shape", "Size") and _of_kinds(step.inputs, "f") else {}
 
 
 def _of_kinds(taps: Arrays, kinds: str) -> dict[str, np.ndarray]:

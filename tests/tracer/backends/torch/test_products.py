@@ -7,13 +7,13 @@ import tracer
 from emulators.blocks import Microscaled
 from emulators.floats import E2M1, FloatRounder
 from tests.support.commands import case_of
-from tracer.backends.torch.quick_linear import QuickLinears  # noqa: E402
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 from tests.support.torch_models import Function, normal, seeded  # noqa: E402
+from tracer.backends.torch.quick_linear import QuickLinears  # noqa: E402
 
 mx = Microscaled(FloatRounder(E2M1)).round
 X = normal(4, 64)
