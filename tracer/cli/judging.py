@@ -14,12 +14,14 @@ from tracer.core.request import listed
 
 Model = Annotated[
     str,
-    argument("MODEL", "The FP32 model: an .onnx or .gguf file, file.py:function, a Hugging Face folder, or hf:NAME."),
+    argument("MODEL", "The FP32 model: .onnx, .gguf, .tflite, file.py:function, a Hugging Face folder, or hf:NAME."),
 ]
-DATA = Option("PATH", "Inputs: an .npz, text (.txt, .jsonl), or a folder of arrays or images.", str, COMMON)
+DATA = Option(
+    "PATH", "Inputs: an .npz, text (.txt, .jsonl, .csv), or a folder of arrays, images or audio.", str, COMMON
+)
 RECIPE = Option("RECIPE", "How to quantize: a name from `tracer recipes`, or a TOML file.", str, COMMON)
 _GOAL = Option("GOAL", 'What must hold, such as "agreement>=0.97".', list, COMMON)
-_TARGETS = "An .onnx or .gguf file, a quantized Hugging Face folder, a dump folder, or file.py:function."
+_TARGETS = "An .onnx, .gguf or .tflite file, a quantized Hugging Face folder, a dump folder, or file.py:function."
 
 
 @takes(
@@ -50,11 +52,11 @@ def trace(model: Model, **options: Any) -> None:
 
 
 @takes(
-    target=Option("TARGET", "The model to fix: an .onnx file, or a callback.", str, COMMON),
+    target=Option("TARGET", "The model to fix: an .onnx or .tflite file, or a callback.", str, COMMON),
     recipe=RECIPE,
     data=DATA,
     goal=_GOAL,
-    output=Option("PATH", "An .onnx, .gguf or .toml file, or a checkpoint folder.", str, COMMON),
+    output=Option("PATH", "An .onnx, .gguf, .tflite or .toml file, or a checkpoint folder.", str, COMMON),
     cost=Option("KIND", "What to minimize: latency (the default for integers), bytes, or macs in float.", str, COMMON),
     budget=Option("SIZE", "Find the least loss within a size, such as 130MB or 4.5bit.", str, COMMON),
     remedies=Option(
