@@ -1,7 +1,7 @@
 """Pairs the tensors of a target with the float model's, walking the target from its inputs.
 
-An operator is paired with one of its kind that reads the same tensors. Where there are several, or the converter has
-fused or replaced some, the values on one sample decide, and then the names.
+An operator is paired with one of its kind that reads the same tensors. Where there are several, their weights decide.
+Where that leaves several, or the converter has fused or replaced some, the values on one sample do, and then the names.
 """
 
 import math
@@ -63,6 +63,11 @@ class TensorPairing:
         }
         nearby = list(self._downstream(sources))
         twins = [one for one in nearby if self._is_twin(one, operator, sources)]
+        # One sample says little of a head with one value, so its weights go first.
+        if len(twins) > 1 and (alike := [one for one in twins if self._has_weight_of(one, operator)]):
+            others = {one for one in twins if one not in alike}
+            before = (self._golden.region(one.outputs, sources.__contains__)[0] for one in nearby)
+            nearby, twins = [one for one, path in zip(nearby, before, strict=True) if others.isdisjoint(path)], alike
         if (
             len(twins) == 1
             and twins[0].outputs == operator.outputs
@@ -80,6 +85,13 @@ class TensorPairing:
                 self._taken.add(partner)
             elif name in results:
                 self._values[name] = results[name]
+
+    def _has_weight_of(self, ours: Operator, theirs: Operator) -> bool:
+        slot = WEIGHTED[ours.op][0] if ours.op in WEIGHTED else None
+        exact, stored = self._golden.tensors.get(ours.input(slot)), self._lifted.graph.tensors.get(theirs.input(slot))
+        if exact is None or stored is None or any(one.content is None or one.is_packed for one in (exact, stored)):
+            return False
+        return distance(stored.values(), exact.values()) < _SAME_VALUE
 
     def _past_lost_activation(self, name: str, partner: str) -> str:
         """A RELU that the target lacks belongs to the unit before it, and not to each of its readers."""

@@ -136,3 +136,18 @@ def test_a_healthy_model_gets_no_finding_and_is_emulated_closely(healthy, recipe
     assert (report.verdict, report.findings, report.not_checked) == ("ok", (), ())
     for unit in report.units:  # the builtin MEAN rounds its bias apart
         assert unit.target_vs_emulated.rel_l2 <= max(unit.emulated.rel_l2 / 2, 1e-3) or unit.op == "MEAN", unit.name
+
+
+def test_two_heads_of_one_value_are_told_apart_by_their_weights(tmp_path):
+    """On the first sample, each head's rounded weights give the other head's exact value."""
+    net = lite.LiteNet(0)
+    values, weights = net.normal(6, 32), net.normal(2, 32).astype(np.float32)
+    steps = np.abs(weights).max(1, keepdims=True) / 127
+    rounded = np.rint(weights / steps) * steps
+    values[0] = np.linalg.lstsq(np.vstack([weights, rounded]), [0.01, 0.02, 0.02, 0.01], rcond=None)[0]
+    x = net.input("x", values)
+    heads = [net.op("FULLY_CONNECTED", x, weights[[at]], np.zeros(1), name=f"head{at}", shape=(1, 1)) for at in (0, 1)]
+    model = lite.save(net.graph(*(net.op("LOGISTIC", head, shape=(1, 1)) for head in heads)), tmp_path / "float.tflite")
+    report = tracer.trace(model, net.data, target=lite.quantized(model, net.data, "int8-weights"), task="tensor")
+    assert not any(finding.cause == "graph_mismatch" for finding in report.findings)
+    assert all(unit.target_vs_emulated.rel_l2 < 1e-3 for unit in report.units)
