@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Protocol, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tracer.core.case import Case
@@ -17,6 +18,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 8  # each holds a batch's live tensors
+_LARGEST_REUSED_BLOCK = 31 * 2**20  # glibc maps any block of 32 MiB or more by itself
 
 
 class Workers(Protocol):
@@ -34,6 +36,9 @@ class Threads:
         self._case = case
         self._progress = progress or silent
         self.count = thread_count(case)
+        # glibc hands freed memory back to the system once it has twice the largest block that was ever freed. With
+        # taps of a megabyte, each unit would then have to fault its pages in again. This block is never touched.
+        np.empty(_LARGEST_REUSED_BLOCK, np.uint8)
 
     def map(self, stage: str, task: Callable[[Case, Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
         return in_threads(stage, partial(task, self._case), jobs, self.count, self._progress)
