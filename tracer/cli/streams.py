@@ -1,6 +1,7 @@
 """Results go to stdout; progress and errors go to stderr."""
 
 import gc
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -56,7 +57,7 @@ def say_report(report: "Report", view: "View") -> None:
 def run_and_show(command: Callable[..., Record], view: "View", *arguments: Any, **options: Any) -> Record:
     """The report is shown even if it cannot be saved, so that a full disk does not cost the result of a long run."""
     try:
-        with _without_collecting_modules(), progress_bar() as progress:
+        with _without_collecting_modules(), _showing_notices(), progress_bar() as progress:
             report = command(*arguments, **options, progress=progress)
     except InputError as error:
         if error.report is not None:
@@ -74,6 +75,26 @@ def _without_collecting_modules() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr is not None:
+            say(record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def _showing_notices() -> Iterator[None]:
+    log, handler = logging.getLogger("tracer"), _Notices()
+    before, log.propagate = (log.level, log.propagate), False
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(before[0])
+        log.propagate = before[1]
 
 
 def say(message: str, stream: TextIO | None = None) -> None:

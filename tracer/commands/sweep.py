@@ -13,6 +13,7 @@ from tracer.core.errors import InputError
 from tracer.core.files import StrPath
 from tracer.core.progress import Progress
 from tracer.core.request import listed
+from tracer.execution.forecast import announce
 from tracer.execution.judge import Judge
 from tracer.execution.timing import MAX_BATCH
 from tracer.metrics.goals import parse_goals, split_latency
@@ -68,6 +69,7 @@ def sweep(
         if is_default or keep is not None:  # These are files to deploy, so all of them are built in that form.
             requests = list(map(judge.model_backend.as_file, requests))
         judge.check(requests, is_whole=True)
+        announce(judge.reference.forecast("check"), len(requests))
         writer = saving.writer
         sweeper = Sweeper(
             judge=judge,

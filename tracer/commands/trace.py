@@ -23,6 +23,7 @@ from tracer.core.progress import Progress
 from tracer.core.request import Request, listed
 from tracer.data.sources import is_text
 from tracer.execution.cluster import on_cluster
+from tracer.execution.forecast import announce
 from tracer.execution.judge import Judge
 from tracer.execution.workers import Threads
 
@@ -96,6 +97,7 @@ def trace(
         raise InputError("--scheduler and --netron take one configuration at a time. Give one target and one recipe.")
     with Judge(requests[0], [one.target for one in requests if one.target], progress) as judge:
         judge.check(requests)
+        announce(judge.reference.forecast("trace"), len(requests))
         candidates = [judge.maker(one).open_units(one) for one in requests]
         for candidate in candidates:
             require_generating(judge, candidate)

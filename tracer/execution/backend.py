@@ -19,6 +19,7 @@ from tracer.core.tasks import Spell, Structure
 from tracer.data import Dataset
 from tracer.data.raw import Processor
 from tracer.execution.candidates import Candidate
+from tracer.execution.forecast import Forecast, Job
 
 if TYPE_CHECKING:
     from tracer.execution.opener import Opener
@@ -49,6 +50,10 @@ class Reference(ABC):
 
     def decoder(self, emulating: Setup | None = None) -> Decoder | None:
         """Returns a language model's decoder: in FP32, or with these roundings."""
+        return None
+
+    def forecast(self, job: Job, data: Dataset | None = None) -> Forecast | None:
+        """Returns what the job will take on this data, or on all, where that can be told and may be much."""
         return None
 
     def count_weights(self) -> int:

@@ -32,6 +32,7 @@ from tracer.core.writer import Writer
 from tracer.data.raw import Processor
 from tracer.execution.backend import PlanAdvice
 from tracer.execution.candidates import Candidate
+from tracer.execution.forecast import announce
 from tracer.execution.judge import Judge
 from tracer.planning.arguments import PlanOptions
 from tracer.planning.backend import EditableTarget
@@ -135,8 +136,9 @@ class GgufBackend(TorchBackend):
         if self.llama is None or not shutil.which(QUANTIZER):
             why = why_missing() if self.llama is None else f"{QUANTIZER} is not on the PATH"
             raise InputError(f"llama.cpp writes and proves a GGUF plan, and {why}. {HOW_TO_GET}")
-        reference = self._reference
-        case = Case(reference.model, Setup({}, None, "", ""), data := self.enough_text(), judge.tasks())
+        reference, data = self._reference, self.enough_text()
+        announce(reference.forecast("plan", data))
+        case = Case(reference.model, Setup({}, None, "", ""), data, judge.tasks())
         most_bytes = options.budget.in_bytes(reference.count_weights) if options.budget else None
         backend = TypesBackend(model, case, self.llama, replace(asked, most_bytes=most_bytes), self)
         candidate = backend.candidate(data)

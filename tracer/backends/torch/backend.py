@@ -35,6 +35,7 @@ from tracer.data.raw import Processor
 from tracer.data.sources import is_raw
 from tracer.execution.backend import Backend, PlanAdvice
 from tracer.execution.candidates import Candidate
+from tracer.execution.forecast import announce
 from tracer.execution.judge import Judge
 from tracer.planning.arguments import PlanOptions
 from tracer.planning.backend import EditableTarget
@@ -224,6 +225,7 @@ class TorchBackend(PlanningBackend):
         if options.output is not None and not is_folder:
             writer.reserve(options.output, "--output")
         data = self.enough_text(_PLAN_TOKENS + _CALIBRATION_TOKENS if is_folder else _PLAN_TOKENS)
+        announce(self._reference.forecast("plan", data))
         data, calibration = self._calibrating(judge, data) if is_folder else (data, None)
         allocation = replace(
             self._allocation(recipe),

@@ -23,6 +23,7 @@ from tracer.backends.torch.checkpoints.opening import METHOD
 from tracer.backends.torch.decoding import decoder_of
 from tracer.backends.torch.exports import export_boundary, fitted_to, with_export
 from tracer.backends.torch.exports.checked import export_model
+from tracer.backends.torch.forecast import forecast
 from tracer.backends.torch.heads import structure_of
 from tracer.backends.torch.inner import with_inner_points
 from tracer.backends.torch.libraries.ao_layers import packed_bytes, uses_ao
@@ -31,7 +32,7 @@ from tracer.backends.torch.long_windows import first_tokens
 from tracer.backends.torch.model import TorchModel
 from tracer.backends.torch.plan_backend import weight_shapes
 from tracer.backends.torch.points import CastTypes, cache_slots, is_blanket, lay_points, unrounded_products
-from tracer.backends.torch.pretrained import config_of, is_pretrained
+from tracer.backends.torch.pretrained import config_of, is_language_model, is_pretrained
 from tracer.backends.torch.runner import Runner as ModuleRunner
 from tracer.backends.torch.structure import tensors_in
 from tracer.backends.torch.targets.ao_opening import ao_target
@@ -48,6 +49,7 @@ from tracer.core.protocols import Arrays, Batch, Model, Point, Runner, Setup, Sh
 from tracer.core.tasks import Structure
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
+from tracer.execution.forecast import Forecast, Job
 from tracer.metrics.declared import read_declared
 from tracer.planning.backend import PlanBackend
 
@@ -227,6 +229,12 @@ class TorchReference(ExportableReference):
             decoder=decoder_of(runner),
             whole=whole,
         )
+
+    def forecast(self, job: Job, data: Dataset | None = None) -> Forecast | None:
+        data = data or self.data
+        if not is_language_model(self.module) or (ids := data.first_batch().feed.get("input_ids")) is None:
+            return None
+        return forecast(self.module, self.device, job, len(data), max(ids.shape[-1], 1))
 
     def count_weights(self) -> int:
         return sum(weight.numel() for weight in self._source.module.parameters())

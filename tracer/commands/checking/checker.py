@@ -22,6 +22,7 @@ from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
 from tracer.core.request import Request
 from tracer.execution.candidates import Candidate, timer_if_any
+from tracer.execution.forecast import announce
 from tracer.execution.judge import Judge, token_kl
 from tracer.execution.workers import Threads
 from tracer.metrics.goals import Goal, split_latency
@@ -83,6 +84,7 @@ class Checker(ExitStack):
     def _judged(self, check: Check, request: Request, result: CheckResult) -> CheckResult:
         judge, (goals, latency_goal) = self._judge(request), split_latency(check.goals)
         judge.check([request], check.shared, is_whole=True)
+        announce(judge.reference.forecast("check"))
         judge.evaluator(judge.reference.data)
         candidate = judge.maker(request).open(request)
         evaluation = judge.evaluate(candidate, check.name, goals)
