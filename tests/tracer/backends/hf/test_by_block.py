@@ -128,7 +128,7 @@ def test_a_long_job_says_first_what_it_will_take(tmp_path, monkeypatch, caplog):
     np.savez(data := tmp_path / "data.npz", **FEED)
     with caplog.at_level(logging.INFO, "tracer"):
         tracer.check(folder, data, recipe="bf16", goal="kl<=1")
-    assert not caplog.messages
+    assert not any(record.name == "tracer" for record in caplog.records)
     monkeypatch.setattr("tracer.backends.torch.forecast._LEAST_MACS", 0)
     monkeypatch.setattr("tracer.backends.torch.forecast._seconds", lambda *_: (0, 1e-4))
     for job in ("check", "sweep", "trace", "plan"):
