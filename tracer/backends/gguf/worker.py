@@ -39,7 +39,7 @@ class Library:
         self._threads, self._context, self._room = threads, None, 0
         self._cache_types = cache_types
         self._model = cache(self._load)
-        self._weight = cache(self._load_weight)
+        self._loaded: tuple[Any, ...] = ()  # of the one weight that is held: its place in the file, and its parts
         # Homebrew keeps the backends in libexec. Given no folder, ggml looks where it was built to find them.
         folders = (Path(path).parent, *(Path(path).parent.with_name(name) for name in ("libexec", "bin")))
         for folder in (*map(os.fsencode, folders), None):
@@ -194,7 +194,16 @@ class Library:
     def _matrix(self, context: Any, kind: int, rows: int, width: int) -> Any:
         return self.call("ggml_new_tensor_2d", _P, context, kind, _I64(width), _I64(rows))
 
-    def _load_weight(self, path: str, offset: int, kind: int, rows: int, width: int) -> tuple[Any, bytes]:
+    def _weight(self, *place: Any) -> tuple[Any, bytes]:
+        """Returns it and the name of its buffer. All of a model's together would take as much memory as its file."""
+        if self._loaded and self._loaded[0] != place:
+            (*_, buffer, context), self._loaded = self._loaded, ()
+            self.call("ggml_backend_buffer_free", None, buffer)
+            self.call("ggml_free", None, context)
+        self._loaded = self._loaded or (place, *self._load_weight(*place))
+        return self._loaded[1], self._loaded[2]
+
+    def _load_weight(self, path: str, offset: int, kind: int, rows: int, width: int) -> tuple[Any, ...]:
         """In the first buffer that has a kernel for it, as llama.cpp chooses: those that repack weights come first."""
         more = self._extension("ggml_backend_dev_get_extra_bufts", c.POINTER(_P), _P)
         extras, places = more(self._device) if more else [None], list[Any]()
@@ -211,7 +220,7 @@ class Library:
                     self.call(
                         "ggml_backend_tensor_set", None, weight, data[offset : offset + size], _SIZE(0), _SIZE(size)
                     )
-                return weight, self.call("ggml_backend_buft_name", c.c_char_p, place)
+                return weight, self.call("ggml_backend_buft_name", c.c_char_p, place), buffer, context
             self.call("ggml_backend_buffer_free", None, buffer)
             self.call("ggml_free", None, context)
         raise RuntimeError("it has no CPU kernel for this type")

@@ -23,6 +23,13 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def two_windows(text):
+    tokenizer = models.tokenizer()
+    (path := text.with_name("start.txt")).write_text(tokenizer.decode(tokenizer(models.text())["input_ids"][:70]))
+    return path
+
+
+@pytest.fixture(scope="module")
 def llama():
     return models.model("llama", num_hidden_layers=1)
 
@@ -41,15 +48,15 @@ def faults(report):
 @pytest.mark.parametrize(
     ("architecture", "preset"), [("llama", "Q4_0"), ("qwen2", "Q5_1"), ("qwen3", "BF16"), ("gpt2", "Q4_K_M")]
 )
-def test_a_sound_file_is_its_emulation_on_ggmls_kernels(architecture, preset, text, tmp_path):
+def test_a_sound_file_is_its_emulation_on_ggmls_kernels(architecture, preset, two_windows, tmp_path):
     module = models.model(architecture, num_hidden_layers=1)
     target = models.quantize(convert(module, tmp_path / "float.gguf"), tmp_path / "q.gguf", preset)
     model = tmp_path / "float.gguf" if architecture != "llama" else models.save(module, tmp_path / "hf")
-    report = trace(model, target, text)
+    report = trace(model, target, two_windows)
     assert (faults(report), report.not_checked, report.outputs_from) == ([], (), "target")
     products = [unit for unit in report.units if unit.kernels]
     assert len(products) == (5 if architecture == "gpt2" else 8)
-    assert all(unit.target_vs_emulated.rel_l2 < 0.03 * unit.emulated.rel_l2 for unit in products)
+    assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in products)
     assert 0 < report.outputs[0].kl < (1e-3 if preset == "BF16" else 0.05)
 
 
@@ -63,7 +70,7 @@ def test_slow_kernels_get_some_tokens_in_a_unit_and_all_of_them_end_to_end(archi
     monkeypatch.setattr(LlamaCpp, "is_slow_for", lambda *_: True)
     report = tracer.trace(module, text, **options)
     assert not faults(report) and report.outputs[0].kl == whole.outputs[0].kl
-    assert all(unit.target_vs_emulated.rel_l2 < 0.03 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
+    assert all(unit.target_vs_emulated.rel_l2 < 0.02 * unit.emulated.rel_l2 for unit in report.units if unit.kernels)
     assert sum("16 tokens" in note for note in {*report.notes} - {*whole.notes}) == 1
 
 

@@ -134,6 +134,7 @@ def test_a_long_job_says_first_what_it_will_take(tmp_path, monkeypatch, caplog):
     for job in ("check", "sweep", "trace", "plan"):
         goal = ["--goal", "kl<=9"] if job != "trace" else []
         done = tracer_command(job, folder, "--data", data, "--recipe", "int8-weights", *goal)
-        assert done.status == 0 and done.err.count("Estimate: ") == 1 and "Estimate: " not in done.out
+        # A sweep passes no model that is only emulated.
+        assert done.status == (job == "sweep") and done.err.count("Estimate: ") == 1 and "Estimate: " not in done.out
         # 93,184 weights meet 384 tokens in a check: 3,578 seconds at that speed.
         assert job != "check" or "Estimate: 60 to 200 minutes, 0.6 GB" in done.err
