@@ -133,6 +133,7 @@ def test_a_long_job_says_first_what_it_will_take(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("tracer.backends.torch.forecast._seconds", lambda *_: (0, 1e-4))
     for job in ("check", "sweep", "trace", "plan"):
         goal = ["--goal", "kl<=9"] if job != "trace" else []
+        goal += ["--output", tmp_path / "planned"] if job == "plan" else []
         done = tracer_command(job, folder, "--data", data, "--recipe", "int8-weights", *goal)
         # A sweep passes no model that is only emulated.
         assert done.status == (job == "sweep") and done.err.count("Estimate: ") == 1 and "Estimate: " not in done.out
