@@ -46,6 +46,7 @@ def traces(monkeypatch):
 
     monkeypatch.setattr(module, "Judge", judge := MagicMock())
     monkeypatch.setattr(module, "run_traces", work)
+    monkeypatch.setattr(module, "announce", lambda forecast, count: None)
     monkeypatch.setattr(module, "as_served", lambda judge, candidate, report, spell: report)
     monkeypatch.setattr(module, "require_generating", lambda judge, candidate: None)
     monkeypatch.setattr(module, "with_commands", lambda judge, report, *rest: report)
