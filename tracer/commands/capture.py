@@ -32,6 +32,7 @@ def capture(
     writer.reserve_folder(output, "--output")
     with Opener(request, [Given(output, CAPTURE)], progress) as opener, writer.folder(output) as folder:
         opener.check([])
+        opener.reference.keep_taps_whole()
         candidate = opener.emulated(request.recipe)
         opener.backend(CAPTURE).save(candidate.case, opener.provenance(candidate), recipe is not None, folder)
     return Path(output)

@@ -45,6 +45,10 @@ class Reference(ABC):
         """Returns an emulation's setup with a point inside each fp16 kernel that some runtime is known to have."""
         return setup
 
+    def keep_taps_whole(self) -> None:
+        """From now on every tap is a plain array, however large, as it must be to leave the process or be paired."""
+        return None
+
     def structure(self) -> Structure:
         return Structure()
 

@@ -92,6 +92,7 @@ def _open_device(opener: Opener, request: Request) -> Candidate:
     source, kind, recipe, data = request.target.value, request.target.kind.name, request.recipe, opener.reference.data
     callback = None if request.target.kind is DUMP else CallbackTarget(source)
     blocks = callback.blocks if callback else ()
+    opener.reference.keep_taps_whole()
     model, setup = opener.emulating(recipe or FP32, blocks)
     device = callback or Dump(source, model, data)
     look = FirstLook(

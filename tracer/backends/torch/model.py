@@ -10,7 +10,6 @@ import numpy as np
 from tracer.analysis.shape_probe import ShapeProbe
 from tracer.backends.torch.binding import output_arrays, outputs_of
 from tracer.backends.torch.catalog import Catalog, Entry, Explorer, TensorSource
-from tracer.backends.torch.deferred import Deferred
 from tracer.backends.torch.emulation import RoundedWeights
 from tracer.backends.torch.gradients import BackwardPass
 from tracer.backends.torch.intercept import Call, Handler
@@ -23,6 +22,7 @@ from tracer.backends.torch.runner import Runner, outside_model
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import is_float, tensors_in, to_array
 from tracer.core.errors import CannotRun, InputError, unusable_data
+from tracer.core.long_logits import LongLogits
 from tracer.core.protocols import Arrays, Batch, Change, Data, Differentiable, Point, Receiver, Skipping, Step
 from tracer.core.spool import Spool, Spooled
 
@@ -47,6 +47,7 @@ class TorchModel(Differentiable, Skipping):
         self.numbers: dict[Hashable, dict[str, float]] = {}
         self._parameters = dict(source.module.named_parameters())
         self._weights = RoundedWeights()
+        self._has_deferred = False  # whether a run has shown that the logits of a long batch stay deferred
         self._overwritten: set[Hashable] = set()  # units whose result the model writes to later
         shape_probe = ShapeProbe(len(first.samples), self._explore(first))
         settled = {self._is_unpadded(first)} - {None} if self._reads_all_weights() else set()
@@ -96,9 +97,6 @@ class TorchModel(Differentiable, Skipping):
         except CannotRun as error:
             raise unusable_data(batch.origins or batch.samples, error) from None
         explorer.note_unseen("")
-        is_deferred = any(isinstance(one, Deferred) and one.steps for one in outputs.values())
-        if has_long_logits(self.runner.deferred_width, arguments) and not is_deferred:
-            self.runner.deferred_width = 0  # Its own code needs the logits whole.
         if not outputs:
             raise InputError(f"The model ({self.source.label}) returns no tensor. Make its forward return some.")
         self.catalog.outputs |= {name: explorer.sources[t].name for name, t in outputs.items() if t in explorer.sources}
@@ -172,6 +170,10 @@ class TorchModel(Differentiable, Skipping):
         watch: Callable[[Step], Receiver],
         at_outputs: Callable[[Arrays], Arrays],
     ) -> None:
+        if not self._has_deferred and has_long_logits(self.runner.deferred_width, self.runner.arguments(batch)):
+            self._has_deferred = any(isinstance(one, LongLogits) for one in self._changed(batch, {}, None).values())
+            if not self._has_deferred:  # Its own code makes them whole, which would cut the graph.
+                self.runner.deferred_width = 0
         BackwardPass(self.runner, self.catalog, partial(self._step, batch)).run(batch, units, watch, at_outputs)
 
     def resume(self, batch: Batch, changes: Sequence[Change]) -> Iterator[Arrays | CannotRun]:

@@ -108,7 +108,11 @@ class TorchReference(ExportableReference):
                     f"Name modules by their paths, such as: {', '.join(paths[:6])}."
                 )
         blocks = {path for path in paths if any(scope_matches(path, pattern) for pattern in patterns)}
-        return TorchReference(self._source, self.data, self._batch_size, blocks)
+        (reference := TorchReference(self._source, self.data, self._batch_size, blocks)).keep_taps_whole()
+        return reference
+
+    def keep_taps_whole(self) -> None:
+        self._runner.deferred_width = 0
 
     @property
     def _run_notes(self) -> tuple[str, ...]:
@@ -293,9 +297,11 @@ class TorchReference(ExportableReference):
         return fitted_to(self.data, target)
 
     def boundary(self, target: OnnxFile, runtime: Runtime, data: Dataset) -> Boundary:
+        self.keep_taps_whole()
         return export_boundary(self._runner, target, data.first_batch(), runtime)
 
     def align(self, target: OnnxCandidate) -> tuple[Model, Setup]:
+        self.keep_taps_whole()
         return with_export(self.model, target.file, target.boundary, target.data.first_batch(), target.runs_on)
 
 

@@ -105,7 +105,7 @@ class Arguments:
     def hold_objects(self) -> bool:
         """Whether there is a cache or a list among them, which a call might add to."""
         return any(
-            isinstance(value, list | dict)
+            isinstance(value, list | Mapping)
             or (not isinstance(value, torch.Tensor | tuple) and any(_children(value, True)))
             for value in self.by_slot().values()
         )

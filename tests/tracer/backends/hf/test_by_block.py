@@ -6,6 +6,7 @@ import logging
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import tracer
 from tests.support import gguf_models, hub_models
@@ -108,6 +109,17 @@ def test_a_block_that_leaves_something_for_a_later_one_always_runs():
 
     Leaving.__name__ = Taking.__name__ = type(first).__name__
     first.__class__, last.__class__, last.sources = Leaving, Taking, [first]
+    expected, case = with_halved(model, LAST), case_of(model, FEED, recipe="fp8-e4m3")
+    for _ in range(2):
+        (found,) = case.model.resume(case.data.load((0, 1)), [{LAST: halved}])
+        np.testing.assert_allclose(found["logits"], expected, atol=1e-5)
+
+
+def test_a_block_that_fills_a_shared_mapping_always_runs():
+    settings = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "intermediate_size": 64, "head_dim": 16}
+    settings |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_key_value_heads": 2}
+    settings |= {"vocab_size_per_layer_input": 304, "hidden_size_per_layer_input": 8, "use_cache": False}
+    model = transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**hub_models.SIZES | settings)).eval()
     expected, case = with_halved(model, LAST), case_of(model, FEED, recipe="fp8-e4m3")
     for _ in range(2):
         (found,) = case.model.resume(case.data.load((0, 1)), [{LAST: halved}])

@@ -1,6 +1,7 @@
 """The logits of long windows come in pieces, and give the figures that whole ones do."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -107,10 +108,47 @@ def test_code_that_writes_to_the_logits_gets_them_whole(monkeypatch):
 
     model = hub_models.llama()
     model.__class__ = Banning
+    monkeypatch.setattr(thresholds, "CHEAP_SCAN", 0)
     expected = tracer.trace(model, {"input_ids": IDS}, target=rounded(model))
-    in_pieces(monkeypatch, may_be_whole=True)
+    in_pieces(monkeypatch, width=2 * 304, may_be_whole=True)  # One sample is not long, and a batch is.
     found = tracer.trace(model, {"input_ids": IDS}, target=rounded(model))
     assert figures(found) == pytest.approx(figures(expected), rel=1e-3)
+    assert sum(one.impact_estimated for one in found.units) == sum(one.impact_estimated for one in expected.units) > 0
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask=attention_mask).logits
+
+
+@pytest.mark.parametrize("kind", ["dump", "callback", "export"])
+def test_a_wrong_head_outside_pytorch_is_found_on_a_long_window(kind, tmp_path, monkeypatch):
+    model, data = hub_models.llama(num_hidden_layers=1), {"input_ids": IDS[:2]}
+    in_pieces(monkeypatch, may_be_whole=True)
+
+    def target(unit, *arguments, **keywords):
+        return -unit.function(*arguments).numpy() if unit.name == "lm_head" else NotImplemented
+
+    if kind == "dump":
+        for golden in tracer.capture(model, data, tmp_path / "capture").glob("*/golden"):
+            folder = shutil.copytree(golden, tmp_path / "dump" / golden.parent.name)
+            np.save(folder / "lm_head.npy", -np.load(folder / "lm_head.npy"))
+        target = tmp_path / "dump"
+    elif kind == "export":
+        wrong, target, data = (
+            Logits(copy.deepcopy(model)).eval(),
+            tmp_path / "m.onnx",
+            data | {"attention_mask": MASK[:2]},
+        )
+        wrong.model.lm_head.weight.data[:50] *= -1
+        names = {"input_names": list(data), "output_names": ["logits"], "dynamic_axes": {one: [0, 1] for one in data}}
+        torch.onnx.export(wrong, tuple(map(torch.from_numpy, data.values())), target, dynamo=False, **names)
+    report = tracer.trace(model, data, target=target, dump_mode="teacher-forced" if kind == "dump" else None)
+    assert report.verdict == "lost" and report.outputs[0].kl > 0.05 and "lm_head" in report.findings[0].units
 
 
 def test_a_users_metric_gets_a_plain_array(monkeypatch):
