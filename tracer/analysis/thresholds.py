@@ -16,7 +16,10 @@ class Round(NamedTuple):
         """Returns the round for data that affords only so many samples. Its places shrink with them."""
         if samples >= self.samples:
             return self
-        return self._replace(samples=samples, places=self.places and self.places * samples // self.samples)
+        return self._replace(
+            samples=samples,
+            places=self.places and max(self.places * samples // self.samples, min(self.places, FEWEST_PLACES)),
+        )
 
 
 # The samples that units are measured on. More cost time; the worst are always among them.
@@ -45,8 +48,9 @@ TRACE_ROUNDS = (
     Round(1),
     Round(CLOSE_LOOK_SAMPLES, 32, 0.001, 1 / 3),
     Round(PICKED_SAMPLES, 24, 0.01, 1 / 5),
-    Round(8, 16, 0.03),
+    Round(12, 16, 0.03),
 )
+FEWEST_PLACES = 12  # that a round shrinks to
 SCREENED_ANYWAY, SCREENED_SHARE = 6, 1 / 8  # past so many samples, a trial takes at most this share of all
 # Wider, since a plan may need dozens of cheap fixes. Its floor drops only what has no impact at all.
 PLAN_ROUNDS = (Round(2), Round(8, 56, 1e-30), Round(20, 16, 1e-30))

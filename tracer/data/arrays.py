@@ -30,7 +30,8 @@ class StoredArray:
             mapped = np.memmap(self.path, self.dtype, "r", self.offset, self.shape or (1,), self.order)
         except (OSError, ValueError) as error:
             raise InputError(f"{self.path} changed while it was in use ({error}). Run again.") from None
-        return np.array(mapped.reshape(self.shape)[index], order="C")
+        picked = np.asarray(mapped).reshape(self.shape)[index]
+        return np.array(picked, order="C", copy=np.may_share_memory(picked, mapped) or None)
 
 
 Array = np.ndarray | StoredArray

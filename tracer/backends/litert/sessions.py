@@ -70,7 +70,7 @@ class LiteSession:
 
     @cached_property
     def _content(self) -> bytes:
-        return serialize(self.graph) if self._file is None else self._file.content
+        return serialize(self.graph, is_brief=True) if self._file is None else self._file.content
 
     @property
     def inputs(self) -> Iterable[str]:

@@ -30,8 +30,10 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
-def serialize(graph: LiteGraph, signature: str | None = None, keeps_metadata: bool = False) -> bytes:
-    """Only the tensors that its operators use are written."""
+def serialize(
+    graph: LiteGraph, signature: str | None = None, keeps_metadata: bool = False, is_brief: bool = False
+) -> bytes:
+    """Only the tensors that its operators use are written. A brief file holds no more than a run needs."""
     model, source = schema.ModelT(), graph.model
     model.version, model.buffers, model.operatorCodes = _SCHEMA_VERSION, [_AlignedBuffer()], []
     model.subgraphs = [subgraph := schema.SubGraphT()]
@@ -50,6 +52,8 @@ def serialize(graph: LiteGraph, signature: str | None = None, keeps_metadata: bo
 
     subgraph.name, subgraph.operators = b"main", []
     subgraph.tensors = [_written_tensor(graph.tensors[name], model.buffers, places) for name in names]
+    for tensor in subgraph.tensors if is_brief else ():
+        tensor.name, tensor.shapeSignature = tensor.name if tensor.buffer else None, None
     subgraph.inputs, subgraph.outputs = indices(graph.inputs.values()), indices(graph.outputs.values())
     for operator in graph.operators:
         if (key := (operator.op, operator.version)) not in codes:
@@ -82,7 +86,7 @@ def with_constants(content: bytes, values: Mapping[str, np.ndarray]) -> bytes:
     model = schema.Model.GetRootAs(changed := bytearray(content))
     subgraph = model.Subgraphs(0)
     for tensor in map(subgraph.Tensors, range(subgraph.TensorsLength())):
-        if (new := values.get(tensor.Name().decode())) is not None and new.size:
+        if (new := values.get((tensor.Name() or b"").decode())) is not None and new.size:
             model.Buffers(tensor.Buffer()).DataAsNumpy()[:] = np.ravel(new).view(np.uint8)
     return bytes(changed)
 
