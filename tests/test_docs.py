@@ -169,7 +169,7 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
         pytorch_files(tmp_path)
     if page.name == "language-models.md":
         language_model_files(tmp_path)
-    if page.name == "speech.md":
+    if page.name in ("speech.md", "benchmarks.md"):
         speech_files(tmp_path)
     if page.name == "gguf.md":
         gguf_files(tmp_path)
@@ -183,7 +183,8 @@ def test_the_commands_run(page, files, tmp_path, monkeypatch, capsys):
             for emulated in tmp_path.glob("taps/*/emulated"):
                 shutil.copytree(emulated, tmp_path / "dump" / emulated.parent.name)
         with pytest.raises(SystemExit) as end:
-            main(shlex.split(line.replace("hf:ORG/MODEL", "model"), comments=True)[1:])
+            offline = line.replace("hf:ORG/MODEL", "model").replace("hf:openai/whisper-tiny", "whisper")
+            main(shlex.split(offline, comments=True)[1:])
         output = capsys.readouterr()
         stated = re.search(r"# exits with (\d)", line)
         assert end.value.code == (int(stated[1]) if stated else 0), f"{line}\n{output.out}{output.err}"

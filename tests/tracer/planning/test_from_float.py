@@ -162,7 +162,7 @@ def test_an_option_that_only_a_built_model_has_is_named_in_an_emulation():
 
 @pytest.mark.parametrize("form", ["qdq", "qoperator", "dynamic"])
 def test_unsigned_weights_give_the_values_of_signed_ones(form, monkeypatch):
-    monkeypatch.setattr("tracer.backends.onnx.edit.portable._SAFE", 0)  # These weights have 7 bits.
+    monkeypatch.setattr("tracer.backends.onnx.edit.portable.can_saturate", lambda _: True)  # These weights have 7 bits.
     model, data = models.convnet() if form != "dynamic" else models.mlp()
     signed = {"weight_type": QuantType.QInt8, "reduce_range": True}  # so that no CPU saturates
     formats = {"qoperator": {"quant_format": models.ortq.QuantFormat.QOperator}}.get(form, {})

@@ -1,6 +1,6 @@
 """What a job on a language model will take, from the model's shape and one timed product on this machine.
 
-The counts of runs follow the stages of each job. It leaves out the time to read weights that the file cache has dropped.
+The counts of runs follow the stages of each job. It leaves out the time to read weights again from the disk.
 """
 
 import math
