@@ -46,8 +46,10 @@ class Losses:
         mean = float(sums.sum() / weights.sum())
         losses = mean + (sums - mean * weights) / weights.mean()  # of equal weight, with the ratio's mean and variance
         best, worst = float(losses.min()), float(losses.max())
+        # A text can have more errors than words, and once one has, nothing limits the next.
+        most = math.inf if (sums > weights).any() else 1
         better, worse = {
-            "share": (min(best, 0), max(worst, min(2 * worst, 1))),
+            "share": (min(best, 0), max(worst, min(2 * worst, most))),
             "error": (min(best, best / 2), 2 * worst),
             "unit": (0, 1),
             "difference": (-1, 1),
@@ -58,7 +60,7 @@ class Losses:
         if self.range == "share":
             # However many answers a sample holds, this share of samples could be ruined without one being seen.
             unseen = 1 - (1 - confidence) ** (1 / (growth * len(losses)))
-            high = min(max(high, unseen, mean + unseen * (_RUINED - mean)), max(mean, 1))
+            high = min(max(high, unseen, mean + unseen * (_RUINED - mean)), most)
         ends = self.value(max(low, 0) if self.range in ("share", "error") else low), self.value(high)
         return min(ends), max(ends)
 

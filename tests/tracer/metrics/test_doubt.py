@@ -85,3 +85,14 @@ def test_a_goal_gets_its_bound_and_the_samples_to_show_it():
     assert samples_needed(goal, scores) == 299  # the least n with 0.99**n under 0.05
     assert samples_needed(goal, scores_by_task(*classifier(64, 1), "classes")) is None
     assert bound(parse_goal("max_abs<=1"), scores) is None
+
+
+def test_a_word_error_rate_over_one_has_bounds_on_both_sides():
+    """Each text has ten words, and a tenth of the targets loop."""
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(200):
+        errors = np.where(rng.random(40) < 0.1, 200.0, 5.0)
+        low, high = Losses(errors, np.full(40, 10.0), range="share").interval(0.95)
+        assert low < errors.mean() / 10 < high
+        covered += high >= (0.1 * 200 + 0.9 * 5) / 10
+    assert covered >= 190
