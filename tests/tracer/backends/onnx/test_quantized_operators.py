@@ -144,6 +144,21 @@ def test_a_weight_that_was_rounded_and_saved_as_floats_is_the_formats_doing(labe
     assert [finding.blame for finding in report.findings] == (["format"] if error > 0.05 else [])
 
 
+@pytest.mark.parametrize(
+    ("op", "usual", "changed"), [("Add", 0, 3), ("Mul", 1, 0), ("Mul", 1, 2), ("Add", np.linspace(-0.01, 0.01, 64), 3)]
+)
+def test_a_plain_constant_with_one_changed_value_is_the_graphs_fault_though_it_lies_on_a_grid(op, usual, changed):
+    exact = np.broadcast_to(usual, 64).astype(float)
+    stored = np.where(np.arange(64) == 5, changed, np.rint(exact))
+    models = []
+    for constant in (exact, stored):
+        net = Net()
+        x = net.op(op, net.dense(net.input("x", net.normal(16, 64)), 64, 64), constant, name="changed")
+        models.append(net.model(net.dense(net.op("Tanh", x), 64, 8)))
+    first = tracer.trace(models[0], net.data, target=models[1]).findings[0]
+    assert (first.cause, first.blame, first.units[0]) == ("graph_mismatch", "graph", "changed")
+
+
 @pytest.mark.parametrize("bits", [None, 4, 8])
 def test_a_table_quantized_in_groups_is_read(bits):
     net = Net(opset=21)

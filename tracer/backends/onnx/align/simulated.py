@@ -13,6 +13,7 @@ from tracer.backends.onnx.align.differences import is_rounding_of
 _BITS, _GROUP_SIZES = (2, 3, 4, 5, 6, 8), (16, 32, 64, 128)
 _FEWEST_VALUES = 64  # fewer may lie on some grid by chance
 _ON_GRID = 0.01  # of a step: a scale may have been kept in fp16, and a tool may divide in another order
+_MOVED_CODES = 3  # times the error of rounding to nearest, the most that codes chosen to suit the data have
 _SAMPLED_CHANNELS, _SAMPLED_VALUES = 4, 4096  # most formats are ruled out on these alone
 
 
@@ -23,7 +24,18 @@ def simulated_rounder(stored: np.ndarray, exact: np.ndarray, channel_axis: int |
     floats = (FloatRounder(format) for format in (BF16, FP16))
     found = (rounder for rounder in floats if np.array_equal(rounder.round(exact), stored))
     rounder = next(found, None) or next(_integer_grids(stored, exact, channel_axis), None)
-    return rounder if rounder is not None and is_rounding_of(stored, rounder, exact) else None
+    if rounder is None or not is_rounding_of(stored, rounder, exact):
+        return None
+    # Any few values lie on some grid. If rounding to it would lose far less than the target does, they were changed.
+    return (
+        rounder
+        if _squared_error(stored, exact) <= _MOVED_CODES**2 * _squared_error(rounder.round(exact), exact)
+        else None
+    )
+
+
+def _squared_error(values: np.ndarray, exact: np.ndarray) -> float:
+    return float(np.square(values - exact, dtype=np.float64).sum())
 
 
 def _integer_grids(stored: np.ndarray, exact: np.ndarray, channel_axis: int | None) -> Iterator[Affine]:
