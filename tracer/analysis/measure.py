@@ -18,7 +18,7 @@ from tracer.core.case import Case
 from tracer.core.errors import CannotRun, unusable_data
 from tracer.core.long_logits import LongLogits
 from tracer.core.protocols import Arrays, Batch, Data, Point, Setup, Step, UnitFacts
-from tracer.metrics.comparing import GoldenTensor, are_equal, as_array, as_arrays
+from tracer.metrics.comparing import GoldenTensor, are_equal, as_array, compare_taps
 from tracer.metrics.outputs import GoldenOutputs, Scorer
 from tracer.metrics.padding import along, over_tap
 from tracer.metrics.scores import Scores
@@ -210,15 +210,8 @@ class Meter:
             for name, array in arrays.items()
         }
 
-    def _shift(self, end_to_end: Arrays, traced: Arrays) -> Sums:
-        ours, theirs = as_arrays(end_to_end), as_arrays(traced)
-        return total(
-            GoldenTensor(value, kept=along(self._kept, value.shape, self._tasks.of(name).token_axis)).compare(
-                theirs[name]
-            )
-            for name, value in ours.items()
-            if name in theirs
-        )
+    def _unpadded(self, output: str, shape: tuple[int, ...]) -> np.ndarray | None:
+        return along(self._kept, shape, self._tasks.of(output).token_axis)
 
     def finish(self, golden: Arrays) -> Measurement:
         measurement = Measurement(self._units)
@@ -236,7 +229,7 @@ class Meter:
             except CannotRun as error:
                 measurement.end_to_end = Scores(failure=f"on sample {self._batch.origins[0]} or its batch, {error}")
         if traced is not None and end_to_end is not None:
-            measurement.tracing_shift = self._shift(end_to_end, traced)
+            measurement.tracing_shift = compare_taps(end_to_end, traced, self._unpadded)
         return measurement
 
 

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -42,10 +42,16 @@ def as_arrays(values: Arrays) -> dict[str, np.ndarray]:
     return {name: array for name, value in values.items() if (array := as_array(value)) is not None}
 
 
-def compare_taps(expected: Arrays, got: Arrays) -> Sums:
-    """Pooled over the taps that both have."""
+def compare_taps(
+    expected: Arrays, got: Arrays, kept: Callable[[str, tuple[int, ...]], np.ndarray | None] = lambda *_: None
+) -> Sums:
+    """Pooled over the taps that both have. `kept` gives the positions that count, from a tap's name and shape."""
     references, others = as_arrays(expected), as_arrays(got)
-    return total(GoldenTensor(value).compare(others[name]) for name, value in references.items() if name in others)
+    return total(
+        GoldenTensor(value, kept=kept(name, value.shape)).compare(others[name])
+        for name, value in references.items()
+        if name in others
+    )
 
 
 def error_size(expected: Arrays, got: Arrays) -> float:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from tracer.backends.torch.deferred import IS_COMPUTING, Deferred
 from tracer.backends.torch.libraries import read_layer
 from tracer.backends.torch.loading import is_compiled
-from tracer.backends.torch.pretrained import is_language_model, pretrained_in
+from tracer.backends.torch.pretrained import is_language_model, is_plain_text, pretrained_in
 from tracer.backends.torch.state import autocast_dtype, keep_products_in_fp32
 from tracer.backends.torch.structure import Arguments, is_ordinary
 from tracer.core.long_logits import is_long
@@ -44,8 +44,7 @@ def deferring(width: int, arguments: Arguments) -> AbstractContextManager[Any]:
 
 def first_tokens(module: nn.Module, batch: Batch) -> Batch:
     """Enough of a batch of plain text to see what a language model returns."""
-    is_text = "input_ids" in batch.feed and batch.feed.keys() <= {"input_ids", "attention_mask"}
-    if not is_text or not is_language_model(module) or is_compiled(module):
+    if not is_plain_text(batch.feed) or not is_language_model(module) or is_compiled(module):
         return batch
     return Batch(batch.samples, {name: one[..., :_FEW_TOKENS] for name, one in batch.feed.items()}, batch.origins)
 

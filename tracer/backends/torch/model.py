@@ -17,7 +17,7 @@ from tracer.backends.torch.kernels import watching_products
 from tracer.backends.torch.loading import LoadedModule
 from tracer.backends.torch.long_windows import has_long_logits
 from tracer.backends.torch.prefix import BlockResults, UnitResults
-from tracer.backends.torch.pretrained import is_pretrained
+from tracer.backends.torch.pretrained import is_plain_text, is_pretrained
 from tracer.backends.torch.runner import Runner, outside_model
 from tracer.backends.torch.steps import TorchStep
 from tracer.backends.torch.structure import is_float, tensors_in, to_array
@@ -64,8 +64,7 @@ class TorchModel(Differentiable, Skipping):
 
     def _is_unpadded(self, batch: Batch) -> bool | None:
         """For text in a transformers model, whose code branches only on padding and on experts. Otherwise None."""
-        is_text = "input_ids" in batch.feed and batch.feed.keys() <= {"input_ids", "attention_mask"}
-        if not is_text or not is_pretrained(self.source.module):
+        if not is_plain_text(batch.feed) or not is_pretrained(self.source.module):
             return None
         return bool(np.all(batch.feed.get("attention_mask", True)))
 

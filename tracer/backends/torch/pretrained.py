@@ -11,6 +11,7 @@ from tracer.backends.hf.sources import Source, generation_config_of, library, qu
 from tracer.backends.torch.spooling import is_mapped, mapped
 from tracer.backends.torch.structure import is_ordinary
 from tracer.core.errors import InputError
+from tracer.core.protocols import Arrays
 
 _FOR_TRAINING = ".masked_spec_embed"  # published wav2vec2 checkpoints lack it
 _BY_SUFFIX = {"ForCausalLM": "AutoModelForCausalLM", "ForMaskedLM": "AutoModelForMaskedLM"}
@@ -98,3 +99,7 @@ def fp32_tensors(module: nn.Module, dtype: torch.dtype) -> set[int]:
         # RoPE's frequencies are computed in FP32 as the model is built, and no checkpoint holds them.
         kept += [tensor for path, tensor in model.named_buffers() if "inv_freq" in path]
     return {tensor.data_ptr() for tensor in kept}
+
+
+def is_plain_text(feed: Arrays) -> bool:
+    return "input_ids" in feed and feed.keys() <= {"input_ids", "attention_mask"}
