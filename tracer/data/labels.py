@@ -14,7 +14,7 @@ from tracer.data.arrays import to_array
 from tracer.data.datasets import Dataset
 from tracer.data.file_labels import labels_by_folder, labels_by_name
 from tracer.data.readers import READERS, read_file
-from tracer.data.tables import Row, is_label_name, read_named, read_rows
+from tracer.data.tables import Row, is_label_name, read_header, read_named, read_rows
 from tracer.data.text import TextFile, is_known_text, is_text_header
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
@@ -24,14 +24,25 @@ _NO_VALUE = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|-|\?|#\S+", re.I
 
 def load_labels(source: Any, count: int | None) -> np.ndarray:
     """Exactly `count` labels (any number for None), on the first axis. Whole numbers come as int64."""
-    where = os.fspath(source) if isinstance(source, str | os.PathLike) else "the labels"
+    return _counted(_read(source), count, _name_of(source))
+
+
+def _name_of(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the labels"
+
+
+def _read(source: Any) -> np.ndarray:
+    where = _name_of(source)
     if isinstance(source, str | os.PathLike):
         file = require_file(source, "labels file")
         source = read_file(file, "labels file") if file.suffix.lower() in READERS else _read_column(file)
     if isinstance(source, Mapping):
         source = list(source.values())[_find_labels([str(name) for name in source], where, "arrays")]
     is_words = isinstance(source, np.ndarray | list | tuple) and _starts_with_word(source)
-    labels = np.array(source, str) if is_words else np.atleast_1d(to_array(source, where)[...])
+    return np.array(source, str) if is_words else np.atleast_1d(to_array(source, where)[...])
+
+
+def _counted(labels: np.ndarray, count: int | None, where: str) -> np.ndarray:
     if labels.ndim == 2 and (labels.shape[1] == 1 or (labels.shape == (1, count))):
         labels = labels.reshape(-1)
     if count not in (None, len(labels)):
@@ -57,10 +68,11 @@ def labels_for(data: Dataset, source: Any) -> np.ndarray:
             return _numbers_or_words(labels_by_folder(used, path), os.fspath(source))
         if data.files and path.suffix.lower() not in READERS and (named := labels_by_name(used, data.files, path)):
             return _numbers_or_words(named, os.fspath(source))
-    labels = load_labels(source, None)
+    given, where = _read(source), _name_of(source)
+    labels = _counted(given, None, where)
     # Labels for just the first samples do too, where only those are used.
     if positions != list(range(len(labels))):
-        labels = load_labels(source, data.total or max(len(labels), max(positions) + 1))
+        labels = _counted(given, data.total or max(len(labels), max(positions) + 1), where)
     return labels[positions]
 
 
@@ -79,11 +91,13 @@ def as_classes(words: np.ndarray, names: Sequence[str], count: int, source: Any)
         return np.array([min(known[_plain(word)]) for word in words.tolist()])
     if len(folders) == count:  # This is how torchvision, Keras and Hugging Face number the classes of a folder.
         return np.searchsorted(folders, words)
+    # One word in a column of indices makes words of them all, and then that word is the fault.
+    stray = next((word for word in unknown if not _NUMBER.fullmatch(word)), unknown[0])
     hint = (
         f"The model's are {', '.join(names[:6])}{', ...' if len(names) > 6 else ''}" if names else "The model has none"
     )
     raise InputError(
-        f"The label {unknown[0][:40]!r} is no class name. {hint}. Write each class as its index in the model's output"
+        f"The label {stray[:40]!r} is no class name. {hint}. Write each class as its index in the model's output"
         + (f", or give a folder for each of its {count} classes." if folders else ".")
     )
 
@@ -97,8 +111,11 @@ def _numbers_or_words(cells: Sequence[str], where: str) -> np.ndarray:
         raise InputError(f"{where} holds no labels. Write one for each sample.")
     if not all(cells):
         raise InputError(f"Sample {list(cells).index('')} has no label in {where}. Give every sample one.")
-    if all(map(_NUMBER.fullmatch, cells)):
+    words = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
+    if not words:
         return load_labels(np.array(list(map(float, cells))), None)
+    if len(words) < len(cells) and all(map(_NO_VALUE.fullmatch, words)):
+        raise InputError(f"{where} has {words[0][:40]!r} among its numeric labels. Give every sample a number.")
     return np.array(cells)
 
 
@@ -147,8 +164,8 @@ def _read_column(file: Path) -> np.ndarray:
 
 def _has_text_and_labels(file: Path) -> bool:
     """Text holds separators and numbers, so such a table is cut by its header and not by its looks."""
-    table = read_named(file, is_text_header)
-    return table is not None and any(map(is_label_name, table.header)) and is_known_text(table.header)
+    header = read_header(file, is_text_header)
+    return any(map(is_label_name, header)) and is_known_text(header)
 
 
 def _cell(cells: list[str], column: int) -> str:

@@ -40,11 +40,25 @@ def is_label_name(name: str) -> bool:
 def read_named(file: Path, is_header: Callable[[Sequence[str]], bool]) -> NamedColumns | None:
     """Reads a table whose header `is_header` recognizes. That line tells the separator, which text may hold too."""
     lines = read_text(file, "table").split("\n")
-    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
+    if (found := _find_header(lines, is_header)) is None:
+        return None
+    line, separator, header = found
+    rows = _parse("\n".join(lines[line:]), separator, file, line)
+    return NamedColumns(header, [_filled(row, header, separator, file) for row in rows])
+
+
+def read_header(file: Path, is_header: Callable[[Sequence[str]], bool]) -> list[str]:
+    """Returns the names that `read_named` would find, or none, without parsing the rows."""
+    found = _find_header(read_text(file, "table").split("\n", _MOST_TITLE_LINES), is_header)
+    return found[2] if found else []
+
+
+def _find_header(lines: Sequence[str], is_header: Callable[[Sequence[str]], bool]) -> tuple[int, str, list[str]] | None:
+    """Returns the header's line number, its separator and its names."""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
         for separator in sorted("\t,;|", key=lambda separator: -line.count(separator)):
             if is_header(header := list(map(column_name, line.rstrip(separator).split(separator)))):
-                rows = _parse("\n".join(lines[start + 1 :]), separator, file, start + 1)
-                return NamedColumns(header, [_filled(row, header, separator, file) for row in rows])
+                return number, separator, header
     return None
 
 

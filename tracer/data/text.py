@@ -139,10 +139,15 @@ def _from_json(number: int, line: str, file: Path) -> Passage:
         return Passage(number, chat=tuple(fields["messages"]))
     texts = {key.casefold(): text for key, text in fields.items() if isinstance(text, str)}
     if names := _text_names(texts) or tuple(texts if len(texts) == 1 else ()):
-        labels = [str(value) for key, value in fields.items() if is_label_name(key) and key.casefold() not in names]
+        labels = [_spelled(one) for key, one in fields.items() if is_label_name(key) and key.casefold() not in names]
         pair = texts[names[1]] if len(names) == 2 else None
         return Passage(number, texts[names[0]], pair, label=labels[0] if len(labels) == 1 else None)
     raise InputError(f'Cannot tell the text on line {number} of {file}. Write it as {{"text": "..."}}.')
+
+
+def _spelled(label: Any) -> str:
+    """Returns a JSON label as a table would hold it: null is an empty cell, and true and false are 1 and 0."""
+    return "" if label is None else str(int(label) if isinstance(label, bool) else label).strip()
 
 
 def _is_chat(turns: Any) -> bool:

@@ -3,7 +3,8 @@ import pytest
 
 import tracer.backends.tensor_files  # noqa: F401  (it brings the readers of .pt and .pb files)
 from tracer.core.errors import InputError
-from tracer.data import Sampling, labels_for, load_data, load_labels
+from tracer.data import Sampling, labels_for, load_data, load_labels, tables
+from tracer.data.labels import as_classes
 
 LABELS = [3, 0, 12]
 
@@ -64,3 +65,32 @@ def test_labels_follow_the_samples_in_use():
     assert labels_for(data.subset([1]), LABELS).tolist() == [0]
     with pytest.raises(InputError, match=r"4 labels .* for 3 samples"):
         labels_for(data, [*LABELS, 1])
+
+
+@pytest.mark.parametrize("gap", ["NaN", "n/a", "#DIV/0!"])
+def test_a_gap_does_not_turn_the_numbers_beside_a_text_into_words(tmp_path, gap):
+    (file := tmp_path / "a.csv").write_text(f"text,label\ngood,1\nbad,{gap}\ndull,0\n")
+    with pytest.raises(InputError, match=f"'{gap}' among its numeric labels"):
+        load_labels(file, 3)
+
+
+def test_json_labels_may_be_true_and_false_but_not_null(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text('{"text": "good", "label": true}\n{"text": "bad", "label": false}\n')
+    np.testing.assert_array_equal(load_labels(file, 2), np.array([1, 0], np.int64), strict=True)
+    file.write_text('{"text": "good", "label": "yes"}\n{"text": "bad", "label": null}\n')
+    with pytest.raises(InputError, match="Sample 1 has no label"):
+        load_labels(file, 2)
+
+
+def test_the_error_names_the_word_among_indices():
+    with pytest.raises(InputError, match="'about 1' is no class name"):
+        as_classes(np.array(["0", "about 1"]), ("bad", "good"), 2, None)
+
+
+def test_a_table_of_labels_is_parsed_once(tmp_path, monkeypatch):
+    calls, parse = [], tables._parse
+    monkeypatch.setattr(tables, "_parse", lambda *given: calls.append(given) or parse(*given))
+    (file := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"word,{at}\n" for at in range(8)))
+    data = load_data(np.arange(8.0), (), samples=3)
+    assert labels_for(data, file).tolist() == list(data.positions)
+    assert len(calls) == 1
