@@ -10,6 +10,16 @@ _FEW = 12  # options, which need no headings
 
 
 class SectionedCommand(TyperCommand):
+    allow_extra_args = True  # `parse_args` refuses them, since Typer's own error names no fix.
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        extra = super().parse_args(ctx, args)
+        if extra and not ctx.resilient_parsing:
+            flags = [flag for flag in ("--target", "--data") if any(flag in one.opts for one in self.params)]
+            fix = f"Put {' or '.join(flags)} before it, or quote" if flags else "Leave it out, or quote"
+            ctx.fail(f"{extra[0]!r} is one argument too many. {fix} a name that holds spaces.")
+        return extra
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         parameters = self.get_params(ctx)
         if len(parameters) <= _FEW:

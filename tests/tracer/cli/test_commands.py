@@ -10,6 +10,7 @@ import pytest
 
 import tracer
 from tests.support import records
+from tests.support.commands import tracer_command
 from tracer.cli import build_app, main
 
 REPORT = records.transformer(2)
@@ -194,3 +195,13 @@ def test_a_closed_pipe_is_no_error():
     )
     os.close(writer)
     assert (process.returncode, process.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"),
+    [(("trace", "float.onnx"), "Put --target or --data before it"), (("show", "report.json"), "Leave it out")],
+)
+def test_an_argument_too_many_is_refused_with_its_fix(arguments, fix):
+    outcome = tracer_command(*arguments, "int8.onnx")
+    assert outcome.status == 2 and not outcome.out
+    assert f"'int8.onnx' is one argument too many. {fix}" in outcome.words
