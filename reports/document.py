@@ -41,7 +41,7 @@ class Value:
 @dataclass(frozen=True)
 class Units:
     names: Sequence[str]
-    left_out: int = 0
+    more: str = ""  # what is said of those that text leaves out
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,15 @@ class Audio:
     wav: bytes
 
 
-Inline: TypeAlias = "str | Span | Name | Value | Units | Audio | tuple[Inline, ...]"
+@dataclass(frozen=True)
+class More:
+    """The rest of a list, which a page shows in place of the text after a click on that."""
+
+    text: str
+    rest: "Inline"
+
+
+Inline: TypeAlias = "str | Span | Name | Value | Units | Audio | More | tuple[Inline, ...]"
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,7 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[Column]
-    caption: str = ""
+    caption: Inline = ""
     remarks: Sequence[Inline] = ()  # one for each row, or none at all
     keywords: Sequence[str] = ()  # likewise: what else a page's filter finds the row by
     long: bool = False  # a page gives it a filter, and shows its rows in portions
@@ -220,7 +228,7 @@ def plain(inline: Inline) -> str:
         case tuple():
             return "".join(map(plain, inline))
         case Units():
-            return ", ".join(inline.names) + (f" and {inline.left_out:,} more" if inline.left_out else "")
+            return ", ".join(inline.names) + (f" {inline.more}" if inline.more else "")
         case Audio():
             return ""
     return inline.text

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from reports.measures import MEASURES
 from reports.records.measures import ImpactMeasure, Missing
@@ -19,6 +20,9 @@ MISSING_WORDS: dict[Missing, str] = {
     "shape_mismatch": "the shape changed",
     "undefined": "undefined, as for a constant tensor",
 }
+
+# The end of a list that `abridged` wrote: how many more there are, and which.
+ABRIDGED = re.compile(r" and ([\d,]+ more(?: \w+)?) ⟨([^⟩]*)⟩")
 
 
 def printable(text: str) -> str:
@@ -79,6 +83,13 @@ def figure(value: float, measure: str) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def abridged(names: Sequence[str], shown: int, noun: str = "") -> str:
+    """A list for a sentence, such as "a and 2 more ⟨b, c⟩". A layout folds the names in brackets away."""
+    first, rest = ", ".join(names[:shown]), names[shown:]
+    more = count(len(rest), f"more {noun}") if noun else f"{len(rest):,} more"
+    return f"{first} and {more} ⟨{', '.join(rest)}⟩" if rest else first
 
 
 def not_finite_values(nan_count: int, inf_count: int) -> str:

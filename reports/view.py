@@ -99,5 +99,5 @@ def other_names(row: Measured, with_op: bool = False) -> tuple[str, ...]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f"\n  and {len(names) - _SUGGESTIONS} more" if len(names) > _SUGGESTIONS else ""
+    more = f"\n  and {len(names) - _SUGGESTIONS} more; --filter lists them" if len(names) > _SUGGESTIONS else ""
     return "".join(f"\n  {printable(name)}" for name in names[:_SUGGESTIONS]) + more

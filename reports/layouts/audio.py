@@ -21,7 +21,7 @@ def audio(report: SweepReport, view: View) -> Block:
     golden = report.rows[0].clips
     if not golden:
         return None
-    shown = golden[: view.most(view.top, markdown=6, page=20)]
+    shown = golden[: view.most(view.top, markdown=6)]
     room, lacking = _MOST_BYTES, []
     blocks: list[Block] = []
     for first in shown:

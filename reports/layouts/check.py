@@ -10,10 +10,10 @@ from reports.document import Block, Card, Code, Column, Document, Facts, Headlin
 from reports.layouts.closeness import goal_line, grounds, metric_columns
 from reports.layouts.criteria import own_score
 from reports.layouts.findings import finding_facts, finding_tags
-from reports.layouts.parts import bullets, document, legend, made_from, more, task_metrics
+from reports.layouts.parts import and_more, bullets, document, legend, made_from, more, task_metrics, with_lists
 from reports.measures import LATENCY
 from reports.records.check import CheckReport, CheckResult, Status
-from reports.text import count
+from reports.text import abridged, count
 from reports.view import View
 
 _LEVELS: dict[Status, Level] = {"PASS": "good", "FAIL": "bad", "ERROR": "bad"}
@@ -29,7 +29,7 @@ def layout(report: CheckReport, view: View) -> Document:
     headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report, shown)
     rest = [
         more(len(explained) - len(shown), "check", view),
-        bullets("Notes", _notes(report, view), view, view.top),
+        bullets("Notes", _notes(report), view, view.top),
         made_from(report.provenance, view),
     ]
     if report.suite is None:
@@ -87,11 +87,14 @@ def _card(result: CheckResult, view: View) -> Block:
 
 def details(result: CheckResult, view: View) -> list[tuple[Inline, Inline]]:
     """Labelled lines that say why a result is what it is."""
-    lines: list[tuple[Inline, Inline]] = [("Reason", reason) for reason in result.reasons]
-    lines += [("Ground", line) for line in grounds(result, result.samples)[: view.most(3)]]
+    lines: list[tuple[Inline, Inline]] = [("Reason", with_lists(reason, view)) for reason in result.reasons]
+    found = grounds(result, result.samples)
+    lines += [("Ground", line) for line in found[: view.most(3)]]
+    if left_out := len(found) - len(found[: view.most(3)]):
+        lines.append(("Ground", and_more(f"{left_out:,} more", view)))
     lines += [("Goal", goal_line(goal)) for goal in result.goals if goal.met and goal.goal.startswith(LATENCY)]
     lines += [("Score", own_score(one)) for one in result.own_scores]
-    lines += [("Not checked", gap) for gap in result.not_checked]
+    lines += [("Not checked", with_lists(gap, view)) for gap in result.not_checked]
     if result.known_limit is not None:
         but = {"XPASS": " It now passes: remove xfail.", "FAIL": " That excuses no NaN, infinity or failure to run."}
         lines.append(("Known", f"{result.known_limit.rstrip('.')}.{but.get(result.status, '')}"))
@@ -107,7 +110,7 @@ def commands(result: CheckResult) -> list[tuple[str, str]]:
     return [(title, line) for title, line in titled if line]
 
 
-def _notes(report: CheckReport, view: View) -> list[str]:
+def _notes(report: CheckReport) -> list[str]:
     """Each note once, with the checks that it is about unless that is all of them."""
     about: dict[str, list[str]] = {}
     for result in report.results:
@@ -115,11 +118,6 @@ def _notes(report: CheckReport, view: View) -> list[str]:
         for note in (*emulated, *result.notes):
             about.setdefault(note, []).append(result.title)
     return [
-        note if len(titles) == len(report.results) else f"{note} ({_some(titles, view.most(2, markdown=2))})"
+        note if len(titles) == len(report.results) else f"{note} ({abridged(titles, 2)})"
         for note, titles in about.items()
     ]
-
-
-def _some(titles: list[str], most: int | None) -> str:
-    shown = titles[:most]
-    return "; ".join(shown) + (f"; and {len(titles) - len(shown)} more" if len(shown) < len(titles) else "")

@@ -38,8 +38,12 @@ def faults(run: Closeness) -> Iterator[str]:
 
 def grounds(run: Closeness, samples: int) -> list[str]:
     """Returns what the verdict rests on, the deciding line first: each output's default limit, or else each goal."""
+    if run.error:
+        return [f"no outputs on any sample, so no limit was checked ({_STAGES[run.error_stage or 'run'].lower()})"]
     if run.is_broken:
-        return []
+        strays = not_finite_values(run.nan_count, run.inf_count)
+        broken = strays or f"another shape in {count(run.reshaped, 'sample')}"
+        return [f"{broken}, limit 0, on {count(samples, 'sample')}"]
     found: list[tuple[str | None, Criterion, float | None]]
     found = [(one.name, main, None) for one in run.outputs if (main := deciding(one.criteria))]
     found = found or [

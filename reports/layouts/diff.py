@@ -54,7 +54,7 @@ def layout(report: DiffReport, view: View) -> Document:
     units = report.units[: view.most(view.top, markdown=20)]
     title = f"Impact changed in {count(len(report.units), 'unit')}"
     if len(units) < len(report.units):
-        title += f"; the {len(units)} largest changes"
+        title += f"; the {len(units)} largest changes{' (--all lists them)' if view.is_brief else ''}"
     measures = dict.fromkeys(MEASURES[output.measure].label for output in outputs)
     by_output = _columns(f"output, {' or '.join(measures)}", outputs)
     by_unit = _columns("unit", units, are_units=True)
@@ -66,7 +66,7 @@ def layout(report: DiffReport, view: View) -> Document:
         Headline(
             *_verdict(report),
             subject=f"{report.before} → {report.after}",
-            lines=[*_ground(report), *not_checked(report.not_checked)],
+            lines=[*_ground(report), *not_checked(report.not_checked, view)],
             blocks=[Table(by_output, legend(by_output)), more(len(report.outputs) - len(outputs), "output", view)]
             if outputs
             else [],
@@ -94,7 +94,7 @@ def _verdict(report: DiffReport) -> tuple[Level, str, str]:
     if report.regressions:
         rest = f" The list below has {len(report.regressions) - 1} more." if len(report.regressions) > 1 else ""
         return "bad", "Worse", f"{report.regressions[0]}{rest}"
-    if all(output.before_missing == "not_measured" for output in report.outputs):
+    if not report.is_compared:
         return "warn", "No verdict", "No output was measured in both reports."
     if better := next((output for output in report.outputs if output.direction == "better"), None):
         was, now = cell(better.before, better.before_missing).text, cell(better.after, better.after_missing).text

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import groupby
 
-from reports.document import Block, Card, Chart, Facts, Inline, Mark, Name, Pictures, Series, Span
-from reports.layouts.parts import quiet, section, sentences
+from reports.document import Block, Card, Chart, Facts, Inline, Mark, More, Name, Pictures, Series, Span
+from reports.layouts.parts import and_more, more, quiet, section, sentences
 from reports.layouts.tokens import TOKEN_IDS
-from reports.records.examples import Answer, Example
+from reports.records.examples import Answer, Example, Word
 from reports.records.measures import TaskKind
 from reports.text import MEASURE_NAMES, error
 from reports.view import View
@@ -39,7 +40,8 @@ def examples(found: Sequence[Example], view: View) -> Block:
     shown = found[: view.most(None, markdown=20)]
     key = "What differs is red" + ("." if view.is_page else " and in «guillemets».")
     caption = sentences(*dict.fromkeys(map(_key, shown)), key) if shown else ""
-    return section("Worst samples", quiet(caption), *(_card(one, view) for one in shown))
+    cards = (_card(one, view) for one in shown)
+    return section("Worst samples", quiet(caption), *cards, more(len(found) - len(shown), "sample", view))
 
 
 def _key(example: Example) -> str:
@@ -76,11 +78,32 @@ def _peaks(losses: Sequence[float]) -> list[Mark]:
 
 
 def _words(answer: Answer, view: View) -> Inline:
+    first = _spaced([_word(word, view) for word in answer.words if not word.is_spare], " ")
+    spare = [word for word in answer.words if word.is_spare]
+    if not spare:
+        return first or Span("nothing", "quiet")
+    ending = and_more(f"{len(spare):,} more", view)
+    if view.is_page:
+        return *first, " · ", More(ending, _packed(spare))
+    if view.is_brief or view.form == "markdown":
+        return *first, " · ", ending
+    return *first, " · ", *_spaced([_word(word, view) for word in spare], " · ")
+
+
+def _word(word: Word, view: View) -> Inline:
     """A page marks a change in bold as well as in colour, and the other forms need a sign for it."""
-    parts: list[Inline] = []
-    for word in answer.words:
-        if view.is_page:
-            parts += [Span(word.text, "bad" if word.is_changed else "whole"), " "]
-        else:
-            parts += [Span(f"«{word.text}»", "bad") if word.is_changed else word.text, " "]
-    return tuple(parts[:-1]) or Span("nothing", "quiet")
+    if view.is_page:
+        return Span(word.text, "bad" if word.is_changed else "whole")
+    return Span(f"«{word.text}»", "bad") if word.is_changed else word.text
+
+
+def _packed(words: Sequence[Word]) -> Inline:
+    """Neighbours of one colour share an element, since a crowded image has hundreds of boxes."""
+    runs = groupby(words, key=lambda word: word.is_changed)
+    return _spaced(
+        [Span(" · ".join(one.text for one in run), "bad" if changed else "") for changed, run in runs], " · "
+    )
+
+
+def _spaced(parts: Sequence[Inline], gap: str) -> tuple[Inline, ...]:
+    return tuple(one for part in parts for one in (gap, part))[1:]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from reports.document import Block, Card, Code, Column, Facts, Name, Span, Table, Units
-from reports.layouts.parts import cell, folded, more
+from reports.layouts.parts import and_more, cell, folded, more
 from reports.names import join_numbered
 from reports.records.diff import FindingChange
 from reports.records.trace import Finding, TraceReport
@@ -35,7 +35,8 @@ def places(finding: Finding | FindingChange, view: View) -> Units:
     apart = 1 if finding.cause == "overflow" else 0
     joined = join_numbered(finding.units[:apart]) + join_numbered(finding.units[apart:])
     shown = joined[: view.most(_PLACES)]
-    return Units([text for text, _ in shown], sum(size for _, size in joined[len(shown) :]))
+    left_out = sum(size for _, size in joined[len(shown) :])
+    return Units([text for text, _ in shown], and_more(f"{left_out:,} more", view) if left_out else "")
 
 
 def finding_facts(finding: Finding, view: View) -> Facts:

@@ -14,6 +14,7 @@ from reports.document import (
     Facts,
     Headline,
     Inline,
+    More,
     Paragraph,
     Section,
     Span,
@@ -25,7 +26,7 @@ from reports.records.closeness import TASK_FIGURES, Closeness
 from reports.records.measures import BROKEN, Comparison, ImpactMeasure, Missing, OutputReport, severity
 from reports.records.provenance import Provenance
 from reports.records.verdict import NextCommand
-from reports.text import MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, count, figure
+from reports.text import ABRIDGED, MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, count, figure
 from reports.view import View
 
 
@@ -56,8 +57,25 @@ def quiet(text: str) -> Paragraph | None:
     return Paragraph(text, "quiet") if text else None
 
 
-def not_checked(gaps: Sequence[str]) -> list[Paragraph]:
-    return [Paragraph(f"Not checked: {gap}", "warn") for gap in gaps]
+def not_checked(gaps: Sequence[str], view: View) -> list[Paragraph]:
+    return [Paragraph(with_lists(f"Not checked: {gap}", view), "warn") for gap in gaps]
+
+
+def and_more(words: str, view: View) -> str:
+    """Ends a list that is cut short. `words` are such as "3 more"."""
+    return f"and {words}{' (--all lists them)' if view.is_brief else ''}"
+
+
+def with_lists(text: str, view: View) -> Inline:
+    """Returns a sentence with its abridged lists cut short, or with --all whole, or on a page ready to open."""
+    if not view.is_page:
+        is_whole = view.form == "terminal" and not view.is_brief
+        return ABRIDGED.sub(lambda found: f", {found[2]}" if is_whole else f" {and_more(found[1], view)}", text)
+    first, *others = ABRIDGED.split(text)
+    parts: list[Inline] = [first]
+    for words, rest, after in zip(others[::3], others[1::3], others[2::3], strict=True):
+        parts += [" ", More(and_more(words, view), f"and {rest}"), after]
+    return tuple(parts) if others else text
 
 
 def more(left_out: int, noun: str, view: View) -> Paragraph | None:
@@ -66,7 +84,7 @@ def more(left_out: int, noun: str, view: View) -> Paragraph | None:
 
 
 def bullets(title: str, lines: Sequence[str], view: View, most: int | None = None, tone: Tone = "strong") -> Block:
-    shown = lines[: view.most(most, markdown=20)]
+    shown = [with_lists(line, view) for line in lines[: view.most(most, markdown=20)]]
     return Section(title, [Bullets(shown), more(len(lines) - len(shown), "line", view)], tone) if lines else None
 
 

@@ -75,7 +75,7 @@ def layout(report: PlanReport, view: View) -> Document:
         Headline(
             *_verdict(report),
             subject=subject_of(made),
-            lines=[Paragraph(_ground(report)), *not_checked(report.not_checked)],
+            lines=[Paragraph(_ground(report)), *not_checked(report.not_checked, view)],
             blocks=[_goals(report, view)],
         ),
         bullets("Why not", report.obstacles, view, tone="bad"),
@@ -447,7 +447,7 @@ def _curve_chart(report: PlanReport) -> Chart:
         return point.added_bytes / 1e6 if report.cost == "bytes" else 100 * point.float_mac_share
 
     def mark(point: CurvePoint) -> Mark:
-        names = ", ".join(point.kept[:12]) + (", …" if len(point.kept) > 12 else "")
+        names = ", ".join(point.kept)
         return Mark(cost(point), point.error, names or "the target as it is", count(len(point.kept), "unit"))
 
     marks = [mark(point) for point in report.curve]

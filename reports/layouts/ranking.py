@@ -4,10 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reports.document import Block, Column, Inline, Name, Paragraph, Span, Table, Value
-from reports.layouts.parts import cell, impact_caption, legend, metric_cell, metric_column, section, sentences
+from reports.layouts.parts import (
+    cell,
+    impact_caption,
+    legend,
+    metric_cell,
+    metric_column,
+    section,
+    sentences,
+    with_lists,
+)
 from reports.records.measures import BROKEN, Comparison
 from reports.records.trace import Measured, TraceReport, UnitReport, finding_numbers
-from reports.text import MEASURE_NAMES, count, number
+from reports.text import MEASURE_NAMES, abridged, count, number
 from reports.view import View, leading, matching, other_names
 
 _LOCAL_MEASURES = {"emulated": "emulated", "target": "target", "target_vs_emulated": "target vs emu"}
@@ -43,15 +52,15 @@ def ranking(report: TraceReport, view: View) -> Block:
         _pooling(rows, report),
         marks,
     )
-    keywords = [" ".join(other_names(row)) for row in rows]
-    return section(title, Table(columns, caption, [_gain_remark(row) for row in rows], keywords, long=True))
+    keywords, remarks = [" ".join(other_names(row)) for row in rows], list(map(_gain_remark, rows))
+    return section(title, Table(columns, with_lists(caption, view), remarks, keywords, long=True))
 
 
 def _other_measures(rows: Sequence[Measured], report: TraceReport) -> str:
     others = [row for row in rows if row.impact and row.impact_measure != report.impact_measure]
     if not others:
         return ""
-    ranks = ", ".join(str(row.rank) for row in others[:8]) + (" and more" if len(others) > 8 else "")
+    ranks = abridged([str(row.rank) for row in others], 8)
     names = " or ".join(dict.fromkeys(MEASURE_NAMES[row.impact_measure] for row in others))
     return f"In rows {ranks} it is the {names} of another output."
 

@@ -32,6 +32,7 @@ from reports.layouts.parts import (
     section,
     sentences,
     task_metrics,
+    with_lists,
 )
 from reports.layouts.verdict import verdict_of
 from reports.records.side_by_side import SideBySideReport
@@ -58,7 +59,7 @@ def layout(report: SideBySideReport, view: View) -> Document:
     shared = replace(report.configurations[0].trace.provenance, target=None, recipe="", runtime="", versions={})
     title = f"{count(len(traces), 'configuration')} side by side"
     return document(
-        Headline(level, title, "", shared.model, blocks=[_summary(report), _grounds(traces)]),
+        Headline(level, title, "", shared.model, blocks=[_summary(report), _grounds(traces, view)]),
         *(section(titles[letter], examples(one.examples, view)) for letter, one in traces.items()),
         *(findings or [Paragraph("No findings.")]),
         section("Blocks" if view.blocks else "Units", _units(traces, view), terse=True),
@@ -88,14 +89,15 @@ def _summary(report: SideBySideReport) -> Table:
     return Table([*columns(["", "configuration", "verdict"], rows, words=3), *metrics])
 
 
-def _grounds(traces: dict[str, TraceReport]) -> Block:
+def _grounds(traces: dict[str, TraceReport], view: View) -> Block:
     """Says what each verdict rests on."""
     lines = []
     for letter, one in traces.items():
         verdict = verdict_of(one)
         ground = f"{verdict.ground}." if verdict.ground else verdict.summary
         gaps = (f"Not checked: {gap}" for gap in one.not_checked)
-        lines.append((letter, sentences(ground, *verdict.doubts, *map(own_score, one.own_scores), *gaps)))
+        text = sentences(ground, *verdict.doubts, *map(own_score, one.own_scores), *gaps)
+        lines.append((letter, with_lists(text, view)))
     return Facts(lines)
 
 

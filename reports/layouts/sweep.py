@@ -12,6 +12,7 @@ from reports.document import (
     Column,
     Document,
     Headline,
+    Inline,
     Level,
     Mark,
     Name,
@@ -23,6 +24,7 @@ from reports.document import (
 from reports.layouts.audio import SPECTRUM, audio
 from reports.layouts.closeness import faults, goal_line, grounds, metric_columns
 from reports.layouts.parts import (
+    and_more,
     bullets,
     cell,
     document,
@@ -33,6 +35,7 @@ from reports.layouts.parts import (
     section,
     sentences,
     task_metrics,
+    with_lists,
 )
 from reports.measures import LATENCY, MEASURES
 from reports.names import join_numbered
@@ -59,7 +62,10 @@ def layout(report: SweepReport, view: View) -> Document:
     ]
     return document(
         Headline(
-            *_verdict(report), subject=report.provenance.model, lines=_ground(report), blocks=[_costs(report, view)]
+            *_verdict(report),
+            subject=report.provenance.model,
+            lines=_ground(report, view),
+            blocks=[_costs(report, view)],
         ),
         *(charts if view.is_page else []),
         section("Error", _errors(report, view), terse=True),
@@ -102,15 +108,15 @@ def _verdict(report: SweepReport) -> tuple[Level, str, str]:
     return "good" if is_sound else "warn", "Sweep", f"{summary} Give --goal to have one recommended."
 
 
-def _ground(report: SweepReport) -> list[Block]:
+def _ground(report: SweepReport, view: View) -> list[Block]:
     """That of the row which is recommended, or else of the one with the least error."""
-    rows = [row for row in report.rows[1:] if not row.is_broken]
+    rows = [row for row in report.rows[1:] if not row.is_broken] or report.rows[1:]
     if not report.goals or not rows:
         return []
     row = min(rows, key=lambda row: (row.name != report.recommended, row.task_error or row.rel_l2 or 0))
-    subject = row.name if report.recommended else f"{row.name}, which comes closest"
+    subject = row.name if report.recommended or row.is_broken else f"{row.name}, which comes closest"
     lines = [Paragraph(f"Ground for {subject}: {line}.") for line in grounds(row, report.samples)[:1]]
-    return [*lines, *not_checked(row.not_checked)]
+    return [*lines, *not_checked(row.not_checked, view)]
 
 
 def _gains(row: SweepRow) -> str:
@@ -235,7 +241,7 @@ def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepR
     )
 
 
-def _remarks(row: SweepRow, view: View) -> list[str]:
+def _remarks(row: SweepRow, view: View) -> list[Inline]:
     """What a reader must know about one row."""
     lines = [f"{fault}." for fault in faults(row)]
     if row.emulated:
@@ -248,7 +254,7 @@ def _remarks(row: SweepRow, view: View) -> list[str]:
             f"Slower than FP32: {batches}.",
             *(_kernel_line(one, view) for one in row.slow_kernels[: view.most(1)]),
         ]
-    return [*lines, *row.notes]
+    return [with_lists(line, view) for line in (*lines, *row.notes)]
 
 
 def _kernel_line(entry: SlowKernel, view: View) -> str:
@@ -257,12 +263,12 @@ def _kernel_line(entry: SlowKernel, view: View) -> str:
     if any(_LONG_LIST.search(text) for text, _ in named):
         named = [(name, 1) for name in entry.nodes[:most]]
     left = len(entry.nodes) - sum(size for _, size in named)
-    nodes = ", ".join(text for text, _ in named) + (f" and {left:,} more" if left else "")
+    nodes = ", ".join(text for text, _ in named) + (f" {and_more(f'{left:,} more', view)}" if left else "")
     return f"{entry.kernel} {_KINDS[entry.kind]}, with {percent(round(entry.share, 2))} of the time: {nodes}"
 
 
 def next_steps(report: SweepReport) -> list[tuple[str, str]]:
-    return [*_tracing(report), *_fixing(report)]
+    return [*_tracing(report), *((one.title, one.line) for one in report.next_commands), *_fixing(report)]
 
 
 def _fixing(report: SweepReport) -> list[tuple[str, str]]:
@@ -283,5 +289,7 @@ def _tracing(report: SweepReport) -> list[tuple[str, str]]:
     ran = [row for row in report.rows if row.trace_command and not row.error]
     bad = [row for row in ran if (not row.meets_goal if report.goals else (row.rel_l2 or 0) > _NOTABLE_ERROR)]
     bad += [row for row in ran if row.is_broken]
+    if not bad and not report.met:  # Rows that are only emulated, or not checked in full, do not count as met.
+        return [("To see what was not run as asked", row.trace_command) for row in ran if row.trace_command][:1]
     worst = max(bad, key=lambda row: (row.source == "target", row.is_broken, row.rel_l2 or 0), default=None)
     return [("To see where accuracy is lost", worst.trace_command)] if worst and worst.trace_command else []

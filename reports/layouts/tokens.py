@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from reports.document import Block, Column, Facts, Inline, Name, Span, Table, Value
-from reports.layouts.parts import cell, quiet, section
+from reports.layouts.parts import cell, folded, more, quiet, section
 from reports.layouts.ranking import impact_cell
 from reports.records.tokens import Continuation, Generation
 from reports.records.trace import TraceReport, UnitReport
@@ -20,6 +20,7 @@ _MOST_PROJECTIONS, _WIDEST = 12, 64
 _CONTEXT = 44
 _PARTING = "‖"
 _ENDINGS = {"stop": "", "length": " …", "loop": " … (repeats)"}
+_TEXT_IS_PRIVATE = "Their text is saved only with --examples N."
 _FAULTS = {"loops": "repeats itself", "does_not_stop": "does not stop"}
 
 Grid = Mapping[str, Mapping[int, UnitReport]]  # by projection and layer
@@ -99,10 +100,11 @@ def worst_tokens(report: TraceReport, view: View) -> Block:
         Column("FP32 predicts", [f'"{token.expected}"' for token in tokens], words=True),
         Column("target", [f'"{token.chosen}"' for token in tokens], words=True),
     ]
+    rest = more(len(report.worst_tokens) - len(tokens), "token", view)
     if not any(token.context for token in tokens):
-        return section("Worst tokens", Table(columns[:2], "Their text is saved only with --examples N."))
+        return section("Worst tokens", Table(columns[:2], _TEXT_IS_PRIVATE), rest)
     are_ids = all(re.fullmatch(r"\[\d+\]", token.expected) for token in tokens)
-    return section("Worst tokens", Table(columns, TOKEN_IDS if are_ids else ""))
+    return section("Worst tokens", Table(columns, TOKEN_IDS if are_ids else ""), rest)
 
 
 def massive_activations(report: TraceReport, view: View) -> Block:
@@ -119,7 +121,8 @@ def massive_activations(report: TraceReport, view: View) -> Block:
         Column("persists in", [count(one.units, "unit") for one in found]),
     ]
     caption = "They occur in FP32 too, and dominate any quantization scale that covers them."
-    return section("Massive activations", Table(columns, caption))
+    rest = more(len(report.massive_activations) - len(found), "activation", view)
+    return section("Massive activations", Table(columns, caption), rest)
 
 
 def kl_by_position(report: TraceReport, view: View) -> Block:
@@ -146,15 +149,20 @@ def generations(report: TraceReport, view: View) -> Block:
         text = f"{one.shared}{_PARTING}{side.text.removeprefix(one.shared)}" if is_marked else side.text
         return f"{text.strip()}{_ENDINGS[side.ending]}"
 
-    shown, blocks = found[: view.most(4, page=32)], list[Block]()
+    shown, blocks = found[: view.most(4)], list[Block]()
+    has_text = any(one.expected.text or one.got.text for one in found)
     for one in shown:
         outcome = "the same" if one.parts_at is None else f"they part at token {one.parts_at + 1}"
         outcome += f"; the target {_FAULTS[one.fault]}" if one.fault else ""
         lines: list[tuple[Inline, Inline]] = [
-            (f"sample {one.sample}", Span(f"{one.prompt} ({outcome})", "warn" if one.fault else "quiet")),
-            ("FP32", written(one, one.expected)),
+            (f"sample {one.sample}", Span(f"{one.prompt} ({outcome})".lstrip(), "warn" if one.fault else "quiet"))
         ]
-        blocks.append(Facts(lines if one.parts_at is None else [*lines, ("target", written(one, one.got))]))
+        if has_text:
+            lines.append(("FP32", written(one, one.expected)))
+        if has_text and one.parts_at is not None:
+            lines.append(("target", written(one, one.got)))
+        blocks.append(Facts(lines))
     same = sum(one.parts_at is None for one in found)
-    summary = f'{same} of {len(found)} are the same. "{_PARTING}" marks where two texts part.'
-    return section("Generated text", *blocks, quiet(summary))
+    key = f'"{_PARTING}" marks where two texts part.' if has_text else _TEXT_IS_PRIVATE
+    rest, summary = more(len(found) - len(shown), "sample", view), quiet(f"{same} of {len(found)} are the same. {key}")
+    return section("Generated text", *folded(blocks, 8, "sample", view), rest, summary)

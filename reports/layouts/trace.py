@@ -1,9 +1,10 @@
 """A trace: the verdict, the findings and the ranking within one screen, then the rest."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from reports.document import Block, Column, Document, Headline, Inline, Name, Paragraph, Table
+from reports.document import Block, Column, Details, Document, Headline, Inline, Name, Paragraph, Span, Table
 from reports.layouts.criteria import own_score
 from reports.layouts.examples import examples
 from reports.layouts.findings import finding_cards, fix_commands, overview
@@ -15,6 +16,7 @@ from reports.layouts.parts import (
     made_from,
     metric_cell,
     metric_column,
+    more,
     not_checked,
     section,
     sentences,
@@ -29,10 +31,12 @@ from reports.layouts.verdict import small_channel, verdict_of
 from reports.records.measures import severity
 from reports.records.trace import OutputReport, TraceReport, Unaligned
 from reports.records.verdict import worst_first
+from reports.text import abridged, count
 from reports.view import View, find_unit
 
 # Strict rounding moves an output's error by a few percent. That is worth a note, but no row of its own.
 _ALIKE = 0.1
+_FEW_STEPS = 64
 _FOR_TOKENS = ("WER", "KL", "KL p99", "same top-1", "perplexity", "perplexity ratio")
 
 
@@ -49,9 +53,9 @@ def layout(report: TraceReport, view: View) -> Document:
             Paragraph(sentences(verdict.source, verdict.ground and f"Ground: {verdict.ground}.")),
             *(Paragraph(line, "warn") for line in (verdict.hidden or "", *verdict.doubts)),
             *(Paragraph(own_score(one)) for one in report.own_scores),
-            *not_checked(report.not_checked),
+            *not_checked(report.not_checked, view),
         ],
-        blocks=[_outputs(report, view)],
+        blocks=_outputs(report, view),
     )
     lacking = ": no unit was found to be the cause. See the ranking and the notes" if verdict.level == "bad" else ""
     cards = finding_cards(report.findings, view) if report.findings else [Paragraph(f"No findings{lacking}.")]
@@ -71,9 +75,9 @@ def layout(report: TraceReport, view: View) -> Document:
         headline,
         *body,
         *([] if view.is_page else [examples(report.examples, view), *language]),
-        _steps(report, view.most(8, page=64)),
+        _steps(report, view),
         bullets("Notes", report.notes, view),
-        bullets("Not aligned", [_unaligned(entry, view.most(3, markdown=3)) for entry in report.unaligned], view, 8),
+        bullets("Not aligned", list(map(_unaligned, report.unaligned)), view, 8),
         made_from(report.provenance, view),
         steps=next_steps(report, view),
         view=view,
@@ -85,19 +89,24 @@ def next_steps(report: TraceReport, view: View) -> list[Block]:
     return [*fix_commands(report.findings, view), *command_blocks(report.next_commands)]
 
 
-def _outputs(report: TraceReport, view: View) -> Block:
+def _outputs(report: TraceReport, view: View) -> list[Block]:
     """Worst first."""
-    limit = view.most(4, page=8)
-    outputs = worst_first(report.outputs, report.tolerance)[:limit]
-    if not outputs:
-        return None
+    limit, outputs = view.most(4, page=8), worst_first(report.outputs, report.tolerance)
+    first, rest = outputs[:limit], outputs[len(outputs[:limit]) :]
+    table = _output_table(report, first, limit is None) if first else None
+    if rest and view.is_page:
+        return [table, Details(Span(count(len(rest), "more output"), "quiet"), [_output_table(report, rest, False)])]
+    return [table, more(len(rest), "output", view)]
+
+
+def _output_table(report: TraceReport, outputs: Sequence[OutputReport], is_full: bool) -> Table:
     traced = {output.name: output for output in report.traced_outputs}
     names: list[Inline] = []
     rows: list[OutputReport] = []
     for output in outputs:
         names.append(Name(output.name))
         rows.append(output)
-        if (strict := traced.get(output.name)) and (limit is None or not _are_alike(output, strict)):
+        if (strict := traced.get(output.name)) and (is_full or not _are_alike(output, strict)):
             names.append((Name(output.name), ", unit by unit"))
             rows.append(strict)
     metrics = [
@@ -128,8 +137,6 @@ def _outputs(report: TraceReport, view: View) -> Block:
     remarks += reversed(
         {(one.task, one.task_reason): _task_remark(one) for one in reversed(outputs) if one.task_reason}.values()
     )
-    if len(outputs) < len(report.outputs):
-        remarks.append(f"These are the worst {len(outputs)} of {len(report.outputs):,} outputs.")
     return Table([Column("output", names, words=True), *columns], sentences(*remarks))
 
 
@@ -143,10 +150,11 @@ def _are_alike(first: OutputReport, second: OutputReport) -> bool:
     return math.isclose(severity(first) or 0, severity(second) or 0, rel_tol=_ALIKE)
 
 
-def _steps(report: TraceReport, limit: int | None) -> Block:
-    """Past the limit, evenly spaced steps and the last."""
+def _steps(report: TraceReport, view: View) -> Block:
+    """Where there is no room for all, evenly spaced steps and the last."""
     if not report.steps:
         return None
+    limit = view.most(8)
     stride = math.ceil(len(report.steps) / limit) if limit else 1
     steps = dict.fromkeys(report.steps[::stride] + report.steps[-1:])
     columns = [
@@ -156,10 +164,11 @@ def _steps(report: TraceReport, limit: int | None) -> Block:
     ]
     if any(step.failure for step in steps):
         columns.append(Column("failure", [step.failure or "" for step in steps], words=True))
-    return section("Error at each step, with the state fed back", Table(columns))
+    table = Table(columns, long=len(steps) > _FEW_STEPS)
+    return section(
+        "Error at each step, with the state fed back", table, more(len(report.steps) - len(steps), "step", view)
+    )
 
 
-def _unaligned(entry: Unaligned, limit: int | None) -> str:
-    shown = entry.nodes[:limit]
-    rest = f" and {len(entry.nodes) - len(shown):,} more" if len(shown) < len(entry.nodes) else ""
-    return f"{', '.join(shown)}{rest} (in the {entry.side}): {entry.reason}"
+def _unaligned(entry: Unaligned) -> str:
+    return f"{abridged(entry.nodes, 3)} (in the {entry.side}): {entry.reason}"

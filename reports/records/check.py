@@ -22,7 +22,7 @@ class CheckResult(Closeness):
     status: Status
     reasons: tuple[str, ...] = ()  # why it does not pass
     known_limit: str | None = None
-    next_commands: tuple[NextCommand, ...] = ()  # that would settle an incomplete verdict
+    next_commands: tuple[NextCommand, ...] = ()  # where there is no finding to fix
     finding: Finding | None = None  # the first of a trace
     runtime: str | None = None
     samples: int = 0

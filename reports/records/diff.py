@@ -62,3 +62,8 @@ class DiffReport(Report):
     next_commands: tuple[NextCommand, ...] = ()
     before_provenance: Provenance | None = None
     after_provenance: Provenance | None = None
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether any output was measured in both traces."""
+        return any(output.before_missing != "not_measured" for output in self.outputs)

@@ -9,6 +9,7 @@ from reports.records.measures import ImpactMeasure, TaskKind
 class Word:
     text: str
     is_changed: bool = False  # the other side has no such word here
+    is_spare: bool = False  # one of the rest of a long list, which is shown only on request
 
 
 @dataclass(frozen=True, kw_only=True)

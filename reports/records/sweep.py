@@ -6,6 +6,7 @@ from typing import Literal
 from reports.records.closeness import Closeness
 from reports.records.provenance import Provenance
 from reports.records.record import Report
+from reports.records.verdict import NextCommand
 
 # Two timings that differ by less than this share count as the same.
 TIMING_NOISE = 0.05
@@ -82,6 +83,7 @@ class SweepReport(Report):
     recommended: str | None = None
     sample_rate: int | None = None
     notes: tuple[str, ...] = ()
+    next_commands: tuple[NextCommand, ...] = ()  # other than those of the rows
     provenance: Provenance
 
     def __post_init__(self) -> None:

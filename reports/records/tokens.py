@@ -68,12 +68,9 @@ class Generation:
     parts_at: int | None = None  # the first token that differs; None if none does
     shared: str = ""  # the text before that token
     fault: Literal["loops", "does_not_stop"] | None = None  # of the target, where FP32 has no such fault
-    is_asked: bool = True  # False for a transcript, which a trace makes by itself
 
     def without_users_text(self) -> "Generation":
-        """Text that the user asked for stays, without its prompt."""
-        if self.is_asked:
-            return replace(self, prompt="")
+        """What a model writes repeats its prompt or its clip, so that goes too."""
         return replace(
             self, prompt="", shared="", expected=replace(self.expected, text=""), got=replace(self.got, text="")
         )

@@ -34,7 +34,7 @@ def _inline(inline: doc.Inline) -> str:
         case doc.Name():
             return code(inline.text)
         case doc.Units():
-            return doc.plain(doc.Units([code(name) for name in inline.names], inline.left_out))
+            return doc.plain(doc.Units([code(name) for name in inline.names], inline.more))
     return prose(doc.plain(inline))
 
 
@@ -53,7 +53,7 @@ def _parts(blocks: Iterable[doc.Block], depth: int) -> Iterator[str]:
                 yield f"{prose(block.title or 'Run')}:"
                 yield "\n".join(f"    {printable(line)}" for line in block.lines)
             case doc.Table():
-                yield from (_table(block), prose(block.caption))
+                yield from (_table(block), _inline(block.caption))
             case doc.Headline():
                 yield from (f"## {prose(block.title)}", block.subject and code(block.subject), prose(block.summary))
                 yield from _parts([*block.lines, *block.blocks], depth)

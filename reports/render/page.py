@@ -25,10 +25,11 @@ _FIRST_ROWS = 25
 _FIRST_UNITS = 8
 _NAME_WIDTH = 44
 _SPACES = re.compile(r"( +)")
+_FLAG = re.compile(r"(?<!\S)(--[a-z][a-z0-9-]{0,24})")
 
 
 def to_html(document: doc.Document) -> str:
-    script = "\n".join(map(_asset, ("table.js", "copy.js", "panel.js")))
+    script = "\n".join(map(_asset, ("table.js", "buttons.js", "panel.js")))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; style-src 'unsafe-inline'; media-src data:; img-src data:; script-src 'sha256-{digest}'"
@@ -98,7 +99,7 @@ class _Drawing:
     def inline(self, inline: doc.Inline) -> Child:
         match inline:
             case str():
-                return inline
+                return _with_whole_flags(inline)
             case tuple():
                 return [self.inline(part) for part in inline]
             case doc.Name(text, tone, unit):
@@ -110,13 +111,15 @@ class _Drawing:
             case doc.Value(bar=float() | int() as bar):
                 return tag("span", inline.text, class_="bar", style=f"--bar:{min(max(bar, 0), 1):.0%}")
             case doc.Span() | doc.Value():
-                return tag("span", inline.text, class_=inline.tone) if inline.tone else inline.text
+                words = _with_whole_flags(inline.text)
+                return tag("span", words, class_=inline.tone) if inline.tone else words
             case doc.Units():
                 names = [(self.inline(doc.Name(name, unit=True)), " ") for name in inline.names]
                 rest = names[_FIRST_UNITS:]
                 more = tag("details", tag("summary", count(len(rest), "more unit")), rest) if rest else None
-                left_out = f"and {inline.left_out:,} more" if inline.left_out else None
-                return tag("div", names[:_FIRST_UNITS], more, left_out, class_="units")
+                return tag("div", names[:_FIRST_UNITS], more, class_="units")
+            case doc.More():
+                return tag("button", inline.text, class_="rest"), tag("span", self.inline(inline.rest), hidden=True)
             case doc.Audio():
                 return tag("audio", controls=True, src=f"data:audio/wav;base64,{base64.b64encode(inline.wav).decode()}")
 
@@ -154,6 +157,13 @@ class _Drawing:
             cells.append(tag("td", content, class_=_style(table, column), data_order=_order(cell)))
         keywords = table.keywords[index] if table.keywords else None
         return tag("tr", cells, data_keywords=keywords, hidden=table.long and index >= _FIRST_ROWS)
+
+
+def _with_whole_flags(text: str) -> Child:
+    """A browser would break a line after the dashes of a flag."""
+    if "--" not in text:
+        return text
+    return [tag("span", part, class_="flag") if at % 2 else part for at, part in enumerate(_FLAG.split(text))]
 
 
 def _style(table: doc.Table, column: doc.Column) -> str | None:

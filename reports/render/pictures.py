@@ -8,8 +8,9 @@ from reports.records.examples import Answer, Marking
 from reports.render.markup import Child, Markup, tag
 
 _WIDTH = 300
-_LETTER, _LINE = 6, 12  # of a label
-_MOST_LABELS = 4  # more would cover the image
+# By the screen's width: the size of a label's letters, and how many labels leave the image in view.
+_LABELS = {"wide": (11, 4), "narrow": (19, 2)}
+_LETTER, _LINE = 0.55, 1.1  # of that size
 
 
 def pictures(block: doc.Pictures) -> Markup:
@@ -26,7 +27,11 @@ def pictures(block: doc.Pictures) -> Markup:
         image = png(block.image, id=key) if is_first else tag("use", href=f"#{key}") if block.image else None
         ordered = sorted(answer.markings, key=lambda one: not one.is_changed)  # those that changed lie on top
         shapes = (_marking(one, height) for one in reversed(ordered))
-        drawn = png(answer.overlay, class_="mask"), shapes, _labels(ordered[:_MOST_LABELS], height)
+        labels = (
+            tag("g", _labels(_labelled(ordered, most), height, size), class_=screen, font_size=size)
+            for screen, (size, most) in _LABELS.items()
+        )
+        drawn = png(answer.overlay, class_="mask"), shapes, labels
         svg = tag("svg", image, drawn, viewBox=f"0 0 {_WIDTH} {height:.6g}", role="img", aria_label=title)
         return tag("figure", svg, tag("figcaption", title))
 
@@ -36,25 +41,31 @@ def pictures(block: doc.Pictures) -> Markup:
 
 
 def _marking(marking: Marking, height: float) -> Markup:
-    x, y = _WIDTH * marking.left, height * marking.top
-    across, down = _WIDTH * marking.right - x, height * marking.bottom - y
-    if across > 0 or down > 0:
-        shape = tag("rect", x=x, y=y, width=max(across, 0), height=max(down, 0))
-    else:
-        shape = tag("circle", cx=x, cy=y, r=4)
-    return tag("g", tag("title", marking.label), shape, class_="changed" if marking.is_changed else "kept")
+    """Places are rounded to less than a pixel, since a crowded page has thousands."""
+    x, y = round(_WIDTH * marking.left, 1), round(height * marking.top, 1)
+    across, down = (round(max(size, 0), 1) for size in (_WIDTH * marking.right - x, height * marking.bottom - y))
+    title, style = tag("title", marking.label), "changed" if marking.is_changed else "kept"
+    if marking.right > marking.left or marking.bottom > marking.top:
+        return tag("rect", title, x=x, y=y, width=across, height=down, class_=style)
+    return tag("circle", title, cx=x, cy=y, r=4, class_=style)
 
 
-def _labels(markings: Sequence[Marking], height: float) -> Iterator[Markup]:
+def _labelled(markings: Sequence[Marking], most: int) -> Sequence[Marking]:
+    """A point's label is only its number, so twice as many have room."""
+    return markings[: 2 * most if all(one.left == one.right for one in markings) else most]
+
+
+def _labels(markings: Sequence[Marking], height: float, size: int) -> Iterator[Markup]:
     """A label that would cover another moves down a line."""
     placed: list[tuple[float, float, float]] = []
+    line = _LINE * size
     for marking in markings:
-        length = _LETTER * len(marking.label)
+        length = _LETTER * size * len(marking.label)
         x, y = (
-            min(max(_WIDTH * marking.left, 0) + 2, _WIDTH - length),
-            min(max(height * marking.top - 4, _LINE), height),
+            max(min(_WIDTH * marking.left + 2, _WIDTH - length), 2),
+            min(max(height * marking.top - 4, line), height),
         )
-        while any(abs(y - top) < _LINE and left < x + length and x < right for left, right, top in placed):
-            y += _LINE
+        while any(abs(y - top) < line and left < x + length and x < right for left, right, top in placed):
+            y += line
         placed.append((x, x + length, y))
         yield tag("text", marking.label, x=x, y=y)

@@ -9,7 +9,7 @@ from reports.names import shorten
 from reports.records.measures import Bin
 from reports.render.terminal_table import table_lines
 from reports.render.terminal_text import indented, styled, wrapped
-from reports.text import count, number, percent
+from reports.text import number, percent
 
 _BAR = 30
 _HISTOGRAM_ROWS = 20
@@ -80,8 +80,7 @@ def _beside(content: doc.Inline, width: int) -> list[Text]:
     if not isinstance(content, doc.Units) or styled(content).cell_len <= width:
         return wrapped(styled(content), width)
     lines = [styled(doc.Units([label])) for label in shorten(content.names, width).values()]
-    if content.left_out:
-        lines.append(styled(f"and {count(content.left_out, 'more unit')}", "quiet"))
+    lines.append(styled(content.more, "quiet"))
     return [part for line in lines for part in wrapped(line, width)]
 
 

@@ -44,6 +44,7 @@ const layout = (root) => ({
   cut_commands: shown(root, ".copy pre").filter((box) => box.scrollWidth > box.clientWidth).length,
   names: shown(root, "td :is(code, .name)").map(lines),
   pictures: shown(root, ".pictures svg").map((picture) => picture.getBoundingClientRect().toJSON()),
+  picture_text: shown(root, ".pictures text").map((text) => text.getBoundingClientRect().height),
   chart_right: shown(root, ".chart").map((chart) => chart.getBoundingClientRect().right),
   chart_text: shown(root, ".chart text").map((text) => text.getBoundingClientRect().height),
   chart_labels: shown(root, ".chart .label").map((text) => text.textContent),
@@ -103,6 +104,11 @@ const special = {
     page.querySelector(".copy button").click();
     return { ...seen, selected: page.getSelection().toString(), images: page.images.length };
   },
+  long_lists(page) {
+    const text = () => page.querySelector("main").innerText;
+    all(page, ".rest, summary").forEach((opener) => opener.click());
+    return { opened: text(), spill_when_open: layout(page.documentElement).spill };
+  },
   side_by_side: (page) => ({ worst_first: sort(page.querySelector(".long"), "B error") }),
 };
 
@@ -115,6 +121,7 @@ onload = async () => {
     found.verdicts_right = shown(page, "header td .bad").map((cell) => cell.getBoundingClientRect().right);
     found.changed = shown(page, "article dd .bad").map((word) => word.textContent);
     found.changed_shapes = shown(page, ".pictures .changed").length;
+    found.flag_lines = shown(page, ".flag").map((flag) => flag.getClientRects().length);
     found.masks = shown(page, ".pictures .mask").length;
     Object.assign(found, await special[frame.name]?.(page));
     found.orders = orders(page);

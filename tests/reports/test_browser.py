@@ -138,6 +138,7 @@ def pages():
         "missed_plan": missed_plan(),
         "diff": compare(MODEL, fixed, ("before.json", "after.json"), 0.1),
         "suite": suite(),
+        "long_lists": records.with_long_lists(),
         **{f"task_{task}": trace_of(task) for task in TASKS},
         **{kind: stored(kind) for kind in ("plan", "sweep", "check")},
     }
@@ -194,7 +195,7 @@ def assert_readable(seen, width):
         assert len(lines) <= 4, lines
         assert all(line[-1] in "/.,:- …" for line in lines[:-1]), lines
     assert all(right <= width for right in seen["chart_right"])
-    assert all(height >= 9 for height in seen["chart_text"])
+    assert all(height >= 9 for height in (*seen["chart_text"], *seen["picture_text"]))
 
 
 @every_page
@@ -266,6 +267,8 @@ def test_each_task_shows_its_worst_samples_with_what_changed(results, task, widt
     assert len(seen["pictures"]) == 4 * (task in ("detections", "segmentation", "keypoints"))
     assert all(picture["width"] > 120 and picture["right"] <= width for picture in seen["pictures"])
     assert bool(seen["changed_shapes"]) == (task in ("detections", "keypoints"))
+    assert bool(seen["picture_text"]) == (task in ("detections", "keypoints"))
+    assert set(seen["flag_lines"]) == {1}
     assert bool(seen["masks"]) == (task == "segmentation")
     assert ("position" in seen["text"]) == (task == "tokens")
     assert ("are token ids" in seen["text"].partition("Findings")[0]) == (task in ("tokens", "transcript"))
@@ -298,3 +301,10 @@ def test_bad_news_leads_its_page(results, width):
 
 def test_a_diff_names_its_models_and_data(results, width):
     assert "before.json: float.onnx → int8.onnx, on inputs.npz" in results[f"diff {width}"]["text"]
+
+
+def test_each_list_that_is_cut_short_opens(results, width):
+    seen = results[f"long_lists {width}"]
+    assert all(name in seen["opened"] and name not in seen["text"] for name in records.LAST_OF_EACH_LIST)
+    assert not re.findall(r"(?i)and [\d,]+ more|⟨", seen["opened"])
+    assert seen["spill_when_open"] == 0

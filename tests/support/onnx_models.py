@@ -214,3 +214,12 @@ def run(model, data):
 def rel_l2(got, expected):
     expected = np.asarray(expected, np.float64)
     return np.linalg.norm(np.asarray(got, np.float64) - expected) / np.linalg.norm(expected)
+
+
+def offset_classifier(last):
+    """Ten classes, with an offset that ruins the rounding before it is taken off again. Returns int8 and data too."""
+    net = Net(0)
+    x = net.layer(net.input("x", net.normal(128, 16)), 16, 32)
+    shifted = net.op("Gemm", x, net.normal(32, 32) / 6, np.full(32, 200.0), name="shifted")
+    model = net.model(net.dense(net.op("Tanh", net.op("Sub", shifted, 200.0)), 32, 10, last))
+    return model, static(model, net.data), net.data

@@ -3,9 +3,22 @@
 import random
 from dataclasses import replace
 
+from reports.records.examples import Answer, Example
 from reports.records.measures import Bin, Comparison, Distribution, Worst
 from reports.records.provenance import Provenance
-from reports.records.trace import BlockReport, Finding, OutputReport, PointReport, TraceReport, Unaligned, UnitReport
+from reports.records.tokens import Continuation, Generation
+from reports.records.trace import (
+    BlockReport,
+    Finding,
+    OutputReport,
+    PointReport,
+    StepReport,
+    TraceReport,
+    Unaligned,
+    UnitReport,
+)
+from reports.text import abridged
+from tracer.metrics.views import listed
 
 # Each of these acts, or breaks out, somewhere that a name is written.
 AWKWARD_NAMES = (
@@ -168,4 +181,29 @@ def awkward() -> TraceReport:
         warnings=AWKWARD_NAMES,
         unaligned=(Unaligned("model", AWKWARD_NAMES, text),),
         provenance=replace(plain.provenance, model=text),
+    )
+
+
+LAST_OF_EACH_LIST = ("warned_9", "stray_9", "output_9", "label_9", "written_9")
+
+
+def with_long_lists():
+    """A trace with more of everything than a terminal or a page shows at first."""
+
+    def ten(noun):
+        return tuple(f"{noun}_{at}" for at in range(10))
+
+    model, answer = transformer(1), Answer(words=listed((name, False) for name in ten("label")))
+    texts = (Continuation(text=name, tokens=1, ending="stop") for name in ten("written"))
+    example = Example(sample=0, output="y", task="multilabel", measure="rel_l2", loss=1, golden=answer, target=Answer())
+    places = tuple(f"a/long/way/down/to/{letter}" for letter in "abcdefghij")
+    return replace(
+        model,
+        findings=(replace(model.findings[0], units=places),),
+        warnings=(f"{abridged(ten('warned'), 1, 'unit')}: they may overflow.",),
+        unaligned=(Unaligned(nodes=ten("stray"), side="target", reason="nothing is like them"),),
+        outputs=tuple(replace(output(0.5), name=name) for name in ten("output")),
+        examples=(example,),
+        generations=tuple(Generation(sample=at, prompt="", expected=one, got=one) for at, one in enumerate(texts)),
+        steps=tuple(StepReport(step=at, rel_l2=0.1, state_rel_l2=0.1) for at in range(70)),
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from emulators.floats import FP16, FloatRounder
-from reports.text import count
+from reports.text import abridged
 from tracer.analysis import thresholds
 from tracer.analysis.measure import Measurement
 from tracer.analysis.trials import TrialRunner
@@ -25,7 +25,7 @@ def risks(runner: TrialRunner, measurement: Measurement) -> list[str]:
 
 
 def some_of(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {count(len(names) - 1, 'more unit')}"
+    return abridged(names, 1, "unit")
 
 
 def _near_overflow(case: Case, measurement: Measurement) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from tracer.commands.checking.suites import is_suite, read_suite
 from tracer.commands.keywords import FORMS, options_of
 from tracer.commands.resolving import resolve
 from tracer.commands.saving import Saving
+from tracer.commands.suggestions import line_of, offered
 from tracer.core import environment
 from tracer.core.errors import InputError
 from tracer.core.options import Option
@@ -66,7 +68,11 @@ def check(
                 results += checker.run_all(entry.checks)
         runtimes = "; ".join(dict.fromkeys(result.runtime for result in results if result.runtime))
         made = environment.provenance(model=os.fspath(model), data="", recipe="", runtime=runtimes)
+        flags = {name: given[name] for name in _BESIDE_A_SUITE if name in given} | {"strict": strict or None}
+        again = offered("Once that is mended, to run the suite again", line_of("check", model, flags))
         strict = strict or suite.strict
+        by_hand = ("ERROR", "XPASS") if strict else ("ERROR",)
+        results = [replace(one, next_commands=again) if one.status in by_hand else one for one in results]
         return saving.finish(report(results=tuple(results), suite=made.model, strict=strict, provenance=made))
     request, saving = resolve("check", keywords), Saving(keywords)
     if target is None and recipe is None:

@@ -44,8 +44,8 @@ def closeness_fields(evaluation: Evaluation, goals: Sequence[Goal], confidence: 
 def _fields(scores: Scores, goals: Sequence[Goal], confidence: float | None = None) -> dict[str, Any]:
     having = {measure: scores.having(measure) for measure in FIGURES if measure != "metric"}
     having |= {measure: scores.shown(measure) for measure in TASK_FIGURES}
-    for measure in _NORMS:  # Token ids are names, so their norms mean nothing.
-        having[measure] = [name for name in having[measure] if scores.outputs[name].task.measure != "wer"]
+    for measure in _NORMS:
+        having[measure] = [name for name in having[measure] if scores.outputs[name].task.has_norms]
     outputs = [
         OutputFigures(
             name=name,

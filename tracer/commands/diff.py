@@ -32,7 +32,7 @@ def diff(
 
 
 def _next_commands(report: DiffReport, later: TraceReport, file: str | None) -> tuple[NextCommand, ...]:
-    if not report.regressions:
+    if not report.regressions and report.is_compared:
         return ()
     names = {unit.name for unit in later.units}
     worse = (one.name for one in report.units if one.direction in ("worse", "new") and one.name in names)

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from reports.records.plan import PlanReport
-from reports.records.verdict import NextCommand
-from tracer.commands.suggestions import command_line
+from tracer.commands.suggestions import against_doubt, command_line, has_more_data, offered, other_recipes
 from tracer.core.request import Request, listed
 from tracer.execution.opener import Opener
 from tracer.metrics.goals import parse_goal, parse_goals, split_latency
 from tracer.planning.arguments import read_remedies
+
+_MORE_SAMPLES = 4  # times as many, which halves an interval
 
 
 def with_next_command(opener: Opener, report: PlanReport, request: Request, given: Mapping[str, Any]) -> PlanReport:
@@ -19,13 +20,20 @@ def with_next_command(opener: Opener, report: PlanReport, request: Request, give
     if report.met:
         return report
     flags = {name.replace("_", "-"): value for name, value in given.items() if value not in ("", None)}
-    title, changes = _lifting(report, request, flags, opener.reference.data.total or math.inf)
-    line = command_line(opener, "plan", request, **flags | changes) if changes else None
-    return replace(report, next_commands=(NextCommand(title, line),) if line else ())
+    title, changes = _lifting(opener, report, request, flags)
+    if changes:
+        found = offered(title, command_line(opener, "plan", request, **flags | changes))
+    elif request.target is None and request.recipe is None:
+        found = other_recipes(opener, request, listed(flags.get("goal")))
+    else:
+        is_own = request.target is not None and not request.target.kind.is_device  # its recipe is a saved plan
+        traced = replace(request, recipe=None, recipe_source=None) if is_own else request
+        found = offered("To see what no plan could fix", command_line(opener, "trace", traced))
+    return replace(report, next_commands=found)
 
 
 def _lifting(
-    report: PlanReport, request: Request, flags: Mapping[str, Any], total: float
+    opener: Opener, report: PlanReport, request: Request, flags: Mapping[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     """Returns a title, and the flags that remove the first thing that stood in the plan's way."""
     parts, size = (report.holdout, report.search), report.after.size_bytes or 0
@@ -34,12 +42,9 @@ def _lifting(
         return "To let the search finish", {"time-budget": None}
     if report.budget_bytes is not None and size > report.budget_bytes:
         return "To allow the smallest model that can be made", {"budget": f"{math.ceil(size / 1000)}kB"}
-    if report.doubts or (report.search.met and report.holdout.met is False):
-        if request.samples is not None and request.samples < total:
-            return "To plan on more of the data", {"samples": min(4 * request.samples, total)}
-        if report.doubts:
-            own = [*(one.goal for one in report.search.goals), *([str(latency_goal)] if latency_goal else [])]
-            return "Without more data, to judge these samples alone", {"goal": own, "confidence": None}
+    if report.doubts or (report.search.met and report.holdout.met is False and has_more_data(opener, request)):
+        own = [*(one.goal for one in report.search.goals), *([str(latency_goal)] if latency_goal else [])]
+        return against_doubt(opener, request, own, _MORE_SAMPLES * (request.samples or 0))
     if not report.search.met:
         if flags.get("keep-low"):
             return "To let the plan change every unit", {"keep-low": None}

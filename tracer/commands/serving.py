@@ -68,8 +68,7 @@ def _transcripts(judge: Judge, candidate: Candidate, report: TraceReport, spell:
         ids = data.load((sample,)).feed.get("input_ids")
         prompt = data.files[data.position(sample)].name if clips else "" if ids is None else spell(ids[0].tolist())
         ours, theirs = (([*tokens, _END] if is_over else tokens, is_over) for tokens, is_over in texts[sample])
-        one = side_by_side(data.position(sample), _shortened(prompt), ours, theirs, spell_answer)
-        yield replace(one, is_asked=bool(judge.request.generate))
+        yield side_by_side(data.position(sample), _shortened(prompt), ours, theirs, spell_answer)
 
 
 def _generations(judge: Judge, candidate: Candidate, spell: Spell) -> Iterator[Generation]:

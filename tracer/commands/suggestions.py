@@ -1,11 +1,13 @@
 """The shell commands that a report offers as the next step."""
 
+import math
 import os
 import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +16,15 @@ from reports.records.measures import OutputReport
 from reports.records.trace import Finding, TraceReport
 from reports.records.verdict import NextCommand
 from tracer.commands.keywords import options_of
+from tracer.commands.resolving import configurations
+from tracer.core.errors import InputError
 from tracer.core.request import Request, listed
 from tracer.data import Dataset
 from tracer.execution.candidates import Candidate
 from tracer.execution.opener import Opener
 
 _MOST_PINS = 8
+_AS_THEY_ARE = "Without more data, to judge these samples alone"
 _SPARE_SAMPLES = 2  # times those that settle a verdict if the new ones are just like the old
 # A trace needs fewer samples than a plan, which holds half of them out, and counts flips where a trace sums errors.
 _SAMPLES_FOR_AGREEMENT, _SAMPLES_FOR_AN_ERROR = 256, 32
@@ -32,10 +37,19 @@ def command_line(opener: Opener, command: str, request: Request, **others: Any) 
     given = {"target": request.target and request.target.value, "recipe": request.recipe_source}
     given["data"] = data.label if isinstance(data, Dataset) and data.paths else data
     given |= {name: value for name, value in request.settings.items() if name in known and name not in unused}
-    words = ["tracer", command, request.model.value]
-    for name, value in (given | others).items():
+    return line_of(command, request.model.value, given | others)
+
+
+def line_of(command: str, model: Any, keywords: Mapping[str, Any]) -> str | None:
+    """Returns None if any of them is a live object."""
+    known, words = options_of(command), ["tracer", command, model]
+    for name, value in keywords.items():
         words += _words(known[name].flag_for(name) if name in known else f"--{name}", value)
     return shell_line(list(map(os.fspath, words))) if all(isinstance(one, str | os.PathLike) for one in words) else None
+
+
+def offered(title: str, line: str | None) -> tuple[NextCommand, ...]:
+    return (NextCommand(title, line),) if line else ()
 
 
 def shell_line(words: Sequence[str]) -> str:
@@ -88,8 +102,49 @@ def with_commands(opener: Opener, report: TraceReport, request: Request, candida
     settling = settling_commands(opener, "trace", request, report.open_outputs) if report.verdict != "lost" else ()
     if report.verdict == "lost" and not report.findings and not report.faults:
         line = plan_command(opener, request, candidate, samples=samples)
-        settling = (NextCommand("No unit stands out. To fix the many small losses", line),) if line else ()
-    return replace(report, findings=tuple(map(with_command, report.findings)), next_commands=settling)
+        settling = offered("No unit stands out. To fix the many small losses", line)
+    findings = tuple(map(with_command, report.findings))
+    if report.verdict != "ok" and not settling and not any(one.command for one in findings):
+        settling = _by_hand(opener, request, report)
+    return replace(report, findings=findings, next_commands=settling)
+
+
+def _by_hand(opener: Opener, request: Request, report: TraceReport) -> tuple[NextCommand, ...]:
+    """Returns the command after a trace whose fault or gap no command of ours can mend."""
+    if report.verdict == "incomplete" and report.not_checked and report.judged_outputs:
+        with suppress(InputError):  # A check refuses a target that cannot run whole.
+            opener.used(request, is_whole=True)
+            line = command_line(opener, "check", request, **{"allow-incomplete": True})
+            return offered("To accept it without what was not checked", line)
+    return offered("Once that is mended, to trace it again", command_line(opener, "trace", request))
+
+
+def other_recipes(opener: Opener, request: Request, goals: Sequence[object]) -> tuple[NextCommand, ...]:
+    """Returns the sweep of the default recipes, for a model whose own low-precision form is of no use."""
+    bare = replace(request, target=None, recipe=None, recipe_source=None)
+    try:
+        backend = opener.model_backend
+        requests = map(backend.as_file, configurations(bare, [], backend.default_recipes()))
+        used = {name for one in requests for name in opener.used(one, is_whole=True)}
+        _ = opener.reference
+    except InputError:  # The FP32 model is itself broken, or takes no recipe.
+        return ()
+    flags = dict.fromkeys(opener.unused(bare, used)) | {"goal": list(map(str, goals))}
+    return offered("To try the default recipes in its place", command_line(opener, "sweep", bare, **flags))
+
+
+def has_more_data(opener: Opener, request: Request) -> bool:
+    return request.samples is not None and request.samples < (opener.reference.data.total or math.inf)
+
+
+def against_doubt(
+    opener: Opener, request: Request, goals: Sequence[str], samples: int | None
+) -> tuple[str, dict[str, Any]]:
+    """Returns a title, and the flags that end a doubt: so many `samples`, or without more data no claim about it."""
+    if has_more_data(opener, request):
+        most = samples and min(samples, opener.reference.data.total or samples)
+        return f"To settle it on {'more' if most else 'all'} of the data", {"samples": most}
+    return _AS_THEY_ARE, {"goal": list(goals), "confidence": None}
 
 
 def settling_commands(
@@ -116,9 +171,7 @@ def settling_commands(
             found["To settle it"] = command_line(opener, command, request, samples=_SPARE_SAMPLES * needed)
         else:
             goals = [f"{output.name}:{one.measure}{MEASURES[one.measure].sign}{one.limit:g}" for one in unsettled]
-            found["Without more data, to judge these samples alone"] = command_line(
-                opener, "check", request, goal=goals
-            )
+            found[_AS_THEY_ARE] = command_line(opener, "check", request, goal=goals)
     return tuple(NextCommand(title, line) for title, line in found.items() if line)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from reports.records.sweep import SweepReport
 from tracer.commands.resolving import configurations, require_means_of, resolve
 from tracer.commands.saving import Saving
+from tracer.commands.suggestions import other_recipes
 from tracer.commands.sweeping.audio import Recorder
 from tracer.commands.sweeping.sweeper import Sweeper
 from tracer.core.errors import InputError
@@ -83,6 +84,8 @@ def sweep(
             else None,
         )
         report, steps = sweeper.run(requests)
+        if not is_default and all(row.error for row in report.rows[1:]):
+            report = replace(report, next_commands=other_recipes(judge, request, report.goals))
         if saving.key != options.get("key"):
             note = f'The JSON file holds other things, so the results go under its key "{saving.key}".'
             report = replace(report, notes=(*report.notes, note))

@@ -73,6 +73,11 @@ class Task:
     is_plausible: bool = True  # False for a rival that only the shape allows, which cannot excuse a loss
 
     @property
+    def has_norms(self) -> bool:
+        """Token ids are names, so their norms mean nothing."""
+        return self.measure != "wer"
+
+    @property
     def option(self) -> str:
         """What a user types to choose this reading."""
         return f"--task {self.kind}" + (f" --pooling {self.pooling}" if self.pooling else "")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from reports.text import abridged
 from tracer.data.readers import READERS
 from tracer.data.tables import is_label_name
 
@@ -17,11 +18,18 @@ class FolderFiles:
     left_out: list[Path]
 
     def notes(self, label: str, kind: str) -> tuple[str, ...]:
-        count, example = len(self.left_out), "".join(file.name for file in self.left_out[:1])
-        note = (
-            f"{count} of the files in {label} {'is' if count == 1 else 'are'} left out as no {kind}, such as {example}."
-        )
+        count, verb = len(self.left_out), "is" if len(self.left_out) == 1 else "are"
+        note = f"{count} of the files in {label} {verb} left out as no {kind}: {kinds_of(self.left_out)}."
         return (note,) if count else ()
+
+
+def kinds_of(entries: Sequence[Path]) -> str:
+    """Names their suffixes alone. A report may be shared, and a file's name is the user's data."""
+    kinds = {
+        "folders" if entry.is_dir() else f"*{entry.suffix.lower()}" if entry.suffix else "no suffix"
+        for entry in entries
+    }
+    return abridged(sorted(kinds), 4)
 
 
 def files_in(source: Any, suffixes: Sequence[str]) -> FolderFiles | None:

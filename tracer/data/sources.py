@@ -17,7 +17,7 @@ from tracer.data.audio import AUDIO_SUFFIXES
 from tracer.data.datasets import Dataset, Sampling
 from tracer.data.feeds import Feeds, as_feed
 from tracer.data.fitting import match_inputs
-from tracer.data.folders import FolderFiles, files_in, natural_order
+from tracer.data.folders import FolderFiles, files_in, kinds_of, natural_order
 from tracer.data.images import IMAGE_SUFFIXES, PlainImages
 from tracer.data.raw import Processor, load_audio, load_images, load_text
 from tracer.data.readers import MAX_UNPACKED_BYTES, READERS, read_file
@@ -134,7 +134,7 @@ def _from_folder(folder: Path, specs: Sequence[InputSpec], sampling: Sampling, l
     files = [file for file in files if not is_label_name(file.stem)] or files
     data = replace(_choose(Feeds(files, specs, label), sampling, label), files=files)
     if skipped := sorted(set(entries) - set(files)):
-        note = f"{len(skipped)} of the entries in {label} are not feeds and were skipped, such as {skipped[0].name}."
+        note = f"{len(skipped)} of the entries in {label} are not feeds and were skipped: {kinds_of(skipped)}."
         return replace(data, notes=(*data.notes, note))
     return data
 

@@ -180,7 +180,7 @@ def output_reports(scores: Scores, tolerance: float) -> tuple[OutputReport, ...]
     reports = []
     for name, output in scores.outputs.items():
         comparison, (size, where) = output.sums.figures(), output.small_channel or (None, None)
-        if output.task.measure == "wer" and not output.broken:  # Token ids are names, so their norms mean nothing.
+        if not output.task.has_norms and not output.broken:
             comparison = Comparison()
         metrics: dict[str, Any] = {
             one: finite_or_none(scores.metric(one, name)) for one in having if name in having[one]

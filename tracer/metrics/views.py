@@ -37,12 +37,11 @@ def class_name(task: Task, index: int) -> str:
 
 
 def listed(items: Iterable[tuple[str, bool]]) -> tuple[Word, ...]:
-    """Returns the first items with commas between them. Each comes with whether it differs."""
-    every = list(items)
-    shown = sorted(range(len(every)), key=lambda at: not every[at][1])[:MOST_ITEMS]
-    words = [Word(every[at][0], bool(every[at][1])) for at in sorted(shown)]
-    words += [Word(f"and {len(every) - len(shown)} more")] if len(every) > len(shown) else []
-    return tuple(part for word in words for part in (Word("·"), word))[1:]
+    """Returns a few items with dots between them, and then the rest. Those that differ are taken first."""
+    every = [(text, bool(is_changed)) for text, is_changed in items]
+    order = sorted(range(len(every)), key=lambda at: not every[at][1])
+    first = [part for at in sorted(order[:MOST_ITEMS]) for part in (Word("·"), Word(*every[at]))][1:]
+    return (*first, *(Word(*every[at], is_spare=True) for at in order[MOST_ITEMS:]))
 
 
 def compared(ours: Sequence[str], theirs: Sequence[str]) -> Answers:
@@ -57,14 +56,19 @@ def compared(ours: Sequence[str], theirs: Sequence[str]) -> Answers:
 
 
 def png(pixels: np.ndarray) -> str:
-    """Returns [height, width, 3 or 4] bytes as a PNG in base64, thinned out to a page's size."""
+    """Returns an RGB image, or an RGBA mask of a few colours, as a PNG in base64, thinned out to a page's size."""
     scale = min(LONGEST_SIDE / max(pixels.shape[:2]), 1)
     rows, columns = (
         np.linspace(0, size - 1, max(round(size * scale), 1)).round().astype(int) for size in pixels.shape[:2]
     )
     pixels = pixels[rows][:, columns].astype(np.uint8)
-    header = struct.pack(">IIBBBBB", len(columns), len(rows), 8, 6 if pixels.shape[2] == 4 else 2, 0, 0, 0)
+    palette: tuple[bytes, ...] = ()
+    if pixels.shape[2] == 4:
+        packed, places = np.unique(np.ascontiguousarray(pixels).view(np.uint32), return_inverse=True)
+        colours, pixels = packed.view(np.uint8).reshape(-1, 4), places.astype(np.uint8)
+        palette = b"PLTE" + colours[:, :3].tobytes(), b"tRNS" + colours[:, 3].tobytes()
+    header = struct.pack(">IIBBBBB", len(columns), len(rows), 8, 3 if palette else 2, 0, 0, 0)
     lines = np.pad(pixels.reshape(len(rows), -1), ((0, 0), (1, 0)))  # each starts with a 0, for no filter
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND")
+    chunks = (b"IHDR" + header, *palette, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND")
     body = b"".join(struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
     return base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()

@@ -9,6 +9,7 @@ from emulators.options import RecipeError
 from emulators.recipe_files import recipe_to_toml
 from emulators.recipes import Recipe
 from reports.records.plan import Change, CurvePoint, PartResult, PlanReport, Remedy
+from reports.text import abridged
 from tracer.analysis.causes import Cause
 from tracer.core.tasks import Task
 from tracer.execution.judge import unbeaten
@@ -146,7 +147,9 @@ def obstacles(
         rest = f" They leave {_with_impacts(others, left)}." if others else ""
         found.append(f"The remedies allowed are not enough.{rest} Add float to --remedies.")
     rounding = [unit for unit in ending.blocked if layout.points.get(unit, True)]
-    found += [f"{unit} cannot be changed, as {ending.blocked[unit]}." for unit in rounding[:_NAMED]]
+    for reason in dict.fromkeys(ending.blocked[unit] for unit in rounding):
+        units = [unit for unit in rounding if ending.blocked[unit] == reason]
+        found.append(f"{abridged(units, 1, 'unit')} cannot be changed, as {reason}.")
     failures = [result.after.missing for result in search.goals if result.after.missing]
     return found or [
         "With every rounding gone that can go, the target still differs from the model"
@@ -177,5 +180,4 @@ def _feeds(spot: QuantizerGroup, units: Sequence[str], layout: Layout) -> bool:
 def _with_impacts(spots: Sequence[QuantizerGroup], impacts: Mapping[QuantizerGroup, float]) -> str:
     worst = {spot.unit: impacts[spot] for spot in reversed(spots)}
     units = list(dict.fromkeys(spot.unit for spot in spots))
-    named = ", ".join(f"{unit} (impact {worst[unit]:.2g})" for unit in units[:_NAMED])
-    return named + (f" and {len(units) - _NAMED} more" if len(units) > _NAMED else "")
+    return abridged([f"{unit} (impact {worst[unit]:.2g})" for unit in units], _NAMED)

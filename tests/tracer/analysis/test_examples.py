@@ -26,7 +26,7 @@ from tests.tracer.metrics.test_tasks import language_model
 from tracer.core.tasks import Declared, Structure
 from tracer.metrics.inferring import infer_tasks, read_tasks
 from tracer.metrics.outputs import GoldenOutputs, Scorer
-from tracer.metrics.views import ViewedSample, png
+from tracer.metrics.views import ViewedSample, listed, png
 
 
 def changed_words(golden, got, task, declared=None):
@@ -81,7 +81,8 @@ def test_a_page_shows_masks_on_their_images_only_when_asked_and_stays_small():
     assert stored.from_json(report.to_json()).examples == report.examples
     worst = report.examples[0]
     image, overlay = (
-        np.array(Image.open(io.BytesIO(base64.b64decode(one)))) for one in (worst.image, worst.target.overlay)
+        np.array(Image.open(io.BytesIO(base64.b64decode(one))).convert(mode))
+        for one, mode in ((worst.image, "RGB"), (worst.target.overlay, "RGBA"))
     )
     ours, theirs = (run(one, {"x": net.data["x"][[worst.sample]]})[0].argmax(1) for one in (model, given["target"]))
     assert image.shape == (256, 256, 3)
@@ -96,7 +97,8 @@ def test_twenty_long_texts_or_crowded_images_stay_small():
     page = replace(tokens, examples=(long,) * 20).to_html()
     assert len(page.encode()) < 5e6 and f"position {np.argmax(long.losses_by_position)}:" in page
     first, noise = boxes.examples[0], png(np.random.default_rng(0).integers(32, size=(256, 256, 3)) * 8)
-    crowd = replace(first.golden, markings=first.golden.markings * 100)
+    markings = first.golden.markings * 100
+    crowd = Answer(words=listed((one.label, one.is_changed) for one in markings), markings=markings)
     crowded = replace(first, golden=crowd, target=crowd, image=noise)
     assert len(replace(boxes, examples=(crowded,) * 20).to_html().encode()) < 5e6
 
@@ -108,7 +110,7 @@ def test_text_and_file_names_in_examples_stay_text_in_every_form(name):
     marking = replace(first.golden.markings[0], label=name)
     answer = Answer(words=(Word(name, True), Word(name)), markings=(marking,))
     written = Continuation(text=name, tokens=1, ending="stop")
-    clip = Generation(sample=0, prompt=f"{name}.wav", expected=written, got=written, is_asked=True)
+    clip = Generation(sample=0, prompt=f"{name}.wav", expected=written, got=written)
     example = replace(first, output=name, text=name, golden=answer, target=answer)
     shown = replace(report, examples=(example,), generations=(clip,), is_text_private=False)
     terminal, markdown, page = str(shown), shown.to_markdown(), shown.to_html()

@@ -20,12 +20,7 @@ PLAN = ("plan", *PAIR, "--cost", "macs", "--output", "fixed.onnx")
 
 @pytest.fixture(scope="module")
 def files():
-    """Ten classes, with an offset that ruins the rounding before it is taken off again."""
-    net = models.Net(0)
-    x = net.layer(net.input("x", net.normal(128, 16)), 16, 32)
-    shifted = net.op("Gemm", x, net.normal(32, 32) / 6, np.full(32, 200.0), name="shifted")
-    model = net.model(net.dense(net.op("Tanh", net.op("Sub", shifted, 200.0)), 32, 10, "logits"))
-    return model, models.static(model, net.data), net.data
+    return models.offset_classifier("logits")
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +71,7 @@ def test_a_plan_shows_its_ground(files):
         (["--goal", "rel_l2<=0.1", "--remedies", "per_channel"], "To allow float too"),
         (["--goal", "accuracy>=0.99", "--labels", "labels.npy"], "To accept what was reached"),
         (["--goal", "rel_l2<=0.1", "--time-budget", "0.001"], "To let the search finish"),
-        (["--samples", "32", "--goal", "agreement>=0.95", "--confidence", "0.95"], "To plan on more of the data"),
+        (["--samples", "32", "--goal", "agreement>=0.95", "--confidence", "0.95"], "To settle it on more of the data"),
         (["--goal", "agreement>=0.97", "--confidence", "0.99"], "Without more data, to judge these samples alone"),
     ],
 )
@@ -150,3 +145,74 @@ def test_a_diff_shows_its_ground_and_ends_with_the_fix(agreement):
     assert outcome.status == 1 and tracer_command(*last_command(outcome)).status == 0
     (shown, _) = tracer.show("r.json").next_commands
     assert "shifted" in tracer_command(*shlex.split(shown.line)[1:]).out
+
+
+@pytest.fixture
+def unloadable():
+    target = onnx.load("int8.onnx")
+    target.graph.node[0].op_type = "NoSuchOperator"
+    onnx.save(target, "bad.onnx")
+    return "float.onnx", "--target", "bad.onnx", "--data", "inputs.npz", "--goal", "agreement>=0.5"
+
+
+@pytest.mark.parametrize("command", [["check"], ["sweep", "--no-latency"]])
+def test_a_target_that_does_not_load_has_its_ground_and_ends_with_recipes_that_do(unloadable, command):
+    outcome = tracer_command(*command, *unloadable, "--json", "r.json")
+    ground = "no outputs on any sample, so no limit was checked (it does not load)"
+    assert outcome.status == 1 and all(ground in text for text in forms("r.json"))
+    assert last_command(outcome) == ["sweep", "float.onnx", *unloadable[3:]]
+    assert tracer_command(*last_command(outcome), "--no-latency").status == 0
+
+
+def test_a_model_that_does_not_load_ends_with_the_same_check():
+    Path("float.onnx").rename("whole.onnx")
+    Path("float.onnx").write_bytes(b"cut off")
+    command = last_command(tracer_command("check", *PAIR, "--goal", "agreement>=0.1", "--json", "r.json"))
+    Path("whole.onnx").replace("float.onnx")
+    assert command[0] == "check" and tracer_command(*command).status == 0
+
+
+def test_outputs_with_nan_are_the_ground_of_their_check(files):
+    onnx.save(models.with_weight(files[0], "logits", lambda weight: weight * np.nan), "nan.onnx")
+    outcome = tracer_command("check", "float.onnx", "--target", "nan.onnx", "--data", "inputs.npz", "--json", "r.json")
+    assert all("1,280 NaN values, limit 0, on 128 samples" in text for text in forms("r.json"))
+    assert last_command(outcome)
+
+
+def test_a_suite_with_bad_input_ends_with_itself():
+    checks = '[[models]]\nmodel = "float.onnx"\ndata = "inputs.npz"\n[[models.checks]]\ntarget = "later.onnx"\n'
+    Path("s.toml").write_text(checks)
+    outcome = tracer_command("check", "s.toml", "--strict", "--json", "r.json")
+    assert outcome.status == 2 and last_command(outcome) == ["check", "s.toml", "--strict"]
+    Path("same.onnx").rename("later.onnx")
+    assert tracer_command(*last_command(outcome)).status == 0
+
+
+def test_a_fault_that_no_plan_mends_ends_with_the_same_trace(files):
+    np.savez("dump.npz", logits_out=-models.run(files[0], files[2])[0])
+    given = ["trace", "float.onnx", "--target", "dump.npz", "--recipe", "fp16", "--data", "inputs.npz"]
+    outcome = tracer_command(*given, "--dump-mode", "free-running", "--json", "r.json")
+    assert tracer.show("r.json").verdict == "lost" and last_command(outcome) == [*given, "--dump-mode", "free-running"]
+
+
+def test_a_trace_with_a_gap_ends_with_a_check_that_accepts_it():
+    skipping = "NotImplemented if unit.name == 'shifted' else unit.function(*args)"
+    Path("device.py").write_text(f"def run(unit, *args):\n    return {skipping}\n")
+    given = ["float.onnx", "--target", "device.py:run", "--recipe", "int8-weights", "--data", "inputs.npz"]
+    outcome = tracer_command("trace", *given, "--json", "r.json")
+    assert tracer.show("r.json").verdict == "incomplete", outcome.words
+    assert last_command(outcome) == ["check", *given, "--allow-incomplete"]
+    assert tracer_command(*last_command(outcome)).out.startswith("PASS, BUT INCOMPLETE")
+
+
+def test_a_plan_that_cannot_end_an_overflow_ends_with_its_trace():
+    """The target's output is fp16, which no plan changes."""
+    net = models.Net(0)
+    model = net.model(net.op("Mul", net.input("x", net.normal(16, 8)), 1e6))
+    save_pair(Path(), model, net.data)
+    target = net.model(net.op("Cast", model.graph.output[0].name, to=onnx.TensorProto.FLOAT16))
+    target.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    onnx.save(target, "int8.onnx")
+    missed = tracer_command(*PLAN, "--json", "r.json")
+    assert missed.status == 1 and last_command(missed) == ["trace", *PAIR], missed.words
+    assert "ACCURACY LOST" in tracer_command(*last_command(missed)).out

@@ -106,7 +106,7 @@ def test_a_folder_for_each_class_gives_the_labels_through_links_too(photos):
     (photos / "blue/notes.pdf").write_text("no image")
     result = checked("photos")
     assert (result.samples, result.accuracy) == (6, 1)
-    assert any("1 of the files" in note and "notes.pdf" in note for note in result.notes)
+    assert any("1 of the files" in note and note.endswith("as no image: *.pdf.") for note in result.notes)
     (photos / "red").unlink()
     with pytest.raises(InputError, match="a folder for each of its 3 classes"):
         checked("photos")

@@ -173,7 +173,7 @@ def test_feeds_of_different_shapes_are_one_sample_each_and_strays_are_named(tmp_
     (tmp_path / "notes.txt").write_text("x")
     data = load_data(tmp_path, SPECS[:1])
     assert [data.load(group).feed["x"].shape for group in data.split([0, 1], 8)] == [(3, 4), (1, 7)]
-    assert "notes.txt" in data.notes[0]
+    assert data.notes[0].endswith("were skipped: *.txt.")
 
 
 def test_labels_in_a_folder_are_not_taken_for_a_feed(tmp_path):

@@ -34,14 +34,10 @@ def error_of(path, model, data):
 
 @pytest.fixture(scope="module")
 def classifier():
-    """Ten classes, with an offset that is added and taken off again around the rounding."""
-    net = models.Net(0)
-    x = net.layer(net.input("x", net.normal(128, 16)), 16, 32)
-    shifted = net.op("Gemm", x, net.normal(32, 32) / 6, np.full(32, 200.0), name="shifted")
-    model = net.model(net.dense(net.op("Tanh", net.op("Sub", shifted, 200.0)), 32, 10, "head"))
-    labels = run(model, net.data)[0].argmax(1)
+    model, target, data = models.offset_classifier("head")
+    labels = run(model, data)[0].argmax(1)
     labels[::8] = (labels[::8] + 1) % 10
-    return model, models.static(model, net.data), net.data, labels
+    return model, target, data, labels
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 from emulators.floats import BF16, FP16, FloatRounder
 from emulators.recipes import NAMED_RECIPES, Recipe
 from reports.records.provenance import Provenance
+from reports.text import abridged
 from tracer.backends.device import CAPTURE, DUMP
 from tracer.backends.device.callback import CallbackTarget
 from tracer.backends.device.capturing import write_capture
@@ -177,8 +178,7 @@ class FirstLook:
         for name, reason in self._failures.items():
             by_reason.setdefault(reason, []).append(name)
         for reason, names in list(by_reason.items())[:_MOST_REASONS]:
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            notes.append(f"Not run on the target: {names[0]}{others}, since {reason}.")
+            notes.append(f"Not run on the target: {abridged(names, 1)}, since {reason}.")
         return notes
 
 

@@ -1,6 +1,5 @@
 """Judges pairs of a model and a target or recipe."""
 
-import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -16,7 +15,14 @@ from tracer.analysis.serving import with_serving
 from tracer.analysis.tracing import TraceOptions, run_traces
 from tracer.commands.closeness import closeness_fields, failure_fields, latency_result
 from tracer.commands.resolving import Keywords, require_means_of, resolve
-from tracer.commands.suggestions import command_line, plan_command, settling_commands
+from tracer.commands.suggestions import (
+    against_doubt,
+    command_line,
+    offered,
+    other_recipes,
+    plan_command,
+    settling_commands,
+)
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.progress import Progress
@@ -62,10 +68,11 @@ class Checker(ExitStack):
         started, request = time.perf_counter(), resolve("check", check.keywords)
         require_means_of(request, check.goals)
         result = CheckResult(model=self._model_name, name=check.name, status="FAIL", known_limit=check.known_limit)
+        judge = self._judge(request)
         try:
-            result = self._judged(check, request, result)
+            result = self._judged(judge, check, request, result)
         except BrokenModel as failure:
-            result = replace(result, **failure_fields(failure))
+            result = replace(result, next_commands=_after_failure(judge, request, check), **failure_fields(failure))
             result = replace(result, reasons=tuple(faults(result)))
         return replace(result, seconds=time.perf_counter() - started)
 
@@ -81,8 +88,8 @@ class Checker(ExitStack):
             self._judges.append(judge := self.enter_context(Judge(request, progress=self._progress)))
         return judge
 
-    def _judged(self, check: Check, request: Request, result: CheckResult) -> CheckResult:
-        judge, (goals, latency_goal) = self._judge(request), split_latency(check.goals)
+    def _judged(self, judge: Judge, check: Check, request: Request, result: CheckResult) -> CheckResult:
+        goals, latency_goal = split_latency(check.goals)
         judge.check([request], check.shared, is_whole=True)
         announce(judge.reference.forecast("check"))
         judge.evaluator(judge.reference.data)
@@ -149,14 +156,22 @@ def _settling(
     """Returns the commands that would settle an incomplete check."""
     if found := settling_commands(judge, "check", request, outputs):
         return found
-    again = partial(command_line, judge, "check", request, goal=list(map(str, check.goals)))
     if request.confidence is None or result.not_checked:
-        title, line = "To see what could not be checked", command_line(judge, "trace", request)
-    elif request.samples is not None and request.samples < (judge.reference.data.total or math.inf):
-        title, line = "To settle it on all of the data", again(samples=None)
-    else:
-        title, line = "Without more data, to judge these samples alone", again(confidence=None)
-    return (NextCommand(title, line),) if line else ()
+        return offered("To see what could not be checked", command_line(judge, "trace", request))
+    goals = list(map(str, check.goals))
+    title, flags = against_doubt(judge, request, goals, samples=None)
+    return offered(title, command_line(judge, "check", request, **{"goal": goals} | flags))
+
+
+def _after_failure(judge: Judge, request: Request, check: Check) -> tuple[NextCommand, ...]:
+    """Returns the commands after a model that does not build, load or run, which a trace would only refuse."""
+    try:
+        again = command_line(judge, "check", request, goal=list(map(str, check.goals)))
+    except InputError:  # The FP32 model's own backend does not open.
+        return ()
+    is_device = request.target is not None and request.target.kind.is_device
+    others = () if is_device else other_recipes(judge, request, check.goals)
+    return *offered("Once that is mended, to check it again", again), *others
 
 
 def _ratio(judge: Judge, request: Request, candidate: Candidate) -> float | None:

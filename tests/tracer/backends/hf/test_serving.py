@@ -98,6 +98,8 @@ def test_a_trace_makes_the_difference_its_first_finding_and_shows_the_text_run_o
     (text,) = report.generations
     assert (text.expected.text, text.got.text) == (tokenizer.decode(greedy[:end]), tokenizer.decode(greedy))
     assert (text.prompt, text.parts_at, text.fault) == ("ant sol", end + 1, "does_not_stop")
+    for saved in (report.to_json(), report.to_html(), report.to_markdown()):
+        assert text.got.text not in saved and text.prompt not in saved
     assert "the target does not stop" in str(report) and "does not stop" in report.warnings[0]
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from reports.text import count
+from reports.text import abridged, count
 from tracer.backends.onnx.graph import ops
 from tracer.backends.onnx.graph.graph import Graph
 from tracer.backends.onnx.runtimes.protocols import Placement
@@ -40,5 +40,5 @@ def _computing(placement: Placement, graph: Graph) -> dict[str, str]:
 
 def _sentence(placement: Placement, nodes: dict[str, str]) -> str:
     kinds = ", ".join(f"{number} {op}" for op, number in Counter(nodes.values()).most_common())
-    names = ", ".join(list(nodes)[:_MOST_NAMED]) + (" and others" if len(nodes) > _MOST_NAMED else "")
+    names = abridged(list(nodes), _MOST_NAMED)
     return f"{placement.provider} left {count(len(nodes), 'node')} to the CPU ({kinds}): {names}."

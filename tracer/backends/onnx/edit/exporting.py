@@ -11,6 +11,7 @@ from emulators.floats import FP16, FloatRounder
 from emulators.recipes import ROLES, Recipe, Rule
 from emulators.rounder import Role, Rounder
 from reports.records.plan import ToolSettings
+from reports.text import abridged
 from tracer.backends.onnx.edit.editor import NodePairing
 from tracer.core.protocols import Point
 from tracer.planning.groups import Fix, Revision
@@ -166,10 +167,9 @@ def _gaps(pairing: NodePairing, family: Family, opened: set[str], revision: Revi
         if any(p.role == "weight" and p.channel_axis is not None for p in pairing.points.get(u.name, ()))
     ]
     if family != "fp16" and (extra := [name for name in weighted if name not in revision.in_float]):
-        more = f" and {len(extra) - _NAMED} more" if len(extra) > _NAMED else ""
         gaps.append(
             "The quantizer leaves a tensor in float only if every node at it is excluded. So these keep float weights "
-            f"too, and the model is larger than the written one: {', '.join(extra[:_NAMED])}{more}."
+            f"too, and the model is larger than the written one: {abridged(extra, _NAMED)}."
         )
     if family == "int8" and weighted:
         gaps.append(
@@ -177,7 +177,7 @@ def _gaps(pairing: NodePairing, family: Family, opened: set[str], revision: Revi
             'InferenceSession(..., disabled_optimizers=["WeightBiasQuantization"]).'
         )
     if family == "int8" and (shared := _shared_inputs(pairing, opened, revision)):
-        gaps.append(f"Other readers keep these quantized, for the excluded nodes too: {', '.join(shared[:_NAMED])}.")
+        gaps.append(f"Other readers keep these quantized, for the excluded nodes too: {abridged(shared, _NAMED)}.")
     return gaps
 
 

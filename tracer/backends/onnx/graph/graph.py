@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from reports.text import abridged
 from tracer.core.protocols import InputSpec
 
 # The If conditions under which a node runs, outermost first.
@@ -197,8 +198,7 @@ def claim(name: str, taken: set[str], separator: str = "#") -> str:
 
 def listed_nodes(nodes: Sequence[tuple[str, str]]) -> str:
     """For a message, from each one's name and operator."""
-    more = f" and {len(nodes) - _NODES_LISTED} more" if len(nodes) > _NODES_LISTED else ""
-    return ", ".join(f"{name} ({op})" for name, op in nodes[:_NODES_LISTED]) + more
+    return abridged([f"{name} ({op})" for name, op in nodes], _NODES_LISTED)
 
 
 def free_inputs(nodes: Iterable[Node], constants: Mapping[str, object]) -> list[str]:
