@@ -26,7 +26,7 @@ def layout(report: CheckReport, view: View) -> Document:
     explained = [result for result in report.results if everything or result.status != "PASS" or result.not_checked]
     explained.sort(key=lambda result: _URGENCY.index(result.status))
     shown = explained[: view.most(None, markdown=20)]
-    headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report, shown)
+    headline, table = Headline(*_verdict(report), subject=report.provenance.model), _results(report, shown, view)
     rest = [
         more(len(explained) - len(shown), "check", view),
         bullets("Notes", _notes(report), view, view.top),
@@ -65,12 +65,14 @@ def _status(result: CheckResult) -> Span:
     return Span(result.status, _LEVELS.get(result.status, "warn"))
 
 
-def _results(report: CheckReport, explained: Sequence[CheckResult]) -> Table:
+def _results(report: CheckReport, explained: Sequence[CheckResult], view: View) -> Table:
     """A result that is not explained below has its ground here."""
     results = report.results
     scores = ["agreement"] if any(result.has_classes for result in results) else []
     scores += [name for name in ("accuracy", "metric") if any(getattr(r, name) is not None for r in results)]
-    metrics = metric_columns(results, [*task_metrics(results), "rel_l2", "pcc", "cosine", "max_abs", *scores])
+    errors = [*task_metrics(results), "rel_l2", "pcc", "cosine", "max_abs"]
+    # On a phone only the first columns are in view.
+    metrics = metric_columns(results, [*scores, *errors] if view.is_page else [*errors, *scores])
     names = [Name(result.title if report.suite else PurePath(result.name).name) for result in results]
     statuses = [_status(result) for result in results]
     told = set(map(id, explained))

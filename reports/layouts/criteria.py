@@ -71,6 +71,7 @@ def ground(criterion: Criterion, samples: int, noun: str = "sample", confidence:
     if criterion.floor is not None:
         parts.append(f"{'floor' if MEASURES[measure].sign == '>=' else 'ceiling'} {_level(criterion.floor, measure)}")
     text = f"{', '.join(parts)}, on {count(samples, noun)}"
+    text += f" in {count(criterion.rankings, 'ranking')}" if criterion.rankings else ""
     return text + (", too few to count on, but every error is negligible" if criterion.is_negligible else "")
 
 

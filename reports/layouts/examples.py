@@ -20,6 +20,7 @@ _IDS = {
     "tokens": TOKEN_IDS,
     "transcript": "The numbers in brackets are token ids. To see words, put the model's vocab.json beside it.",
 }
+_MASKS = "On the image, every class but the first has a colour."
 _VALUES = "These are the values that differ most, each after its index."
 _KEYS: dict[TaskKind, str] = {
     "classes": "These are the top classes, with their probabilities.",
@@ -39,7 +40,8 @@ _KEYS: dict[TaskKind, str] = {
 def examples(found: Sequence[Example], view: View) -> Block:
     shown = found[: view.most(None, markdown=20)]
     key = "What differs is red" + ("." if view.is_page else " and in «guillemets».")
-    caption = sentences(*dict.fromkeys(map(_key, shown)), key) if shown else ""
+    has_masks = view.is_page and any(one.golden.overlay for one in shown)
+    caption = sentences(*dict.fromkeys(map(_key, shown)), _MASKS if has_masks else "", key) if shown else ""
     cards = (_card(one, view) for one in shown)
     return section("Worst samples", quiet(caption), *cards, more(len(found) - len(shown), "sample", view))
 

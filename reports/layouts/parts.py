@@ -29,6 +29,8 @@ from reports.records.verdict import NextCommand
 from reports.text import ABRIDGED, MEASURE_NAMES, MISSING_MARKS, MISSING_WORDS, count, figure
 from reports.view import View
 
+TOO_NOISY = 2  # A ratio of times that is only known within such a factor is not given.
+
 
 def impact_caption(noun: str, measure: ImpactMeasure) -> str:
     return (

@@ -23,6 +23,7 @@ from reports.document import (
 )
 from reports.layouts.criteria import against_limit, deciding, ground, is_borderline, of_goal, standing
 from reports.layouts.parts import (
+    TOO_NOISY,
     bullets,
     cell,
     columns,
@@ -66,7 +67,6 @@ _JUDGED = {
     "emulated": "Emulated, not run on a real target.",
 }
 _REASONS = 3
-_TOO_NOISY = 2  # A ratio of times that is only known within such a factor is not given.
 
 
 def layout(report: PlanReport, view: View) -> Document:
@@ -80,7 +80,7 @@ def layout(report: PlanReport, view: View) -> Document:
         ),
         bullets("Why not", report.obstacles, view, tone="bad"),
         bullets("Why not shown", report.doubts, view, tone="warn"),
-        section("Before and after", _footprint(report), terse=True),
+        section("Before and after", _footprint(report, view), terse=True),
         _alternatives(report) if report.alternatives else None,
         _changes(report, view) if report.changes else None,
         _curve(report, view) if len(report.curve) > 1 and not (view.is_brief and report.met) else None,
@@ -160,7 +160,7 @@ def _is_slower(report: PlanReport) -> bool:
 
 def _is_noisy(report: PlanReport) -> bool:
     low, high = report.latency_ratio_range or (1, 1)
-    return high > _TOO_NOISY * low
+    return high > TOO_NOISY * low
 
 
 def _costs(report: PlanReport) -> list[str]:
@@ -182,7 +182,7 @@ def _costs(report: PlanReport) -> list[str]:
         elif after.integer_kernels is None:
             found.append("FP32 is faster on this machine; a device with 16-bit kernels may differ.")
         else:
-            found.append("--cost latency also tries dynamic int8 and uint8 activations, which are often faster.")
+            found.append("--cost latency also tries other int8 recipes, and takes the fastest that meets the goal.")
     return found
 
 
@@ -299,7 +299,7 @@ def _size(amount: float) -> str:
     return f"{number(amount / 1000**step)} {('B', 'kB', 'MB', 'GB')[step]}"
 
 
-def _footprint(report: PlanReport) -> Table:
+def _footprint(report: PlanReport, view: View) -> Table:
     sides = {"FP32": report.fp32, "before": report.before, "after": report.after}
     shown = {name: side for name, side in sides.items() if side and (name != "before" or side != report.fp32)}
     first, last = next(iter(shown.values())), report.after
@@ -317,7 +317,9 @@ def _footprint(report: PlanReport) -> Table:
     if last.integer_kernels is not None:
         rows.append(["MatMuls and Convs on integer kernels", *map(_kernels, shown.values()), ""])
     timed = "Latency is the median ± half the interquartile range of interleaved runs." if last.latency_spread else ""
-    return Table(columns(["", *shown, f"after / {next(iter(shown))}"], rows), timed)
+    headings = ["", *shown, f"after / {next(iter(shown))}"]
+    # Words may wrap, which keeps the result in view on a phone.
+    return Table(columns(headings, rows, words=len(headings) if view.is_page else 1), timed)
 
 
 def _latency(side: Footprint) -> str:

@@ -82,10 +82,15 @@ def _summary(report: SideBySideReport) -> Table:
         for at, (one, verdict) in enumerate(zip(report.configurations, verdicts, strict=True))
     ]
     worst = [next(iter(one.trace.judged_outputs), None) for one in report.configurations]
-    metrics = (
-        metric_column(name, [metric_cell(one, name) for one in worst])
-        for name in (*task_metrics(list(filter(None, worst))), "rel_l2", "pcc", "max_abs")
-    )
+    judged = list(filter(None, worst))
+    answers = ["agreement"] if any(one.agreement is not None for one in judged) else []
+    metrics = [
+        *(metric_column(name, [cell(one.agreement if one else None, None, name) for one in worst]) for name in answers),
+        *(
+            metric_column(name, [metric_cell(one, name) for one in worst])
+            for name in (*task_metrics(judged), "rel_l2", "pcc", "max_abs")
+        ),
+    ]
     return Table([*columns(["", "configuration", "verdict"], rows, words=3), *metrics])
 
 
@@ -95,9 +100,10 @@ def _grounds(traces: dict[str, TraceReport], view: View) -> Block:
     for letter, one in traces.items():
         verdict = verdict_of(one)
         ground = f"{verdict.ground}." if verdict.ground else verdict.summary
+        ground += f" But {'; '.join(one.faults)}." if verdict.ground and one.faults else ""
         gaps = (f"Not checked: {gap}" for gap in one.not_checked)
         text = sentences(ground, *verdict.doubts, *map(own_score, one.own_scores), *gaps)
-        lines.append((letter, with_lists(text, view)))
+        lines.append((f"Ground {letter}", with_lists(text, view)))
     return Facts(lines)
 
 

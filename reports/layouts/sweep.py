@@ -1,5 +1,6 @@
 """A sweep: what each row costs and loses, and which one to take."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,7 +24,9 @@ from reports.document import (
 )
 from reports.layouts.audio import SPECTRUM, audio
 from reports.layouts.closeness import faults, goal_line, grounds, metric_columns
+from reports.layouts.criteria import of_goal
 from reports.layouts.parts import (
+    TOO_NOISY,
     and_more,
     bullets,
     cell,
@@ -57,7 +60,7 @@ def layout(report: SweepReport, view: View) -> Document:
     unit, scale = _size_unit(report)
     about = [Card(Name(row.name), [Bullets(lines)]) for row in report.rows if (lines := _remarks(row, view))]
     charts = [
-        _chart(report, "latency", "latency, as a share of FP32's", lambda row: row.relative_latency),
+        _chart(report, "latency", "latency, as a share of FP32's", lambda row: _time(report, row)),
         _chart(report, "size", unit, lambda row: row.size_bytes and row.size_bytes / scale),
     ]
     return document(
@@ -82,7 +85,10 @@ def _verdict(report: SweepReport) -> tuple[Level, str, str]:
     goals, others = " and ".join(report.goals), report.rows[1:]
     best = next((row for row in others if row.name == report.recommended), None)
     if best is not None:
-        summary = f"{best.name} meets {goals}{_gains(best)}."
+        summary = f"{best.name} meets {goals}{_gains(best, _time(report, best))}."
+        if _is_noisy(report, best):
+            doubt = "The timings vary too much to tell its speed. Sweep again on a quiet machine."
+            return "warn", "Recommended", f"{summary} {doubt}"
         if not _is_fast(best):
             return (
                 "warn",
@@ -109,19 +115,41 @@ def _verdict(report: SweepReport) -> tuple[Level, str, str]:
 
 
 def _ground(report: SweepReport, view: View) -> list[Block]:
-    """That of the row which is recommended, or else of the one with the least error."""
+    """That of the row which is recommended, or else of the one that misses the goals least."""
     rows = [row for row in report.rows[1:] if not row.is_broken] or report.rows[1:]
     if not report.goals or not rows:
         return []
-    row = min(rows, key=lambda row: (row.name != report.recommended, row.task_error or row.rel_l2 or 0))
+    row = min(rows, key=lambda row: (row.name != report.recommended, _distance(row)))
     subject = row.name if report.recommended or row.is_broken else f"{row.name}, which comes closest"
     lines = [Paragraph(f"Ground for {subject}: {line}.") for line in grounds(row, report.samples)[:1]]
     return [*lines, *not_checked(row.not_checked, view)]
 
 
-def _gains(row: SweepRow) -> str:
+def _distance(row: SweepRow) -> tuple[float, float]:
+    """Orders rows by their largest miss, as a share of its goal's limit, and then by their error."""
+    missed = (of_goal(one.goal, one.value, None, None, False) for one in row.goals if not one.met)
+    gaps = (math.inf if one.value is None else abs(one.value - one.limit) / (abs(one.limit) or 1) for one in missed)
+    return math.inf if row.is_broken else max(gaps, default=0), row.task_error or row.rel_l2 or 0
+
+
+def _is_noisy(report: SweepReport, row: SweepRow) -> bool:
+    """Whether its ratio to FP32's time is too unsure to give, at any batch size."""
+
+    def spread(one: SweepRow, size: int) -> float:
+        low, high = one.latency_quartiles_ms.get(size, (0, 0))
+        return (high - low) / 2 / (one.latency_ms.get(size) or 1)
+
+    doubts = (1 + math.hypot(spread(row, size), spread(report.rows[0], size)) for size in row.latency_ms)
+    return row is not report.rows[0] and max(doubts, default=1) ** 2 > TOO_NOISY
+
+
+def _time(report: SweepReport, row: SweepRow) -> float | None:
+    return None if _is_noisy(report, row) else row.relative_latency
+
+
+def _gains(row: SweepRow, time: float | None) -> str:
     gains = [f"{percent(1 / row.compression)} of FP32's size"] if row.compression else []
-    gains += [f"{row.relative_latency:.2f} times its latency"] if row.relative_latency else []
+    gains += [f"{time:.2f} times its latency"] if time else []
     return f", at {' and '.join(gains)}" if gains else ""
 
 
@@ -173,7 +201,8 @@ def _costs(report: SweepReport, view: View) -> Table:
     ]
     columns, caption = [], "* Pareto-optimal: no other row is as small, as fast and as accurate."
     if batches:
-        columns.append(Column("time", [_times(row.relative_latency, digits=2) for row in rows]))
+        times = [Value("unclear") if _is_noisy(report, row) else _times(row.relative_latency, 2) for row in rows]
+        columns.append(Column("time", times))
         caption += " Latency is the median ± half the interquartile range; time is against FP32, over all batch sizes."
     for metric, heading in _quality_metrics(report).items():
         is_rising = MEASURES[metric].sign == ">="
@@ -276,7 +305,7 @@ def _fixing(report: SweepReport) -> list[tuple[str, str]]:
     if any(row.name == report.recommended and _is_fast(row) for row in report.rows):
         return []
     missed = [row for row in report.rows if row.plan_command and (_is_fast(row) or not report.recommended)]
-    best = min(missed, key=lambda row: (not _is_fast(row), row.is_broken, row.rel_l2 or 0), default=None)
+    best = min(missed, key=lambda row: (not _is_fast(row), _distance(row)), default=None)
     return [(f"To make {best.name} meet the goal", best.plan_command)] if best and best.plan_command else []
 
 

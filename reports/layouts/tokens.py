@@ -78,7 +78,8 @@ def sensitivity_map(report: TraceReport, view: View) -> Block:
     lines: list[tuple[Inline, Inline]] = []
     for start in range(0, len(layers), _WIDEST):
         part = layers[start : start + _WIDEST]
-        lines.append(("layer", Span("".join(f"{layer:<8}" for layer in part[::8]).rstrip(), "quiet")))
+        step = 1 if len(layers) <= 10 else 8
+        lines.append(("layer", Span("".join(f"{layer:<{step}}" for layer in part[::step]).rstrip(), "quiet")))
         lines += [(Name(name), "".join(shade(row.get(layer)) for layer in part)) for name, row in grid.items()]
     key = ", ".join(f"{mark} over {error(top / _SHADE_STEP ** (at + 1))}" for at, mark in enumerate(_SHADES[:0:-1]))
     broken = ' "!": it breaks the outputs.' if any(unit.impact is None for unit in units) else ""
@@ -147,7 +148,7 @@ def generations(report: TraceReport, view: View) -> Block:
     def written(one: Generation, side: Continuation) -> str:
         is_marked = one.parts_at is not None and side.text.startswith(one.shared)
         text = f"{one.shared}{_PARTING}{side.text.removeprefix(one.shared)}" if is_marked else side.text
-        return f"{text.strip()}{_ENDINGS[side.ending]}"
+        return f"{text.strip(' ')}{_ENDINGS[side.ending]}"
 
     shown, blocks = found[: view.most(4)], list[Block]()
     has_text = any(one.expected.text or one.got.text for one in found)

@@ -66,13 +66,27 @@ def verdict_of(report: TraceReport) -> VerdictText:
         doubts = [
             f"With every node's result rounded, as the graph asks: {doubt[0].lower()}{doubt[1:]}" for doubt in doubts
         ]
-    return VerdictText(level, title, summary, source, _hidden(report), ground_of(worst), tuple(doubts[:3]))
+    return VerdictText(
+        level, title, summary, source, _hidden(report), _deciding_ground(report, worst), tuple(doubts[:3])
+    )
+
+
+def _deciding_ground(report: TraceReport, worst: OutputReport) -> str:
+    """Where the runtime hides a fault, the output's own figures pass, and are not what decided."""
+    hidden = None if is_lost(worst, report.tolerance) else report.hidden_fault
+    if hidden is None or not (strict := ground_of(hidden)):
+        return ground_of(worst)
+    return f"with strict rounding, {strict}"
 
 
 def ground_of(output: OutputReport) -> str:
     """Returns nothing for a report from before there were intervals."""
     one = deciding(output.criteria)
-    return "" if one is None or one.value is None or not output.samples else ground(one, output.samples)
+    if one is None or not output.samples:
+        return ""
+    if strays := not_finite_values(output.nan_count, output.inf_count):
+        return f"{strays}, limit 0, on {count(output.samples, 'sample')}"
+    return "" if one.value is None else ground(one, output.samples)
 
 
 def _summary(judged: Sequence[OutputReport], tolerance: float) -> str:

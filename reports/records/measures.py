@@ -83,6 +83,7 @@ class Criterion:
     is_open: bool = False  # the samples show it neither to hold nor to be missed
     samples_needed: int | None = None  # in all, to settle that
     is_negligible: bool = False  # it holds on too few samples to count on, since the errors are negligible
+    rankings: int | None = None  # that the samples make up, where the measure counts those and not the samples
 
 
 @dataclass(frozen=True, kw_only=True)

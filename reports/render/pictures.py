@@ -10,7 +10,7 @@ from reports.render.markup import Child, Markup, tag
 _WIDTH = 300
 # By the screen's width: the size of a label's letters, and how many labels leave the image in view.
 _LABELS = {"wide": (11, 4), "narrow": (19, 2)}
-_LETTER, _LINE = 0.55, 1.1  # of that size
+_LETTER, _CAPITAL, _LINE = 0.55, 0.7, 1.1  # of that size
 
 
 def pictures(block: doc.Pictures) -> Markup:
@@ -60,12 +60,14 @@ def _labels(markings: Sequence[Marking], height: float, size: int) -> Iterator[M
     placed: list[tuple[float, float, float]] = []
     line = _LINE * size
     for marking in markings:
-        length = _LETTER * size * len(marking.label)
+        length = min(size * sum(_CAPITAL if char.isupper() else _LETTER for char in marking.label), _WIDTH - 4)
         x, y = (
-            max(min(_WIDTH * marking.left + 2, _WIDTH - length), 2),
+            max(min(_WIDTH * marking.left + 2, _WIDTH - length - 2), 2),
             min(max(height * marking.top - 4, line), height),
         )
         while any(abs(y - top) < line and left < x + length and x < right for left, right, top in placed):
             y += line
         placed.append((x, x + length, y))
-        yield tag("text", marking.label, x=x, y=y)
+        # Fonts differ in width, so a label near the edge is held to the length that was planned for it.
+        fitted = length if x + 1.25 * length > _WIDTH else None
+        yield tag("text", marking.label, x=x, y=y, textLength=fitted, lengthAdjust=fitted and "spacingAndGlyphs")

@@ -45,6 +45,7 @@ const layout = (root) => ({
   names: shown(root, "td :is(code, .name)").map(lines),
   pictures: shown(root, ".pictures svg").map((picture) => picture.getBoundingClientRect().toJSON()),
   picture_text: shown(root, ".pictures text").map((text) => text.getBoundingClientRect().height),
+  cut_labels: shown(root, ".pictures text").filter((text) => text.getBBox().x + text.getBBox().width > 301).length,
   chart_right: shown(root, ".chart").map((chart) => chart.getBoundingClientRect().right),
   chart_text: shown(root, ".chart text").map((text) => text.getBoundingClientRect().height),
   chart_labels: shown(root, ".chart .label").map((text) => text.textContent),
@@ -122,6 +123,7 @@ onload = async () => {
     found.changed = shown(page, "article dd .bad").map((word) => word.textContent);
     found.changed_shapes = shown(page, ".pictures .changed").length;
     found.flag_lines = shown(page, ".flag").map((flag) => flag.getClientRects().length);
+    found.after_right = all(page, "th").find((heading) => heading.textContent.startsWith("after /"))?.previousSibling.getBoundingClientRect().right;
     found.masks = shown(page, ".pictures .mask").length;
     Object.assign(found, await special[frame.name]?.(page));
     found.orders = orders(page);

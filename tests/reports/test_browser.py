@@ -189,7 +189,7 @@ def width(request):
 
 
 def assert_readable(seen, width):
-    assert seen["spill"] == seen["cut_commands"] == 0
+    assert seen["spill"] == seen["cut_commands"] == seen["cut_labels"] == 0
     assert seen["height"] < 6000
     for lines in (lines for lines in seen["names"] if "onerror" not in "".join(lines)):
         assert len(lines) <= 4, lines
@@ -308,3 +308,7 @@ def test_each_list_that_is_cut_short_opens(results, width):
     assert all(name in seen["opened"] and name not in seen["text"] for name in records.LAST_OF_EACH_LIST)
     assert not re.findall(r"(?i)and [\d,]+ more|⟨", seen["opened"])
     assert seen["spill_when_open"] == 0
+
+
+def test_a_plans_result_is_in_view_without_scrolling(results, width):
+    assert results[f"plan {width}"]["after_right"] < width

@@ -123,3 +123,24 @@ def test_the_table_shows_the_measure_of_the_goal_first():
     text = plain_text(document_of(replace(REPORT, rows=rows, goals=("logits:agreement>=0.97",)), View()))
     heading = next(line for line in text.splitlines() if "accuracy" in line and "goal" in line)
     assert 0 < heading.index("top-1") < heading.index("accuracy")
+
+
+def test_the_row_that_comes_closest_does_so_in_the_measure_of_the_goal():
+    def missing(name, agreement, error):
+        goal = GoalResult(goal="agreement>=0.99", met=False, value=agreement)
+        return row(name, 1, 0.5, rel_l2=error, goals=(goal,), plan_command=name)
+
+    rows = (REPORT.rows[0], missing("smooth", 0.875, 0.1), missing("near", 0.896, 0.2))
+    report = replace(REPORT, rows=rows, goals=("agreement>=0.99",), recommended=None)
+    assert "Ground for near, which comes closest: top-1 89.6%" in str(report)
+    assert next_steps(report)[-1][1] == "near"
+
+
+@pytest.mark.parametrize("noisy", [0, 1])
+def test_a_ratio_of_noisy_times_is_not_given(noisy):
+    rows = list(REPORT.rows[:2])
+    median = rows[noisy].latency_ms[1]
+    rows[noisy] = replace(rows[noisy], latency_quartiles_ms={1: (0.9 * median, 4.8 * median)})
+    text = " ".join(str(replace(REPORT, rows=tuple(rows))).split())
+    assert "vary too much to tell its speed" in text and "unclear" in text
+    assert "0.50x" not in text and "0.50 times" not in text

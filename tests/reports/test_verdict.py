@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from reports.layouts.verdict import verdict_of
+from reports.records.measures import Criterion
+from reports.records.side_by_side import Configuration, SideBySideReport
 from reports.records.trace import OutputReport
 from tests.support.records import finding, output, report
 
@@ -53,3 +57,19 @@ def test_a_little_more_error_unit_by_unit_is_no_hidden_fault(end_to_end, strict)
 
 def test_over_twice_the_error_unit_by_unit_is_a_hidden_fault():
     assert report(outputs=(output(0.04),), traced_outputs=(output(0.1),)).hidden_fault
+
+
+def test_the_ground_of_a_hidden_fault_is_the_run_that_shows_it():
+    def judged(value, **others):
+        criterion = Criterion(measure="rel_l2", value=value, limit=0.05, met=value < 0.05)
+        return replace(output(value), criteria=(criterion,), samples=8, **others)
+
+    for strict, ground in (
+        (judged(0.5), "rel-L2 0.500, limit 0.05"),
+        (judged(0.5, nan_count=3), "3 NaN values, limit 0"),
+    ):
+        trace = report(outputs=(judged(0.01),), traced_outputs=(strict,))
+        both = SideBySideReport(configurations=(Configuration(name="fp16", trace=trace),))
+        assert all(
+            f"with strict rounding, {ground}, on 8 samples" in " ".join(str(one).split()) for one in (trace, both)
+        )

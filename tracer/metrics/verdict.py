@@ -94,6 +94,8 @@ def _criterion(output: OutputScores, limit: Limit, is_negligible: bool) -> Crite
     if losses is None or (ends := losses.interval(limits.CONFIDENCE)) is None:
         is_open = not is_negligible and (limit.counts_answers or output.sums.error > 0)  # no sample holds an answer
         return found if limit.is_guard else replace(found, met=True, is_open=is_open)
+    if measure == "best_kept" and (rankings := round(float(losses.weights.sum()))) < len(output.rows):
+        found = replace(found, rankings=rankings)
     if limit.is_guard:
         return replace(found, low=ends[0], high=ends[1], met=goal.admits(doubt.optimistic(goal, ends)))
 

@@ -161,3 +161,16 @@ def test_a_trace_gives_both_scores_against_the_labels_and_by_a_metric():
     assert [metric["golden"], metric["value"]] == [one[labels == 0].mean() for one in hits]
     assert accuracy["drop_low"] < accuracy["golden"] - accuracy["value"] < accuracy["drop_high"]
     assert "Your metric" in str(report)
+
+
+def test_the_ground_of_a_ranking_says_how_many_rankings_its_samples_make():
+    assert "on 6 samples in 1 ranking." in " ".join(str(trace_of("ranking")).split())
+
+
+def test_a_text_of_line_breaks_is_shown():
+    sides = {
+        name: Continuation(text=text, tokens=2, ending="stop") for name, text in (("expected", "\n\n"), ("got", "a"))
+    }
+    assert "FP32      ‖\\n\\n" in str(
+        replace(trace_of("tokens"), generations=(Generation(sample=0, prompt="", parts_at=0, **sides),))
+    )
