@@ -130,7 +130,9 @@ class OnnxBackend(ProcessorBeside, PlanningBackend):
     def baseline(self, request: Request) -> Candidate | None:
         if request.target is None and request.recipe is not None and not self.builds(request):
             return None
-        candidate = OnnxReference(*self._in_onnx).with_onnx(self._in_onnx[0], runtime_of(request))
+        if not isinstance(reference := self.opener.reference, OnnxReference):
+            reference = OnnxReference(*self._in_onnx)
+        candidate = reference.with_onnx(reference.file, runtime_of(request))
         return replace(candidate, is_built=request.model.kind is not KIND)
 
     def kept_files(self, request: Request, stem: str) -> Sequence[str]:

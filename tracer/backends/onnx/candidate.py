@@ -24,6 +24,7 @@ class OnnxCandidate(Candidate):
     pair: Callable[[], Boundary]
     model: OnnxFile  # whose names its nodes are reported by
     opens_loops: bool = True  # whether its case has the units in the bodies of Loop and Scan
+    loaded: Callable[[], Session] | None = None  # gives a default session of its file that is kept in any case
     _placement: Placement = field(default_factory=Placement)  # of its last runner
 
     @cached_property
@@ -55,9 +56,8 @@ class OnnxCandidate(Candidate):
     def timer(self) -> Timer:
         if self.runs_on.is_simulated:
             raise CannotRun("a simulator's time says nothing of the device")
-        return session_timer(
-            self.runs_on.load(self.file.runnable, folder=self.file.folder, deployed=True), self.boundary
-        )
+        load = self.loaded or partial(self.runs_on.load, self.file.runnable, folder=self.file.folder, deployed=True)
+        return session_timer(load(), self.boundary)
 
     def release_memory(self) -> None:
         self.runs_on.release_memory()

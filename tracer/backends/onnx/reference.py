@@ -16,7 +16,7 @@ from tracer.backends.onnx.candidate import OnnxCandidate
 from tracer.backends.onnx.golden.model import OnnxModel
 from tracer.backends.onnx.golden.recipe_points import recipe_setup, with_inner_points
 from tracer.backends.onnx.opening.file import OnnxFile, open_onnx
-from tracer.backends.onnx.runtimes.protocols import Runtime
+from tracer.backends.onnx.runtimes.protocols import Runtime, Session
 from tracer.backends.onnx.runtimes.sessions import OnnxRuntime, advice_on_loading
 from tracer.core.case import Case
 from tracer.core.errors import BrokenModel, CannotRun, InputError
@@ -104,16 +104,16 @@ class OnnxReference(ExportableReference):
         self._opens_loops = opens_loops
 
     def golden(self) -> Runner:
-        return self._golden
+        session = self._session
+        return lambda batch: session.run(batch.feed)
 
     @cached_property
-    def _golden(self) -> Runner:
+    def _session(self) -> Session:
         try:
-            session = OnnxRuntime().load(self.file.runnable, folder=self.file.folder, deployed=True)
+            return OnnxRuntime().load(self.file.runnable, folder=self.file.folder, deployed=True)
         except CannotRun as error:
             advice = advice_on_loading(self.file.domains, self.file.declared_types)
             raise BrokenModel(f"The model ({self.label}) does not load: {error}. {advice}") from None
-        return lambda batch: session.run(batch.feed)
 
     def structure(self) -> Structure:
         return replace(self.file.structure, declared=self.declared or self.file.structure.declared)
@@ -154,4 +154,7 @@ class OnnxReference(ExportableReference):
         return with_target(self.file, target.file, self.data.first_batch(), target.runs_on, target.opens_loops)
 
     def with_onnx(self, target: OnnxFile, runtime: Runtime, names: OnnxFile | None = None) -> OnnxCandidate:
-        return super().with_onnx(target, runtime, self.file)
+        candidate = super().with_onnx(target, runtime, self.file)
+        if target is self.file and runtime == OnnxRuntime():  # A second session would hold the weights again.
+            candidate.loaded = lambda: self._session
+        return candidate
