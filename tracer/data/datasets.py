@@ -1,8 +1,9 @@
 """A choice of samples from a source, in the batches that the model accepts."""
 
 import itertools
+import math
 import random
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,9 @@ import numpy as np
 
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays, Batch, InputSpec
+from tracer.data.queries import SEGMENTS, are_shared, candidate_lists, queries_in
+
+_ROWS_AT_ONCE = 1024
 
 
 class Store(Protocol):
@@ -56,15 +60,29 @@ class Sampling:
                 f"The number of samples must be 1 or more, not {self.count}. Leave it out to use all of them."
             )
 
-    def positions(self, total: int, batch: int | None = None) -> list[int]:
-        """Returns one from each of `count` equal stretches, with the count rounded up to whole batches."""
+    def positions(
+        self, total: int, batch: int | None = None, queries: Callable[[], Sequence[Hashable]] = tuple
+    ) -> list[int]:
+        """Returns one from each of `count` equal stretches, with the count rounded up to whole batches.
+
+        Where samples share their `queries`, it takes lists of candidates, since one alone has nothing to outrank.
+        """
         free = [at for at in range(total) if at not in self.besides] if self.besides else range(total)
         count = min(len(free) if self.count is None else self.count + -self.count % (batch or 1), len(free))
         if self.in_order or count == len(free):
             return list(free[:count])
-        draw = random.Random(0).random  # Python promises the same numbers in every release.
-        starts = [stretch * len(free) // count for stretch in range(count + 1)]
-        return [free[start + int(draw() * (end - start))] for start, end in itertools.pairwise(starts)]
+        if not are_shared(known := queries()):
+            return [free[at] for at in _spread(count, len(free))]
+        lists = candidate_lists(known, free)
+        first = _spread(math.ceil(count * len(lists) / len(free)), len(lists))
+        chosen = (sample for at in dict.fromkeys([*first, *range(len(lists))]) for sample in lists[at])
+        return sorted(itertools.islice(chosen, count))
+
+
+def _spread(count: int, total: int) -> list[int]:
+    draw = random.Random(0).random  # Python promises the same numbers in every release.
+    starts = [stretch * total // count for stretch in range(count + 1)]
+    return [start + int(draw() * (end - start)) for start, end in itertools.pairwise(starts)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +134,24 @@ class Dataset:
         """The smallest that the model takes."""
         return self.load(self.split([0], 1)[0])
 
+    def queries(self) -> list[int]:
+        """Returns each sample's query, or nothing unless the samples are pairs of texts."""
+        try:
+            return self._read_queries()
+        except InputError:  # If that sample is chosen, its own check says which it is.
+            return []
+
+    def _read_queries(self) -> list[int]:
+        first = self.first_batch()
+        ids, segments = (np.asarray(first.feed.get(name, ())) for name in ("input_ids", SEGMENTS))
+        if ids.ndim != 2 or ids.shape != segments.shape or len(ids) != len(first.samples) or not segments.any():
+            return []
+        found: dict[int, int] = {}
+        for samples in self.split(range(len(self)), _ROWS_AT_ONCE):
+            feed = self.load(samples).feed
+            found.update(zip(samples, queries_in(feed["input_ids"], feed[SEGMENTS]), strict=False))
+        return [found[sample] for sample in range(len(self))]
+
     def subset(self, indices: Iterable[int]) -> "Dataset":
         """These samples, numbered from 0. With a fixed batch size it keeps whole batches, and a note says so."""
         positions = tuple(self.positions[index] for index in indices)
@@ -137,7 +173,7 @@ class Dataset:
 
     def take(self, sampling: Sampling) -> "Dataset":
         """With a fixed batch size the number is rounded up to whole batches."""
-        indices = sampling.positions(len(self), size := self.store.fixed_batch)
+        indices = sampling.positions(len(self), size := self.store.fixed_batch, self.queries)
         chosen = self.subset(indices)
         if sampling.count is not None and sampling.count < len(chosen) == len(indices):
             note = (
@@ -148,7 +184,7 @@ class Dataset:
 
     def set_aside(self, count: int, is_ordered: bool = False) -> "tuple[Dataset, Dataset] | None":
         """Returns the rest, and about so many samples: the last, if order matters. None if nothing would be left."""
-        aside = Sampling(count, is_ordered).positions(len(self), self.store.fixed_batch)
+        aside = Sampling(count, is_ordered).positions(len(self), self.store.fixed_batch, self.queries)
         aside = [len(self) - 1 - index for index in reversed(aside)] if is_ordered else aside
         rest = sorted({*range(len(self))} - {*aside})
         return (self.subset(rest), self.subset(aside)) if rest else None

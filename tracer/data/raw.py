@@ -191,7 +191,8 @@ def _lines(
     file: TextFile, sampling: Sampling, batch: int | None, processor: Processor, longest: int | None
 ) -> tuple[dict[int, Tokens], int | None, str]:
     passages = file.passages
-    results = {at: processor.tokenize(passages[at], longest) for at in sampling.positions(len(passages), batch)}
+    chosen = sampling.positions(len(passages), batch, lambda: [one.text if one.pair else one.line for one in passages])
+    results = {at: processor.tokenize(passages[at], longest) for at in chosen}
     if empty := [passages[at] for at, (tokens, _) in results.items() if not tokens["input_ids"]]:
         raise InputError(f"Line {empty[0].line} of {file.path} gives no tokens. Remove it, or check the tokenizer.")
     note = "A sample is a line of text."

@@ -12,6 +12,7 @@ from reports.records.plan import Alternative, Footprint, PartResult, PlanReport
 from reports.text import count
 from tracer.core.errors import BrokenModel, InputError
 from tracer.core.protocols import Runner
+from tracer.data.queries import are_shared, candidate_lists
 from tracer.execution.candidates import timer_if_any
 from tracer.execution.evaluator import Evaluator
 from tracer.execution.judge import Judge
@@ -105,7 +106,10 @@ class Planner:
         goals, seen = options.goals if options.goals or options.budget else defaults, given.seen if given else ()
         is_fair = judge.request.confidence is not None
         has_time = partial(self._has_time, _FIRST_PASS_SHARE)
-        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches, seen, has_time, is_fair)
+        # A model with a fixed batch would fill a query's last batch with the other side's samples.
+        queries = data.queries() if (data.store.fixed_batch or 1) == 1 else []
+        queries = queries if are_shared(queries) and len(candidate_lists(queries, range(len(data)))) > 1 else []
+        self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches, seen, has_time, is_fair, queries)
         self._proof_seconds = _PROOF_PASSES * (time.monotonic() - self._started) + 3 * self._seconds(_TIMING_SECONDS)
         self._unscreened = 0
         self._screened: list[Screened] = []
@@ -280,8 +284,13 @@ class Planner:
 
     @cached_property
     def _can_pass(self) -> bool:
-        """Whether FP32 itself would pass on the held-out samples. If not, a safer plan cannot settle the doubt."""
-        return self._assess(self.split.golden(self.split.holdout)).verdict == "ok"
+        """Whether FP32's answers would pass on the held-out samples. If not, a safer plan cannot settle the doubt.
+
+        FP32 also passes on too few, by having no error at all. A plan could follow it only by rounding nothing.
+        """
+        found = self._assess(self.split.golden(self.split.holdout))
+        is_excused = any(one.is_negligible for output in found.outputs for one in output.criteria)
+        return found.verdict == "ok" and not (is_excused and self.split.has_default_goals)
 
     def _settle(self) -> tuple[_Proof, int]:
         """Returns the plan to hand over with its proof, and how many plans were tried on the held-out samples."""

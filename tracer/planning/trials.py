@@ -4,16 +4,22 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
 from tracer.core.protocols import Runner
 from tracer.core.tasks import Task
+from tracer.data.queries import candidate_lists
 from tracer.execution.evaluator import Evaluator, Samples
 from tracer.metrics.goals import Goal, judged_outputs, standing
 from tracer.metrics.scores import Scores
 from tracer.planning.groups import Fix
 from tracer.planning.standing import allowance, budget_used
+
+_Bundle = tuple[Samples, ...]  # batches that go to one side together
+_Part = TypeVar("_Part")
 
 _POOLED = ("rel_l2", "pcc", "cosine", "max_abs", "mean_abs")
 _OF_MANY_SAMPLES = ("pcc", "cosine", "r2", "neighbours", "best_kept", "order_kept", "worst_class", "box_iou", "matched")
@@ -45,17 +51,23 @@ class DataSplit:
         seen: Sequence[int] = (),
         has_time: Callable[[], bool] = lambda: True,
         is_fair: bool = False,
+        queries: Sequence[int] = (),
     ) -> None:
         """`goals` may be a function of the model's scores as it is. Samples that were `seen` cannot be held out.
 
         With `keeps_batches` a sample's result depends on its batch, so they are those that `check` makes.
         Once `has_time` says no, the batches that have not run yet are left out. With `is_fair`, every batch
-        is as likely to be held out, as a bound needs it.
+        is as likely to be held out, as a bound needs it. The candidates of one of the `queries` stay on one side.
         """
         self._evaluator, self._data, self.batch_size = evaluator, evaluator.data, batch_size
         size = batch_size if keeps_batches else max(1, min(batch_size, len(self._data) // _FEWEST_BATCHES))
         parts = [self._data.split(part, size) for part in (seen, sorted({*range(len(self._data))} - {*seen}))]
-        batches = [*parts[0], *_shuffled(parts[1])] if seen else self._shuffled_batches(size, keeps_batches)
+        if queries:
+            lists = candidate_lists(queries, sorted({*range(len(self._data))} - {*seen}))
+            bundles = _shuffled([tuple(self._data.split(one, size)) for one in lists])
+        else:
+            bundles = [(one,) for one in (_shuffled(parts[1]) if seen else self._shuffled_batches(size, keeps_batches))]
+        batches = [*parts[0], *chain(*bundles)]
         # A goal that fits no output should fail now, and not after the whole data.
         flawless = self.score("FP32", evaluator.golden, batches[:1])
         for goal in () if callable(goals) else goals:
@@ -68,10 +80,9 @@ class DataSplit:
                 break
         batches = list(self._before)
         unseen = batches[len(parts[0]) :]
-        self.search = [
-            *parts[0],
-            *self._to_search(unseen, is_fair, len(batches) // 2 - len(parts[0]) if seen else None),
-        ]
+        bundles = [run for bundle in bundles if (run := tuple(one for one in bundle if one in self._before))]
+        most = (len(batches) // 2 - len(parts[0])) * len(bundles) // max(len(unseen), 1) if seen else None
+        self.search = [*parts[0], *self._to_search(bundles, is_fair, most)]
         searched = set(self.search)
         self.holdout = [batch for batch in unseen if batch not in searched]
         self._fp32 = self.flawless(batches)
@@ -97,18 +108,18 @@ class DataSplit:
             return self.score("FP32", self._evaluator.golden, batches)
         return scores
 
-    def _to_search(self, batches: Sequence[Samples], is_fair: bool, most: int | None) -> list[Samples]:
-        """Batches that the target gets about equally wrong are dealt to either side, so that a rare fault shows in
+    def _to_search(self, bundles: Sequence[_Bundle], is_fair: bool, most: int | None) -> list[Samples]:
+        """Bundles that the target gets about equally wrong are dealt to either side, so that a rare fault shows in
         both. The very worst goes to the search, or it could not be fixed.
         """
-        ranked = sorted(batches, key=lambda batch: -self._before[batch].size)
+        ranked = sorted(bundles, key=lambda bundle: -max(self._before[batch].size for batch in bundle))
         if most is not None and most < 1:
             return []
-        stride = max(2, math.ceil(len(self._data) / _MOST_SEARCH_SAMPLES), math.ceil(len(batches) / (most or math.inf)))
+        stride = max(2, math.ceil(len(self._data) / _MOST_SEARCH_SAMPLES), math.ceil(len(bundles) / (most or math.inf)))
         generator = np.random.default_rng(0)
         groups = [ranked[start : start + stride] for start in range(0, len(ranked), stride)]
         chosen = {group[generator.integers(len(group)) if at or is_fair else 0] for at, group in enumerate(groups)}
-        return [batch for batch in batches if batch in chosen]
+        return [batch for bundle in bundles if bundle in chosen for batch in bundle]
 
     def before(self, batches: Sequence[Samples]) -> Scores:
         return sum((self._before[batch] for batch in batches), Scores())
@@ -167,5 +178,5 @@ class DataSplit:
         return math.inf if scores.failure else max(sizes, default=0.0)
 
 
-def _shuffled(batches: Sequence[Samples]) -> list[Samples]:
-    return [batches[at] for at in np.random.default_rng(0).permutation(len(batches))]
+def _shuffled(parts: Sequence[_Part]) -> list[_Part]:
+    return [parts[at] for at in np.random.default_rng(0).permutation(len(parts))]

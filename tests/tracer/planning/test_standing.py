@@ -57,6 +57,14 @@ def test_a_confidence_holds_a_plan_to_the_bound(tmp_path, samples, is_met):
     assert (run(onnx.load(tmp_path / "best.onnx"), data)[0].argmax(1) == run(model, data)[0].argmax(1)).all()
 
 
+def test_too_few_samples_leave_a_plan_in_doubt_and_do_not_drive_it_to_float():
+    """About half are held out, and a pass takes 32, unless nothing is rounded at all."""
+    model, data = classifier(40)
+    report = tracer.plan(model, data, recipe="int8-dynamic", cost="macs")
+    assert (report.met, report.holdout.met, report.float_mac_share) == (False, True, 0)
+    assert "more samples should settle it" in report.doubts[0]
+
+
 def test_a_worst_case_cannot_be_bounded():
     found = tracer_command("check", "m.onnx", "--target", "t.onnx", "--goal", "max_abs<=1", "--confidence", "0.95")
     assert found.status == 2 and "worst case" in found.words

@@ -88,7 +88,8 @@ class BlockResults:
             yield {}
             return
         key = tuple((name, value.shape, value.tobytes()) for name, value in batch.feed.items())
-        spool, known = self._recent[key] = self._recent.pop(key, None) or (Spool(_HELD_BYTES), {})
+        self._recent[key] = self._recent.pop(key) if key in self._recent else (Spool(_HELD_BYTES), {})
+        spool, known = self._recent[key]
         if len(self._recent) > _RECENT_BATCHES:
             del self._recent[next(iter(self._recent))]
         calls: dict[str, list[Callable[[], bool]]] = {path: [] for path in paths - known.keys()}

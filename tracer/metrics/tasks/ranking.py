@@ -1,12 +1,11 @@
 """The answer is the order of scores, within a query where there are queries. What comes first matters most."""
 
-import zlib
-
 import numpy as np
 
 from reports.records.examples import Answer, Word
 from tracer.core.protocols import Arrays
 from tracer.core.tasks import Task
+from tracer.data.queries import CANDIDATES, SEGMENTS, are_shared, queries_in
 from tracer.metrics.limits import Limit, guard, on_answers
 from tracer.metrics.losses import Losses, one_less
 from tracer.metrics.probing import SCORE_NAMES, ProbedOutput
@@ -17,9 +16,7 @@ from tracer.metrics.views import Answers, ViewedSample, listed
 _BEST_KEPT, _BEST_KEPT_FLOOR = 0.9, 0.75
 _ORDER_KEPT = 0.9
 _SPREAD_ERROR = 0.2  # the smooth loss at which about that share keeps its best
-_CANDIDATES = 10  # among which the best is picked, as on a page of results
 _LARGEST_POOL = 512  # a longer list is compared in parts, so that time grows in step with the samples
-_SEGMENTS = "token_type_ids"
 _PAIRED = 4  # each pair counts in the losses of two samples, which doubles their standard error
 
 _SCORE = np.dtype([("query", np.int64), ("golden", np.float64), ("got", np.float64)])
@@ -33,18 +30,15 @@ class Ranking(Reading):
         super().__init__(golden, task)
         self._scores = self._lists(golden.values)
         self._queries = np.zeros(len(self._scores), np.int64)
-        ids, segments = golden.feed.get(task.token_ids or ""), golden.feed.get(_SEGMENTS)
+        ids, segments = golden.feed.get(task.token_ids or ""), golden.feed.get(SEGMENTS)
         if ids is not None and segments is not None and len(ids) == len(self._queries):
-            # The query is all that comes before the second segment.
-            self._queries[:] = [
-                zlib.crc32(row[: own.argmax()].tobytes()) for row, own in zip(ids, segments, strict=True)
-            ]
+            self._queries[:] = queries_in(ids, segments)
 
     @classmethod
     def clue(cls, output: ProbedOutput) -> Clue | None:
         if not output.is_regular or output.rank > 2 or output.values[0].size != len(output.model.probes[0][0].samples):
             return None
-        if np.any(output.model.feed.get(_SEGMENTS, 0)):
+        if np.any(output.model.feed.get(SEGMENTS, 0)):
             return Clue(Likelihood.LIKELY, "it gives one score for a pair of texts")
         if output.is_named(f"{SCORE_NAMES}|rank|relevan") and output.head != "sigmoid":
             return Clue(Likelihood.LIKELY, "it gives one score for each sample")
@@ -114,7 +108,7 @@ class Ranking(Reading):
         else:
             counts, pools = np.zeros((4, len(rows))), _pools(details["query"])
             for pool in pools:
-                counts[:, pool] = _compare_order(details["golden"][pool], details["got"][pool], _CANDIDATES)
+                counts[:, pool] = _compare_order(details["golden"][pool], details["got"][pool], CANDIDATES)
             dependence = _PAIRED if measure == "order_kept" else 1
         weights, sums = counts[:2] if measure == "best_kept" else counts[2:]
         return Losses(sums, weights, one_less, "share", dependence)
@@ -123,7 +117,7 @@ class Ranking(Reading):
 def _pools(queries: np.ndarray) -> list[np.ndarray]:
     """Returns the rows that are ranked against each other. That is all of them, unless most share their query."""
     _, which, sizes = np.unique(queries, return_inverse=True, return_counts=True)
-    if np.mean(sizes[which] > 1) < 0.5:
+    if not are_shared(queries.tolist()):
         which, sizes = np.zeros_like(which), np.array([len(which)])
     groups = np.split(np.argsort(which, kind="stable"), np.cumsum(sizes)[:-1])
     return [pool for group in groups for pool in np.array_split(group, -(-len(group) // _LARGEST_POOL))]

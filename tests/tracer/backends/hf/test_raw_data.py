@@ -58,6 +58,12 @@ def test_pairs_get_their_types_and_long_lines_keep_their_last_special_token(enco
     assert "1 of 1 were cut to 16 tokens" in data.notes[0]
 
 
+def test_a_part_of_the_pairs_is_made_of_whole_queries(encoder, tmp_path):
+    lines = (json.dumps({"query": f"w{at % 4}", "passage": f"w{at // 4}"}) for at in range(16))
+    _, feed = read(encoder, tmp_path / "a.jsonl", "\n".join(lines), samples=8)
+    assert np.unique(np.array(feed["input_ids"])[:, 1], return_counts=True)[1].tolist() == [4, 4]
+
+
 def test_running_text_is_cut_into_windows_that_each_start_as_a_text_does(decoder, tmp_path):
     _, feed = read(decoder, tmp_path / "a.txt", "w0 w1\nw2 w3 w4\n\nw5 w6 w7", context=4)
     assert feed == {"input_ids": [[2, 4, 5, 6], [2, 8, 9, 10]]}
