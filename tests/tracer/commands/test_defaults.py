@@ -17,6 +17,7 @@ from tests.support import onnx_models as models
 from tests.support.commands import save_pair, tracer_command
 from tests.support.onnx_models import Net, mlp
 from tracer.analysis import tracing
+from tracer.backends.onnx.runtimes.sessions import OnnxRuntime
 from tracer.core.errors import CannotRun
 from tracer.core.writer import Writer
 
@@ -211,6 +212,21 @@ def test_a_plan_for_a_static_target_minimizes_time_and_stays_static(folder):
     report, ops = tracer.show("r.json"), {node.op_type for node in onnx.load("fixed.onnx").graph.node}
     assert (report.cost, report.start) == ("latency", None) and "DynamicQuantizeLinear" not in ops
     assert "per_channel" in {change.remedy for change in report.changes}
+
+
+@pytest.mark.parametrize("command", [tracer.plan, tracer.sweep])
+def test_fp32_is_timed_in_the_session_that_holds_its_weights_already(command, monkeypatch):
+    load, loaded = OnnxRuntime.load, []
+
+    def counting(runtime, model, **how):
+        if how.get("deployed"):
+            graph = (model if isinstance(model, onnx.ModelProto) else onnx.load(model)).graph
+            loaded.append(not any("QuantizeLinear" in node.op_type for node in graph.node))
+        return load(runtime, model, **how)
+
+    monkeypatch.setattr(OnnxRuntime, "load", counting)
+    command("float.onnx", "inputs.npz", target="int8.onnx", goal="rel_l2<=1")
+    assert loaded.count(True) == 1 and False in loaded
 
 
 def test_time_on_a_simulator_never_chooses(monkeypatch):
