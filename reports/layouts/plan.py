@@ -182,7 +182,7 @@ def _costs(report: PlanReport) -> list[str]:
         elif after.integer_kernels is None:
             found.append("FP32 is faster on this machine; a device with 16-bit kernels may differ.")
         else:
-            found.append("--cost latency also tries other int8 recipes, and takes the fastest that meets the goal.")
+            found.append("With --cost latency and no --recipe, a plan tries other recipes, which may be faster.")
     return found
 
 

@@ -59,8 +59,10 @@ _KINDS = {
 def layout(report: SweepReport, view: View) -> Document:
     unit, scale = _size_unit(report)
     about = [Card(Name(row.name), [Bullets(lines)]) for row in report.rows if (lines := _remarks(row, view))]
+    rough = [str(place) for place, row in enumerate(report.rows, 1) if _is_noisy(report, row)]
+    doubt = f"The timings vary too much to trust the place of {', '.join(rough)}." if rough else ""
     charts = [
-        _chart(report, "latency", "latency, as a share of FP32's", lambda row: _time(report, row)),
+        _chart(report, "latency", "latency, as a share of FP32's", lambda row: row.relative_latency, doubt),
         _chart(report, "size", unit, lambda row: row.size_bytes and row.size_bytes / scale),
     ]
     return document(
@@ -85,7 +87,9 @@ def _verdict(report: SweepReport) -> tuple[Level, str, str]:
     goals, others = " and ".join(report.goals), report.rows[1:]
     best = next((row for row in others if row.name == report.recommended), None)
     if best is not None:
-        summary = f"{best.name} meets {goals}{_gains(best, _time(report, best))}."
+        summary = (
+            f"{best.name} meets {goals}{_gains(best, None if _is_noisy(report, best) else best.relative_latency)}."
+        )
         if _is_noisy(report, best):
             doubt = "The timings vary too much to tell its speed. Sweep again on a quiet machine."
             return "warn", "Recommended", f"{summary} {doubt}"
@@ -141,10 +145,6 @@ def _is_noisy(report: SweepReport, row: SweepRow) -> bool:
 
     doubts = (1 + math.hypot(spread(row, size), spread(report.rows[0], size)) for size in row.latency_ms)
     return row is not report.rows[0] and max(doubts, default=1) ** 2 > TOO_NOISY
-
-
-def _time(report: SweepReport, row: SweepRow) -> float | None:
-    return None if _is_noisy(report, row) else row.relative_latency
 
 
 def _gains(row: SweepRow, time: float | None) -> str:
@@ -245,7 +245,9 @@ def _errors(report: SweepReport, view: View) -> Block:
     return Table(columns, sentences(caption, legend(columns)))
 
 
-def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepRow], float | None]) -> Block:
+def _chart(
+    report: SweepReport, subject: str, title: str, cost: Callable[[SweepRow], float | None], remark: str = ""
+) -> Block:
     """Marks carry the rows' numbers, since whole names would cover each other."""
     metric, heading = next(iter(_quality_metrics(report).items()))
     scale, suffix = (100, ", %") if MEASURES[metric].range in ("share", "rate") else (1, "")
@@ -266,7 +268,7 @@ def _chart(report: SweepReport, subject: str, title: str, cost: Callable[[SweepR
     return section(
         f"{noun} against {subject}",
         Chart([one for one in series if one.marks], title, heading + suffix, log=metric in ("rel_l2", "kl")),
-        quiet("The numbers are those of the rows above."),
+        quiet(sentences("The numbers are those of the rows above.", remark)),
     )
 
 

@@ -144,3 +144,4 @@ def test_a_ratio_of_noisy_times_is_not_given(noisy):
     text = " ".join(str(replace(REPORT, rows=tuple(rows))).split())
     assert "vary too much to tell its speed" in text and "unclear" in text
     assert "0.50x" not in text and "0.50 times" not in text
+    assert "vary too much to trust the place of 2." in replace(REPORT, rows=tuple(rows)).to_html()
