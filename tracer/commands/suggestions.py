@@ -124,10 +124,10 @@ def other_recipes(opener: Opener, request: Request, goals: Sequence[object]) -> 
     bare = replace(request, target=None, recipe=None, recipe_source=None)
     try:
         backend = opener.model_backend
-        requests = list(map(backend.as_file, configurations(bare, [], backend.default_recipes())))
+        if not backend.builds_from_file:  # Naming the recipes would take an export, which can last minutes.
+            return ()
+        requests = configurations(bare, [], backend.default_recipes())
         used = {name for one in requests for name in opener.used(one, is_whole=True)}
-        if not any(opener.maker(one).kept_files(one, "model") for one in requests):
-            return ()  # An emulation replaces no model.
         _ = opener.reference
     except InputError:  # The FP32 model is itself broken, or takes no recipe.
         return ()

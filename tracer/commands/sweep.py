@@ -7,7 +7,7 @@ from typing import Any
 from reports.records.sweep import SweepReport
 from tracer.commands.resolving import configurations, require_means_of, resolve
 from tracer.commands.saving import Saving
-from tracer.commands.suggestions import other_recipes
+from tracer.commands.suggestions import command_line, offered, other_recipes
 from tracer.commands.sweeping.audio import Recorder
 from tracer.commands.sweeping.sweeper import Sweeper
 from tracer.core.errors import InputError
@@ -85,7 +85,9 @@ def sweep(
         )
         report, steps = sweeper.run(requests)
         if not is_default and all(row.error for row in report.rows[1:]):
-            report = replace(report, next_commands=other_recipes(judge, request, report.goals))
+            flags = {"target": targets, "recipe": named, "goal": report.goals}
+            again = offered("Once that is mended, to sweep again", command_line(judge, "sweep", request, **flags))
+            report = replace(report, next_commands=(*again, *other_recipes(judge, request, report.goals)))
         if saving.key != options.get("key"):
             note = f'The JSON file holds other things, so the results go under its key "{saving.key}".'
             report = replace(report, notes=(*report.notes, note))

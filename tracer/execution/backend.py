@@ -104,6 +104,7 @@ class Backend(ExitStack):
     # As the backend of the model.
 
     model_options: Collection[str] = ()  # of the options that can be misused, those that any such model uses
+    builds_from_file = False  # its default recipes become files to deploy, and need no export first
 
     def open_reference(self) -> Reference:
         raise NotImplementedError

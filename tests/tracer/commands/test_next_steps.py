@@ -160,6 +160,7 @@ def test_a_target_that_does_not_load_has_its_ground_and_ends_with_recipes_that_d
     outcome = tracer_command(*command, *unloadable, "--json", "r.json")
     ground = "no outputs on any sample, so no limit was checked (it does not load)"
     assert outcome.status == 1 and all(ground in text for text in forms("r.json"))
+    assert shlex.join(["tracer", command[0], *unloadable]) in outcome.out
     assert last_command(outcome) == ["sweep", "float.onnx", *unloadable[3:]]
     assert tracer_command(*last_command(outcome), "--no-latency").status == 0
 
@@ -216,3 +217,15 @@ def test_a_plan_that_cannot_end_an_overflow_ends_with_its_trace():
     missed = tracer_command(*PLAN, "--json", "r.json")
     assert missed.status == 1 and last_command(missed) == ["trace", *PAIR], missed.words
     assert "ACCURACY LOST" in tracer_command(*last_command(missed)).out
+
+
+def test_a_module_is_not_exported_just_to_offer_other_recipes(monkeypatch):
+    pytest.importorskip("torch")
+    exporting = "tracer.backends.torch.backend.TorchBackend.default_recipes"
+    monkeypatch.setattr(exporting, lambda _: pytest.fail("It was exported."))
+    Path("m.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(16, 4)\n")
+    Path("cut.tflite").write_bytes(b"cut off")
+    np.save("x.npy", np.ones((4, 16), np.float32))
+    given = ["check", "m.py:build", "--target", "cut.tflite", "--data", "x.npy"]
+    outcome = tracer_command(*given, "--json", "r.json")
+    assert "It does not load" in outcome.words and last_command(outcome) == given

@@ -46,6 +46,7 @@ _INTEGER_REMEDIES: Sequence[Remedy] = ("range", "16bit", "per_channel")
 
 class LiteRtBackend(ProcessorBeside, PlanningBackend):
     model_options = ("signature",)
+    builds_from_file = True
 
     def __init__(self, opener: Opener) -> None:
         super().__init__(opener)

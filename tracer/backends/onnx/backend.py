@@ -55,6 +55,7 @@ def runtime_of(request: Request) -> Runtime:
 
 class OnnxBackend(ProcessorBeside, PlanningBackend):
     model_options = ("state", "custom_ops")
+    builds_from_file = True
 
     def __init__(self, opener: Opener) -> None:
         super().__init__(opener)
