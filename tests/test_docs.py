@@ -18,7 +18,7 @@ from tracer.cli import main
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_ELSEWHERE = ("devices.md", "suite.toml")  # by test_example.py and test_check.py
-SAMPLES = 48
+SAMPLES = 80  # A plan holds out half, and a pass takes 32.
 
 
 def blocks(page, languages):

@@ -157,6 +157,7 @@ def test_a_plain_constant_with_one_changed_value_is_the_graphs_fault_though_it_l
         models.append(net.model(net.dense(net.op("Tanh", x), 64, 8)))
     first = tracer.trace(models[0], net.data, target=models[1]).findings[0]
     assert (first.cause, first.blame, first.units[0]) == ("graph_mismatch", "graph", "changed")
+    assert ("all zeros in the model, and reaches 3 " in first.evidence) == (not exact.any())
 
 
 @pytest.mark.parametrize("bits", [None, 4, 8])

@@ -96,8 +96,10 @@ def _largest_gap(first: np.ndarray, second: np.ndarray, piece: int = 2**16) -> f
 def describe_weight(name: str, stored: np.ndarray, exact: np.ndarray) -> str:
     if exact.size == 1:
         return f"the constant {name!r} is {exact.item():.6g} in the model and {stored.item():.6g} in the target"
+    if not exact.any():
+        return f"{name!r} is all zeros in the model, and reaches {np.abs(stored).max():.3g} in the target"
     error = distance(stored, exact)
-    gain = float(np.vdot(stored, exact) / np.vdot(exact, exact)) if exact.any() else 0.0
+    gain = float(np.vdot(stored, exact) / np.vdot(exact, exact))
     if gain and distance(stored, exact * gain) < error / 5:
         return f"the target's weight is {gain:.3g} times {name!r}"
     return f"the target's weight differs from {name!r} by rel-L2 {error:.2g}, more than rounding explains"
