@@ -28,16 +28,16 @@ def distance(got: Any, expected: Any) -> float:
     if got.dtype.kind != "f" or expected.dtype.kind != "f":
         return 0.0 if np.array_equal(got, expected) else np.inf
     with np.errstate(all="ignore"):
-        error, power = _power(got - expected), _power(expected)
+        error, power = sum_of_squares(got - expected), sum_of_squares(expected)
         if not np.isfinite(error + power):
             finite = np.isfinite(expected)
-            error = _power(np.where(got == expected, 0, got.astype(np.float64) - expected))
-            power = _power(expected[finite])
+            error = sum_of_squares(np.where(got == expected, 0, got.astype(np.float64) - expected))
+            power = sum_of_squares(expected[finite])
         ratio = np.sqrt(error / power) if error else 0.0
     return np.inf if np.isnan(ratio) else float(ratio)
 
 
-def _power(values: np.ndarray) -> np.float64:
+def sum_of_squares(values: np.ndarray) -> np.float64:
     return np.einsum("i,i", values.reshape(-1), values.reshape(-1), dtype=np.float64)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from emulators.affine import Affine, DynamicAffine, IntFormat
 from emulators.floats import BF16, FP16, FloatRounder
 from emulators.rounder import Rounder
-from tracer.backends.onnx.align.differences import is_rounding_of
+from tracer.backends.onnx.align.differences import is_rounding_of, sum_of_squares
 
 _BITS, _GROUP_SIZES = (2, 3, 4, 5, 6, 8), (16, 32, 64, 128)
 _FEWEST_VALUES = 64  # fewer may lie on some grid by chance
@@ -27,15 +27,8 @@ def simulated_rounder(stored: np.ndarray, exact: np.ndarray, channel_axis: int |
     if rounder is None or not is_rounding_of(stored, rounder, exact):
         return None
     # Any few values lie on some grid. If rounding to it would lose far less than the target does, they were changed.
-    return (
-        rounder
-        if _squared_error(stored, exact) <= _MOVED_CODES**2 * _squared_error(rounder.round(exact), exact)
-        else None
-    )
-
-
-def _squared_error(values: np.ndarray, exact: np.ndarray) -> float:
-    return float(np.square(values - exact, dtype=np.float64).sum())
+    most = _MOVED_CODES**2 * sum_of_squares(rounder.round(exact) - exact)
+    return rounder if sum_of_squares(stored - exact) <= most else None
 
 
 def _integer_grids(stored: np.ndarray, exact: np.ndarray, channel_axis: int | None) -> Iterator[Affine]:
