@@ -12,7 +12,7 @@ import numpy as np
 
 from tracer.core.errors import InputError
 from tracer.core.protocols import Arrays, Batch, InputSpec
-from tracer.data.queries import SEGMENTS, are_shared, candidate_lists, queries_in
+from tracer.data.queries import SEGMENTS, are_shared, candidate_lists, holds_pairs, queries_in
 
 _ROWS_AT_ONCE = 1024
 
@@ -53,6 +53,7 @@ class Sampling:
     in_order: bool = False  # the first ones, as a dump or a state needs them
     besides: Collection[int] = frozenset()  # positions that are taken already
     earlier_count: int | None = None  # of the read that took those, since it decides how a long text is numbered
+    by_query: bool = False  # lists of a query's candidates, since one alone has nothing to outrank
 
     def __post_init__(self) -> None:
         if self.count is not None and self.count < 1:
@@ -63,15 +64,12 @@ class Sampling:
     def positions(
         self, total: int, batch: int | None = None, queries: Callable[[], Sequence[Hashable]] = tuple
     ) -> list[int]:
-        """Returns one from each of `count` equal stretches, with the count rounded up to whole batches.
-
-        Where samples share their `queries`, it takes lists of candidates, since one alone has nothing to outrank.
-        """
+        """Returns one sample or list from each of some equal stretches, with the count rounded up to whole batches."""
         free = [at for at in range(total) if at not in self.besides] if self.besides else range(total)
         count = min(len(free) if self.count is None else self.count + -self.count % (batch or 1), len(free))
         if self.in_order or count == len(free):
             return list(free[:count])
-        if not are_shared(known := queries()):
+        if not are_shared(known := queries() if self.by_query else ()):
             return [free[at] for at in _spread(count, len(free))]
         lists = candidate_lists(known, free)
         first = _spread(math.ceil(count * len(lists) / len(free)), len(lists))
@@ -142,9 +140,7 @@ class Dataset:
             return []
 
     def _read_queries(self) -> list[int]:
-        first = self.first_batch()
-        ids, segments = (np.asarray(first.feed.get(name, ())) for name in ("input_ids", SEGMENTS))
-        if ids.ndim != 2 or ids.shape != segments.shape or len(ids) != len(first.samples) or not segments.any():
+        if not holds_pairs(self.first_batch()):
             return []
         found: dict[int, int] = {}
         for samples in self.split(range(len(self)), _ROWS_AT_ONCE):
@@ -182,9 +178,13 @@ class Dataset:
             return replace(chosen, notes=(*chosen.notes, note))
         return chosen
 
-    def set_aside(self, count: int, is_ordered: bool = False) -> "tuple[Dataset, Dataset] | None":
+    def set_aside(
+        self, count: int, is_ordered: bool = False, by_query: bool = False
+    ) -> "tuple[Dataset, Dataset] | None":
         """Returns the rest, and about so many samples: the last, if order matters. None if nothing would be left."""
-        aside = Sampling(count, is_ordered).positions(len(self), self.store.fixed_batch, self.queries)
+        aside = Sampling(count, is_ordered, by_query=by_query).positions(
+            len(self), self.store.fixed_batch, self.queries
+        )
         aside = [len(self) - 1 - index for index in reversed(aside)] if is_ordered else aside
         rest = sorted({*range(len(self))} - {*aside})
         return (self.subset(rest), self.subset(aside)) if rest else None

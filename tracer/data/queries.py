@@ -6,8 +6,15 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from tracer.core.protocols import Batch
+
 SEGMENTS = "token_type_ids"
 CANDIDATES = 10  # among which the best is picked, as on a page of results
+
+
+def holds_pairs(batch: Batch) -> bool:
+    ids, segments = (np.asarray(batch.feed.get(name, ())) for name in ("input_ids", SEGMENTS))
+    return ids.ndim == 2 and ids.shape == segments.shape and len(ids) == len(batch.samples) and bool(segments.any())
 
 
 def queries_in(ids: np.ndarray, segments: np.ndarray) -> list[int]:

@@ -13,7 +13,7 @@ from reports.records.provenance import Provenance
 from reports.text import count
 from tracer.core import environment
 from tracer.core.case import Case
-from tracer.core.errors import InputError
+from tracer.core.errors import CannotRun, InputError
 from tracer.core.files import scratch_folder
 from tracer.core.options import Option
 from tracer.core.progress import Progress, silent
@@ -22,10 +22,12 @@ from tracer.core.recipes import not_emulated
 from tracer.core.request import Given, Request, SourceKind, listed
 from tracer.data import Dataset, Sampling, load_data, parse_shapes, random_data
 from tracer.data.images import PlainImages
+from tracer.data.queries import holds_pairs
 from tracer.data.raw import Processor
 from tracer.data.sources import images_in, is_raw, is_text
 from tracer.execution.backend import Backend, Reference
 from tracer.execution.candidates import Candidate
+from tracer.metrics.comparing import as_arrays
 
 FP32 = Recipe("fp32", (Rule(dict.fromkeys(ROLES)),))
 _FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE = 16, 128
@@ -44,6 +46,16 @@ def backend_class(kind: SourceKind) -> type[Backend]:
         raise InputError(
             f"This {kind.name} needs a package that cannot be imported ({error}). Run: pip install {kind.packages}"
         ) from None
+
+
+def scores_pairs(reference: Reference) -> bool:
+    """Whether the model gives one score for a pair of texts, as a reranker does."""
+    if not holds_pairs(batch := reference.data.first_batch()):
+        return False
+    try:
+        return any(one.size == len(batch.samples) for one in as_arrays(reference.golden()(batch)).values())
+    except CannotRun:  # The command's own first run says why.
+        return False
 
 
 class Opener(ExitStack):
@@ -82,7 +94,11 @@ class Opener(ExitStack):
 
     @cached_property
     def reference(self) -> Reference:
-        return self.model_backend.open_reference()
+        reference = self.model_backend.open_reference()
+        # Only the model can tell whether its pairs are ranked. Any other task needs independent samples.
+        if not self._is_ordered and len(reference.data) < (reference.data.total or 0) and scores_pairs(reference):
+            reference.data = self.read_data(self._specs, by_query=True)
+        return reference
 
     @cached_property
     def processor(self) -> Processor:
@@ -106,7 +122,7 @@ class Opener(ExitStack):
             plain_images=plain_images,
         )
 
-    def read_data(self, specs: Sequence[InputSpec]) -> Dataset:
+    def read_data(self, specs: Sequence[InputSpec], by_query: bool = False) -> Dataset:
         """Reads the request's data for a model with these inputs. `specs` is empty if it declares none."""
         request, self._specs = self.request, specs
         if request.random:
@@ -114,7 +130,7 @@ class Opener(ExitStack):
             return self.fitted(random_data(specs, shapes, request.samples, request.seed or 0))
         if request.data is None:
             raise InputError("There is no data. Give real inputs with --data inputs.npz, or use --random.")
-        sampling = Sampling(request.samples, in_order=self._is_ordered)
+        sampling = Sampling(request.samples, in_order=self._is_ordered, by_query=by_query)
         return self.fitted(self.read(request.data, specs, sampling))
 
     @property
@@ -133,7 +149,9 @@ class Opener(ExitStack):
             taken = frozenset(map(data.position, range(len(data))))
             others = Sampling(max(wanted, min(len(data), MOST_TO_CALIBRATE)), False, taken, request.samples)
             judged, spare = data, self.read(request.data, self._specs, others)
-        elif len(data) > 1 and (parts := data.set_aside(min(wanted, len(data) // 2), self._is_ordered)):
+        elif len(data) > 1 and (
+            parts := data.set_aside(min(wanted, len(data) // 2), self._is_ordered, scores_pairs(self.reference))
+        ):
             judged, spare = parts
         else:
             return data, data, None

@@ -16,7 +16,7 @@ from tracer.data.queries import are_shared, candidate_lists
 from tracer.execution.candidates import timer_if_any
 from tracer.execution.evaluator import Evaluator
 from tracer.execution.judge import Judge
-from tracer.execution.opener import MOST_TO_CALIBRATE
+from tracer.execution.opener import MOST_TO_CALIBRATE, scores_pairs
 from tracer.execution.state import fed_back
 from tracer.execution.timing import Latency, Timer
 from tracer.execution.workers import cores, thread_count
@@ -107,7 +107,7 @@ class Planner:
         is_fair = judge.request.confidence is not None
         has_time = partial(self._has_time, _FIRST_PASS_SHARE)
         # A model with a fixed batch would fill a query's last batch with the other side's samples.
-        queries = data.queries() if (data.store.fixed_batch or 1) == 1 else []
+        queries = data.queries() if (data.store.fixed_batch or 1) == 1 and scores_pairs(judge.reference) else []
         queries = queries if are_shared(queries) and len(candidate_lists(queries, range(len(data)))) > 1 else []
         self.split = DataSplit(evaluator, goals, batch_size, baseline, keeps_batches, seen, has_time, is_fair, queries)
         self._proof_seconds = _PROOF_PASSES * (time.monotonic() - self._started) + 3 * self._seconds(_TIMING_SECONDS)

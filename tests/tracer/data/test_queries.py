@@ -12,16 +12,16 @@ from tests.support.onnx_models import Net, with_weight
 from tracer.data.datasets import Sampling
 
 
-def reranker(queries, is_shuffled=False):
+def reranker(queries, is_shuffled=False, scores=1):
     """Queries differ far more in their scores than the ten candidates of one do."""
     net = Net()
     query, candidate = np.repeat(np.arange(queries), 10), queries + np.arange(10 * queries)
     pairs = np.stack([query, candidate, candidate[::-1]], 1)
     pairs = net.rng.permutation(pairs) if is_shuffled else pairs
-    table = np.concatenate([1000 * net.normal(queries, 1), net.normal(10 * queries, 1)])
-    scores = net.op("Gather", table, net.input("input_ids", pairs), name="table")
+    table = np.concatenate([1000 * net.normal(queries, scores), net.normal(10 * queries, scores)])
+    rows = net.op("Gather", table, net.input("input_ids", pairs), name="table")
     net.input("token_type_ids", np.tile([0, 1, 1], (len(pairs), 1)))
-    model = net.model(net.op("ReduceSum", scores, np.array([1]), keepdims=0))
+    model = net.model(net.op("ReduceSum", rows, np.array([1]), keepdims=0))
     return model, net.data
 
 
@@ -45,7 +45,14 @@ def test_a_plan_holds_out_whole_queries():
 def test_at_most_one_query_is_cut_to_fewer_than_ten_candidates(sizes, data):
     queries = np.repeat(np.arange(len(sizes)), sizes).tolist()
     count = data.draw(st.integers(1, len(queries)))
-    chosen = Sampling(count).positions(len(queries), queries=lambda: queries)
+    chosen = Sampling(count, by_query=True).positions(len(queries), queries=lambda: queries)
     taken = Counter(queries[at] for at in chosen)
     assert len(set(chosen)) == count
     assert sum(size < min(sizes[query], 10) for query, size in taken.items()) <= 1
+
+
+def test_a_classifier_of_pairs_gets_samples_from_all_over_the_data():
+    """Its bounds count each sample as independent, which the ten pairs of one premise are not."""
+    model, data = reranker(400, scores=3)
+    report = tracer.trace(model, data, target=model, samples=32)
+    assert len({at // 10 for at in report.provenance.positions}) == 32

@@ -16,7 +16,7 @@ from tests.support.onnx_models import Net
 from tracer.backends.hf.processor import HubProcessor
 from tracer.backends.hf.sources import Source
 from tracer.core.protocols import InputSpec
-from tracer.data import load_data, raw, text
+from tracer.data import Sampling, load_data, raw, text
 from tracer.execution.judge import Judge
 
 
@@ -60,7 +60,7 @@ def test_pairs_get_their_types_and_long_lines_keep_their_last_special_token(enco
 
 def test_a_part_of_the_pairs_is_made_of_whole_queries(encoder, tmp_path):
     lines = (json.dumps({"query": f"w{at % 4}", "passage": f"w{at // 4}"}) for at in range(16))
-    _, feed = read(encoder, tmp_path / "a.jsonl", "\n".join(lines), samples=8)
+    _, feed = read(encoder, tmp_path / "a.jsonl", "\n".join(lines), samples=Sampling(8, by_query=True))
     assert np.unique(np.array(feed["input_ids"])[:, 1], return_counts=True)[1].tolist() == [4, 4]
 
 
